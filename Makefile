@@ -1,0 +1,36 @@
+# Every target makes its own virtual environment and installs what it needs.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test test-bounds lint bench
+.PRECIOUS: $(VENV)/.has-%
+
+demo: $(VENV)/.has-examples
+	$(BIN)/python examples/cartpole_dqn.py $(ARGS)
+
+test: $(VENV)/.has-dev
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+# The same tests with every kernel's indices and argument types checked, in a cache folder of their own.
+test-bounds: $(VENV)/.has-dev
+	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=.cache/numba-bounds $(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
+
+lint: $(VENV)/.has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.has-bench
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python benchmarks/build_torchrl_tree.py
+	$(BIN)/python -m benchmarks.core
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-%: setup.cfg constraints.txt | $(BIN)/python
+	$(INSTALL) torch
+	$(INSTALL) --editable ".[$*]"
+	touch $@

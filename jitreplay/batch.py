@@ -1,0 +1,125 @@
+"""A batch of steps, as the user receives it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jitreplay import nests
+from jitreplay.checks import show, to_array
+
+
+class Batch(Mapping[str, Any]):
+    """A mapping from field names to tensors or arrays, which are attributes too.
+
+    `len` and iteration are over the names. `batch[i]`, slices, index arrays and masks select rows. The buffer never
+    touches a batch's memory while anything refers to it.
+    """
+
+    # The fields are the instance's `__dict__`, so reading one costs a plain attribute look-up. Many loops never read
+    # `ids` or `weights`, so these stay numpy arrays, or None for all ones, until `_convert` is needed.
+    __slots__ = ("__dict__", "__weakref__", "_convert", "_ids", "_raw_ids", "_raw_weights", "_weights")
+
+    def __init__(self, fields: Mapping[str, Any], ids: Any, weights: Any) -> None:
+        self.__dict__ = dict(fields)
+        self._ids = self._raw_ids = ids
+        self._weights = weights
+
+    _convert: Callable[[Any], Any]
+    _raw_weights: Any
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+    @property
+    def ids(self) -> Any:
+        """Each row's id, for `update_priorities`, `get` and `assign`."""
+        if self._ids is None:
+            self._ids = self._convert(self._raw_ids)
+        return self._ids
+
+    @property
+    def weights(self) -> Any:
+        """Each row's float32 importance weight: all ones unless the sampler has priorities."""
+        if self._weights is None:
+            raw = self._raw_weights
+            self._weights = self._convert(np.ones(self._raw_ids.shape, np.float32) if raw is None else raw)
+        return self._weights
+
+    @property
+    def batch_size(self) -> int | tuple[int, ...]:
+        """The number of rows, or their shape where they don't lie along exactly one axis."""
+        shape = tuple(self._raw_ids.shape)
+        return shape[0] if len(shape) == 1 else shape
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str):
+            try:
+                return self.__dict__[key]
+            except KeyError:
+                hint = f"; it is the attribute batch.{key}" if key in ("ids", "weights", "batch_size") else ""
+                raise KeyError(f"{key!r} is not among the batch's fields {list(self)}{hint}") from None
+        if key is None or key is Ellipsis or (isinstance(key, tuple) and any(part is Ellipsis for part in key)):
+            raise TypeError(f"a batch takes a field's name or an index of rows, not {show(key)}")
+        if isinstance(self.ids, np.ndarray) and hasattr(key, "numpy"):
+            key = to_array("an index", key)
+        self.ids[key]  # an index with more axes than the rows would cut into the fields
+        return self._map(lambda value: value[key])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.__dict__)
+
+    def __len__(self) -> int:
+        return len(self.__dict__)
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and name in self.__dict__
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def __reduce__(self) -> Any:
+        return Batch, (self.__dict__, self.ids, self.weights)
+
+    def __repr__(self) -> str:
+        return f"Batch({', '.join([f'batch_size={self.batch_size}', *describe(self.__dict__)])})"
+
+    def unpack(self, *names: str) -> tuple[Any, ...]:
+        """The named fields in that order, or all of them. `"ids"` and `"weights"` may be among the names."""
+        return tuple(getattr(self, name) if name in ("ids", "weights") else self[name] for name in names or self)
+
+    def numpy(self) -> "Batch":
+        """The same batch as numpy arrays, which share the memory of tensors on the CPU."""
+        return self._map(lambda value: to_array("a batch's field", value))
+
+    def to(self, device: Any, *, non_blocking: bool = False) -> "Batch":
+        """The same batch as tensors on a device. Dtypes never change."""
+        import torch
+
+        device = torch.device(device)
+        return self._map(lambda value: torch.as_tensor(value).to(device, non_blocking=non_blocking))
+
+    def _map(self, function: Callable[[Any], Any]) -> "Batch":
+        return Batch(nests.map_leaves(function, self.__dict__), function(self.ids), function(self.weights))
+
+
+def describe(nest: Any) -> list[str]:
+    """`name: dtype[shape]` for each leaf of a nest of fields, arrays or tensors."""
+    return [
+        f"{nests.dotted(path)}: {str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}"
+        if hasattr(leaf, "dtype")
+        else f"{nests.dotted(path)}: {show(leaf)}"
+        for path, leaf in nests.leaves(nest)
+    ]
+
+
+def lazy_batch(fields: dict[str, Any], ids: Any, weights: Any, convert: Callable[[Any], Any]) -> Batch:
+    """A batch that owns `fields`, and converts the numpy `ids` and `weights` when they are first read."""
+    batch = object.__new__(Batch)
+    batch.__dict__ = fields
+    batch._ids = batch._weights = None
+    batch._raw_ids = ids
+    batch._raw_weights = weights
+    batch._convert = convert
+    return batch

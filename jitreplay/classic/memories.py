@@ -1,0 +1,81 @@
+"""Uniform replay in the two shapes that DQN scripts expect."""
+
+from typing import Any
+
+import numpy as np
+
+from jitreplay import nests
+from jitreplay.checks import to_array
+from jitreplay.classic.tuples import Tuples
+from jitreplay.nests import Path
+from jitreplay.samplers import Uniform
+
+_FLOAT32 = np.dtype(np.float32)
+
+
+def _as_array(item: Any) -> Any:
+    """A state such as `(x, y)` is one array to these classes, as it is to `torch.tensor`."""
+    return list(item) if isinstance(item, tuple) else item
+
+
+class DQNBuffer:
+    """The latest `maxlen` transitions `(s, a, r, s_, a_, d)`, as float32."""
+
+    def __init__(self, maxlen: int = 100000, device: Any = None, *, seed: int | None = None) -> None:
+        self.device = device
+        self._tuples = Tuples(
+            maxlen,
+            lambda *_: _FLOAT32,
+            ("s", "a", "r", "s_", "a_", "d"),
+            sampler=Uniform(replace=False),
+            device="cpu" if device is None else device,
+            seed=seed,
+        )
+
+    @property
+    def maxlen(self) -> int:
+        return self._tuples.buffer.capacity
+
+    def store(self, s: Any, a: Any, r: Any, s_: Any, a_: Any, d: Any) -> None:
+        self._tuples.add(tuple(map(_as_array, (s, a, r, s_, a_, d))))
+
+    def sample(self, batch_size: int) -> list[Any]:
+        """Six float32 tensors in the order of `store`, from distinct transitions."""
+        return list(vars(self._tuples.buffer.sample(batch_size)).values())
+
+    def __len__(self) -> int:
+        return len(self._tuples.buffer)
+
+
+def _float32_but_the_last(path: Path, length: int, value: Any) -> np.dtype[Any]:
+    if path[0] < length - 1:  # type: ignore[operator]
+        return _FLOAT32
+    dtype = to_array("the last item", value).dtype
+    return _FLOAT32 if dtype.kind == "f" and not hasattr(value, "dtype") else dtype
+
+
+class ReplayMemory:
+    """The latest `capacity` tuples, usually `(state, action, next_state, reward, done)`."""
+
+    def __init__(self, capacity: int, *, seed: int | None = None) -> None:
+        self._tuples = Tuples(capacity, _float32_but_the_last, sampler=Uniform(replace=False), seed=seed)
+
+    @property
+    def capacity(self) -> int:
+        return self._tuples.buffer.capacity
+
+    def store(self, transition: tuple[Any, ...]) -> None:
+        self._tuples.add(tuple(map(_as_array, transition)) if isinstance(transition, tuple | list) else transition)
+
+    def push(self, *transition: Any) -> None:
+        self.store(transition)
+
+    def sample(self, batchsize: int, device: Any = None) -> tuple[Any, ...]:
+        """Tensors in the stored order, from distinct transitions: float32, but the last keeps its type."""
+        items = tuple(vars(self._tuples.buffer.sample(batchsize)).values())
+        if device is None or str(device) == "cpu":
+            return items
+        return tuple(nests.map_leaves(lambda tensor: tensor.to(device), items))
+
+    def __len__(self) -> int:
+        return len(self._tuples.buffer)

@@ -1,0 +1,126 @@
+"""The sum tree that holds its own experiences, as prioritized replay scripts expect."""
+
+import sys
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitreplay import nests, sumtree
+from jitreplay.checks import floats, to_array, whole, within
+from jitreplay.classic.tuples import Tuples
+from jitreplay.kernels.tree import set_heap_leaf
+
+
+def _one_number(name: str, value: Any) -> NDArray[np.float64]:
+    array = floats(name, value)
+    if array.size != 1:
+        raise ValueError(f"{name} must be one number, but has shape {array.shape}")
+    return array.reshape(())
+
+
+def _restorer(example: Any) -> Any:
+    """What turns a stored array back into the kind of value that `example` is."""
+    if type(example) in (bool, int, float, complex):
+        return np.ndarray.item
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(example, torch.Tensor):
+        return torch.from_numpy
+    return (lambda array: array[()]) if isinstance(example, np.generic) else np.asarray
+
+
+class SumTree:
+    """A ring of `capacity` experiences with priorities. A `tree_idx` is a slot plus `capacity - 1`.
+
+    An experience is a tuple or named tuple of arrays and numbers, nested too. It is kept in typed arrays, and comes
+    back as the same kind of tuple.
+    """
+
+    def __init__(self, capacity: int, *, seed: int | None = None) -> None:
+        self._tree = sumtree.SumTree(capacity, seed=seed)
+        self._tuples = Tuples(capacity, lambda _, __, value: to_array("an item", value).dtype, output="numpy")
+        self._added = 0
+        self._max: float | None = 0.0
+        self._heap: NDArray[np.float64] | None = None
+        self._restorers: Any = None
+
+    @property
+    def capacity(self) -> int:
+        return self._tree.capacity
+
+    @property
+    def volume(self) -> int:
+        """The number of experiences held."""
+        return min(self._added, self.capacity)
+
+    def __len__(self) -> int:
+        return self.volume
+
+    @property
+    def total_p(self) -> float:
+        return self._tree.total
+
+    @property
+    def max_p(self) -> float:
+        """The largest priority held, or 0. It never scans the leaves."""
+        if self._max is None:
+            self._max = self._tree.max
+        return self._max
+
+    @property
+    def tree(self) -> NDArray[np.float64]:
+        """A read-only, live array of the `2 * capacity - 1` nodes in heap order. It is built at the first use."""
+        if self._heap is None:
+            heap = np.concatenate([np.zeros(self.capacity - 1), self._tree[:]])
+            stop = self.capacity - 1
+            while stop > 0:
+                start = stop // 2  # the first node whose children are both done
+                heap[start:stop] = heap[2 * start + 1 : 2 * stop : 2] + heap[2 * start + 2 : 2 * stop + 1 : 2]
+                stop = start
+            self._heap = heap
+        return np.frombuffer(self._heap.data.toreadonly(), np.float64)
+
+    def add(self, p: float, experience: tuple[Any, ...]) -> None:
+        """Store an experience with priority `p`, over the oldest if the tree is full."""
+        priority = self._checked(p)
+        self._tuples.add(experience)
+        if self._restorers is None:
+            self._restorers = nests.map_leaves(
+                _restorer, experience if isinstance(experience, tuple) else tuple(experience)
+            )
+        self._set(self._added % self.capacity, priority)
+        self._added += 1
+
+    def update(self, tree_idx: int, p: float) -> None:
+        if not self.volume:
+            raise ValueError("the tree is empty: there is nothing to update")
+        first = self.capacity - 1
+        index = whole("tree_idx", _one_number("tree_idx", tree_idx).item(), first, first + self.volume - 1)
+        self._set(index - first, self._checked(p))
+
+    def get_leaf(self, value: float) -> tuple[int, float, Any]:
+        """`(tree_idx, p, experience)` for the slot whose interval of the running sum holds `value`."""
+        return self._leaf(self._tree.find(_one_number("value", value)))
+
+    def sample(self, batch_size: int) -> list[tuple[int, float, Any]]:
+        """What `get_leaf` gives for a random value in each of `batch_size` equal slices of the total."""
+        if whole("batch_size", batch_size) > self.volume:
+            raise ValueError(f"a batch of {batch_size:,} was asked for, but only {self.volume:,} are held")
+        return [self._leaf(slot) for slot in self._tree.sample(batch_size).tolist()]
+
+    def _leaf(self, slot: int) -> tuple[int, float, Any]:
+        items = self._tuples.recent((self._added - 1 - slot) % self.capacity)
+        pairs = zip(nests.leaves(self._restorers), nests.leaves(items), strict=True)
+        experience = nests.fill(self._restorers, (restore(array) for (_, restore), (_, array) in pairs))
+        return slot + self.capacity - 1, float(self._tree[slot]), experience
+
+    def _checked(self, p: Any) -> float:
+        priority = _one_number("p", p)
+        within("p", priority, sumtree.largest_mass(self.capacity))
+        return float(priority)
+
+    def _set(self, slot: int, priority: float) -> None:
+        self._tree.update(slot, priority)
+        self._max = None
+        if self._heap is not None:
+            set_heap_leaf(self._heap, slot + self.capacity - 1, priority)

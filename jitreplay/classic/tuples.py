@@ -1,0 +1,81 @@
+"""A buffer of tuples whose dtypes widen as needed, since a pasted class never had to declare them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jitreplay import casting, nests
+from jitreplay.buffer import ReplayBuffer
+from jitreplay.checks import show, to_array
+from jitreplay.fields import Field
+from jitreplay.nests import Path
+
+#: The dtype in which to keep a value, from its path, the tuple's length and the value.
+Choose = Callable[[Path, int, Any], np.dtype[Any]]
+
+
+class Tuples:
+    """Item i of each tuple is the field `names[i]`. A reward of 0 and then 0.5 turns its integers into floats."""
+
+    def __init__(self, capacity: int, choose: Choose, names: tuple[str, ...] = (), **options: Any) -> None:
+        self._choose = choose
+        self._options = options
+        self.buffer = ReplayBuffer(capacity, **options)
+        self.names = names
+        self._fields: dict[str, Any] = {}
+
+    def add(self, items: Any) -> None:
+        if not isinstance(items, tuple | list) or not items:
+            raise TypeError(f"expected a tuple of arrays and numbers, not {show(items)}")
+        names = self.names or getattr(items, "_fields", ()) or range(len(items))
+        if len(items) != len(names):
+            raise ValueError(f"expected a tuple of {len(names)} items, like the first, not of {len(items)}")
+        if not self.names:
+            names = tuple(f"item {name}" for name in names)
+        values = dict(zip(names, items))  # noqa: B905 (checked above)
+        if not self._fields:
+            self._rebuild(self._first_fields(values), values)
+            self.names = tuple(values)
+            return
+        try:
+            self.buffer.add(values)
+        except ValueError:
+            wider = self._widened(values)
+            if wider == self._fields:
+                raise
+            self._rebuild(wider, values)
+
+    def _field_for(self, path: Path, values: dict[str, Any], value: Any) -> Field:
+        position = (list(values).index(str(path[0])), *path[1:])
+        return Field(to_array(nests.label(path), value).shape, self._choose(position, len(values), value))
+
+    def _first_fields(self, values: dict[str, Any]) -> Any:
+        return nests.fill(values, (self._field_for(path, values, value) for path, value in nests.leaves(values)))
+
+    def _widened(self, values: dict[str, Any]) -> Any:
+        fields = []
+        for (path, value), (_, old) in zip(
+            casting.match(self._fields, values), nests.leaves(self._fields), strict=True
+        ):
+            new = self._field_for(path, values, value).dtype
+            if old.dtype.kind in "biu" and new.kind in "iuf":
+                old = Field(old.shape, new if new.kind == "f" else np.promote_types(old.dtype, new))
+            fields.append(old)
+        return nests.fill(self._fields, iter(fields))
+
+    def _rebuild(self, fields: dict[str, Any], values: dict[str, Any]) -> None:
+        buffer = ReplayBuffer(self.buffer.capacity, fields, **self._options)
+        ids = self.buffer.ids()
+        for start in range(0, len(ids), 1024):
+            buffer.extend(self.buffer.get(ids[start : start + 1024]))
+        buffer.add(values)
+        self.buffer, self._fields = buffer, fields
+
+    def recent(self, age: int) -> tuple[Any, ...]:
+        """Copies of the items of the tuple that was added `age` before the newest, as numpy arrays."""
+        table = self.buffer._table
+        assert table.layout is not None
+        slot = (int(table.ring.ends[0]) - 1 - age) % table.ring.slots
+        copies = (table.column(leaf)[slot, ...].copy() for leaf in table.layout.leaves.values())
+        return tuple(nests.fill(table.layout.nest, copies).values())

@@ -1,0 +1,33 @@
+"""Delivery as numpy arrays, which the other deliveries refine."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jitreplay import nests
+from jitreplay.batch import Batch, lazy_batch
+from jitreplay.fields import Layout
+from jitreplay.plan import Block, Plan
+
+
+class Delivery:
+    """Hands out a block's arrays without copying. Each batch gets new array objects, which it may alter at will."""
+
+    device: Any = "cpu"
+    convert: Callable[[Any], Any] = staticmethod(np.ndarray.view)
+
+    def accept(self, layout: Layout) -> None:
+        """Refuse fields that can't be delivered."""
+
+    def deliver(self, plan: Plan, block: Block, weighted: bool) -> Batch:
+        convert = self.convert
+        if plan.names is None:
+            fields = nests.fill(plan.nest, map(convert, block.shown))
+        else:
+            fields = dict(zip(plan.names, map(convert, block.shown)))  # noqa: B905 (the keyword costs more than the zip)
+        return lazy_batch(fields, block.shown_ids, block.shown_weights if weighted else None, convert)
+
+    def locate(self, ids: Any, errors: Any) -> tuple[int, int, int] | None:
+        """The addresses and length of int64 ids and float32 errors, if they can be read where they lie."""
+        return None

@@ -1,0 +1,69 @@
+"""Delivery as torch tensors. On the CPU, torch isn't imported before the first batch."""
+
+from typing import Any
+
+import numpy as np
+
+from jitreplay.batch import Batch
+from jitreplay.checks import show
+from jitreplay.delivery.base import Delivery
+from jitreplay.fields import Layout
+from jitreplay.nests import label
+from jitreplay.plan import Block, Plan
+
+_TORCH_DTYPES = [np.dtype(name) for name in "? u1 u2 u4 u8 i1 i2 i4 i8 f2 f4 f8 c8 c16".split()]
+
+
+class TensorDelivery(Delivery):
+    def __init__(self, device: Any) -> None:
+        self._tensor: Any = None
+        if str(device) != "cpu":
+            self.device = _checked_device(device)
+
+    def accept(self, layout: Layout) -> None:
+        for leaf in layout.leaves.values():
+            if leaf.field.dtype not in _TORCH_DTYPES:
+                raise TypeError(
+                    f"{label(leaf.path)} is {leaf.field.dtype}, which torch can't hold. "
+                    "Store numbers, or pass output='numpy'."
+                )
+
+    def deliver(self, plan: Plan, block: Block, weighted: bool) -> Batch:
+        if self._tensor is None:
+            self._import_torch()
+        return Delivery.deliver(self, plan, block, weighted)
+
+    def _import_torch(self) -> None:
+        import torch
+
+        device = torch.device(self.device)
+        self.convert = torch.from_numpy if device.type == "cpu" else lambda array: torch.from_numpy(array).to(device)
+        self._int64, self._float32, self._tensor = torch.int64, torch.float32, torch.Tensor
+
+    def locate(self, ids: Any, errors: Any) -> tuple[int, int, int] | None:
+        if not type(ids) is type(errors) is self._tensor or ids.dtype is not self._int64:
+            return None
+        try:
+            shape = ids.shape
+            if (
+                errors.dtype is self._float32
+                and (errors.shape == shape or errors.shape == (*shape, 1))
+                and ids.is_cpu
+                and errors.is_cpu
+                and ids.is_contiguous()
+                and errors.is_contiguous()
+            ):
+                found = ids.data_ptr(), errors.data_ptr(), shape.numel()
+                return found if found[0] and found[1] else None
+        except RuntimeError:  # a sparse or nested tensor, or a transform's wrapper, has no memory of its own
+            pass
+        return None
+
+
+def _checked_device(device: Any) -> Any:
+    import torch
+
+    try:
+        return torch.empty(0, device=torch.device(device)).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise ValueError(f"device={show(device)} can't be used here: {str(error).splitlines()[0]}") from None

@@ -1,0 +1,159 @@
+"""What a step is: its fields, declared or inferred, and their places in a packed row."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from jitreplay import nests
+from jitreplay.checks import settle, show, to_array, whole
+from jitreplay.nests import Path, label
+
+MAX_LEAVES = 4096
+MAX_RANK = 24
+
+RESERVED_NAMES = frozenset(
+    "batch_size envs get ids items keys numpy priority to to_tensordict unpack values weights where".split()
+)
+
+
+@dataclass(frozen=True, init=False)
+class Field:
+    """The shape and dtype of one value of one step. The dtype may be given in numpy's terms or torch's."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def __init__(self, shape: Any = (), dtype: DTypeLike | Any = "float32") -> None:
+        settle(self, shape=check_shape(shape), dtype=check_dtype(dtype))
+
+    def __repr__(self) -> str:
+        return f"Field({self.shape}, {str(self.dtype)!r})"
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def check_shape(shape: Any) -> tuple[int, ...]:
+    sizes = shape if isinstance(shape, tuple | list) else (shape,)
+    if len(sizes) > MAX_RANK:
+        raise ValueError(f"a field can have at most {MAX_RANK} axes, not {len(sizes)}")
+    return tuple(whole("each size in a field's shape", size, 0) for size in sizes)
+
+
+def check_dtype(given: Any) -> np.dtype[Any]:
+    name = str(given).removeprefix("torch.") if type(given).__module__ == "torch" else given
+    try:
+        dtype = np.dtype(name)
+    except (TypeError, ValueError, SyntaxError):
+        raise TypeError(f"a field's dtype must be one that numpy has, such as 'float32', not {show(given)}") from None
+    if given is None or dtype.hasobject or dtype.itemsize == 0 or dtype.subdtype:
+        raise TypeError(f"a field's dtype must be of a fixed size and hold no objects, not {show(given)}")
+    return dtype.newbyteorder("=") if not dtype.isnative else dtype
+
+
+@dataclass(frozen=True)
+class Ends:
+    """The names of the two fields that end an episode. `None` says that the data has no such flag.
+
+    After `terminated` nothing follows, so nothing is bootstrapped. After `truncated` the episode was only cut short.
+    """
+
+    terminated: str | None = "terminated"
+    truncated: str | None = "truncated"
+
+    def __post_init__(self) -> None:
+        for name in (self.terminated, self.truncated):
+            if name is not None and not isinstance(name, str):
+                raise TypeError(f"Ends takes the names of fields, or None, not {show(name)}")
+        if self.terminated is not None and self.terminated == self.truncated:
+            raise ValueError(
+                f"{self.terminated!r} can't be both flags. Write Ends(terminated={self.terminated!r}, truncated=None)."
+            )
+
+
+def is_flag(spec: object) -> bool:
+    """Whether a field is one number a step, as an episode flag must be."""
+    return isinstance(spec, Field) and math.prod(spec.shape) == 1 and spec.dtype.kind in "biuf" and spec.nbytes <= 8
+
+
+def _check_container(path: Path, node: Any) -> None:
+    if len(path) >= nests.MAX_DEPTH:
+        raise ValueError(f"{label(path[:3])} nests more than {nests.MAX_DEPTH} deep")
+    for key, _ in nests.children(node):
+        if not isinstance(key, str) and not (path and type(key) is int):
+            where = f"the keys in {label(path)} must be strings or integers" if path else "field names must be strings"
+            raise TypeError(f"{where}, not {show(key)}")
+        if not path and (key in RESERVED_NAMES or key.startswith("_")):
+            raise ValueError(
+                f"a field can't be named {key!r}. Names that start with an underscore are reserved, "
+                f"and so are: {', '.join(sorted(RESERVED_NAMES))}."
+            )
+
+
+def declare(fields: Any, path: Path = ()) -> Any:
+    """Check a user's `fields` argument, and return a copy that they can't change."""
+    if path and isinstance(fields, Field):
+        return fields
+    if not (nests.is_container(fields) if path else isinstance(fields, Mapping)):
+        wanted = f"{label(path)} must be a Field, or a dict or tuple of them" if path else "fields must be a dict"
+        raise TypeError(f"{wanted}, not {show(fields)}. For example: fields={{'obs': Field((17,), 'float32')}}")
+    _check_container(path, fields)
+    return nests.like(fields, [declare(child, (*path, key)) for key, child in nests.children(fields)])
+
+
+def infer(declared: Any, values: Any, lead: int, path: Path = ()) -> Any:
+    """Complete `declared` from the first values, whose first `lead` axes are for time and envs."""
+    if isinstance(declared, Field):
+        return declared
+    if not nests.is_container(values):
+        return _infer_leaf(path, values, lead) if declared is None else declared
+    _check_container(path, values)
+    if declared is None:
+        return nests.like(values, [infer(None, child, lead, (*path, key)) for key, child in nests.children(values)])
+    if isinstance(declared, tuple) != isinstance(values, tuple):
+        return declared  # the values are refused when they are matched against it
+    known, given = dict(nests.children(declared)), dict(nests.children(values))
+    keys = list(known) if isinstance(declared, tuple) else [*known, *(key for key in given if key not in known)]
+    found = [infer(known.get(key), given[key], lead, (*path, key)) if key in given else known[key] for key in keys]
+    return nests.like(declared, found) if isinstance(declared, tuple) else dict(zip(keys, found, strict=True))
+
+
+def _infer_leaf(path: Path, value: Any, lead: int) -> Field:
+    array = to_array(label(path), value)
+    is_float = array.dtype.kind == "f" or (path[0] == "reward" and array.dtype.kind in "biu")
+    if array.dtype.itemsize == 0:
+        raise TypeError(f"{label(path)} must hold numbers, not {show(value)}")
+    return Field(array.shape[lead:], np.float32 if is_float else array.dtype)
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """One array-valued field, and where it lies in a row."""
+
+    path: Path
+    field: Field
+    offset: int
+
+    @property
+    def size(self) -> int:
+        """The bytes that it takes in a row."""
+        return self.field.nbytes
+
+
+class Layout:
+    """A complete nest of fields, packed in order into a row of `width` bytes."""
+
+    def __init__(self, nest: dict[str, Any]) -> None:
+        self.nest = nest
+        self.leaves: dict[Path, Leaf] = {}
+        self.width = 0
+        for path, field in nests.leaves(nest):
+            self.leaves[path] = Leaf(path, field, self.width)
+            self.width += self.leaves[path].size
+        if len(self.leaves) > MAX_LEAVES:
+            raise ValueError(f"a step can have at most {MAX_LEAVES} arrays, not {len(self.leaves)}")

@@ -1,0 +1,243 @@
+"""Machine operations that Python has no words for.
+
+Each is a plain Python function that says what it does, and runs under `NUMBA_DISABLE_JIT=1`, followed by the
+instructions that replace it in a kernel.
+"""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.typing.templates import AbstractTemplate, infer_global
+from numba.extending import lower_builtin
+
+from jitreplay.kernels.arguments import WORD, Bytes, Floats, Ints, Singles, item_pointer, make_flat, numba_type
+
+_BYTE = ir.IntType(8)
+_INT32 = ir.IntType(32)
+_DOUBLE = ir.DoubleType()
+
+Emitter = Callable[..., Any]
+
+
+def emits(twin: Callable[..., Any]) -> Callable[[Emitter], Emitter]:
+    """Register `emit(context, builder, *args)` as the compiled form of `twin`.
+
+    The types come from the twin's annotations. An argument annotated `Any` keeps its type, and a result
+    annotated `Any` has the type of the first argument.
+    """
+    *parameters, result = twin.__annotations__.values()
+
+    def register(emit: Emitter) -> Emitter:
+        @infer_global(twin)
+        class Typing(AbstractTemplate):
+            def generic(self, args: Any, kws: Any) -> Any:
+                taken = [a if p is Any else numba_type(p) for a, p in zip(args, parameters, strict=True)]
+                return (types.none if result is None else args[0] if result is Any else numba_type(result))(*taken)
+
+        @lower_builtin(twin, types.VarArg(types.Any))
+        def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            value = emit(context, builder, *args)
+            return context.get_dummy_value() if result is None else value
+
+        return emit
+
+    return register
+
+
+def part(array: Any, start: int, count: int) -> Any:
+    """A view of `count` items from `start`."""
+    return array[start : start + count]
+
+
+@emits(part)
+def _part(context: Any, builder: Any, array: Any, start: Any, count: Any) -> Any:
+    moved = builder.insert_value(array, item_pointer(context, builder, array, start, count), 0)
+    return builder.insert_value(moved, count, 1)
+
+
+def start_of(array: Any) -> int:
+    """The address of an array's first item."""
+    return int(array.ctypes.data)
+
+
+@emits(start_of)
+def _start_of(context: Any, builder: Any, array: Any) -> Any:
+    return builder.ptrtoint(builder.extract_value(array, 0), WORD)
+
+
+def bytes_at(address: int, count: int) -> Bytes:
+    """The memory at an address, as an array."""
+    return np.frombuffer((ctypes.c_uint8 * int(count)).from_address(int(address)), np.uint8)
+
+
+def ints_at(address: int, count: int) -> Ints:
+    return bytes_at(address, 8 * count).view(np.int64)
+
+
+def floats_at(address: int, count: int) -> Floats:
+    return bytes_at(address, 8 * count).view(np.float64)
+
+
+def singles_at(address: int, count: int) -> Singles:
+    return bytes_at(address, 4 * count).view(np.float32)
+
+
+def _emit_array_at(annotation: Any) -> Emitter:
+    return lambda context, builder, *args: make_flat(context, builder, numba_type(annotation), *args)
+
+
+for _twin in (bytes_at, ints_at, floats_at, singles_at):
+    emits(_twin)(_emit_array_at(_twin.__annotations__["return"]))
+
+
+def prefetch(array: Any, index: int) -> None:
+    """Start loading the cache line of `array[index]`. The index may be out of bounds."""
+
+
+@emits(prefetch)
+def _prefetch(context: Any, builder: Any, array: Any, index: Any) -> None:
+    pointer = builder.bitcast(builder.gep(builder.extract_value(array, 0), [index]), _BYTE.as_pointer())
+    signature = ir.FunctionType(ir.VoidType(), [pointer.type, _INT32, _INT32, _INT32])
+    function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+    builder.call(function, [pointer, _INT32(0), _INT32(3), _INT32(1)])  # a read, into every level, of data
+
+
+def copy_bytes(target: Bytes, to: int, source: Bytes, start: int, count: int) -> None:
+    """Copy between ranges that don't overlap."""
+    target[to : to + count] = source[start : start + count]
+
+
+@emits(copy_bytes)
+def _copy_bytes(context: Any, builder: Any, target: Any, to: Any, source: Any, start: Any, count: Any) -> None:
+    # A call of memcpy costs more than a small field's copy. Up to 128 bytes, two moves of a fixed width, one
+    # from each end, cover every count from that width to twice as much.
+    to = item_pointer(context, builder, target, to, count)
+    start = item_pointer(context, builder, source, start, count)
+
+    def copy(widths: list[int]) -> None:
+        if len(widths) > 1:
+            middle = len(widths) // 2
+            with builder.if_else(builder.icmp_signed("<", count, WORD(widths[middle]))) as (small, large):
+                with small:
+                    copy(widths[:middle])
+                with large:
+                    copy(widths[middle:])
+        elif widths[0] > 64:
+            cgutils.raw_memcpy(builder, to, start, count, 1)
+        elif widths[0] > 0:
+            for offset in (WORD(0), builder.sub(count, WORD(widths[0]))):
+                cgutils.raw_memcpy(builder, builder.gep(to, [offset]), builder.gep(start, [offset]), WORD(widths[0]), 1)
+
+    copy([0, 1, 2, 4, 8, 16, 32, 64, 129])
+
+
+def load_acquire(words: Ints, index: int) -> int:
+    """Read a word. Whatever was written before its `store_release` is visible afterwards."""
+    return words[index]
+
+
+@emits(load_acquire)
+def _load_acquire(context: Any, builder: Any, words: Any, index: Any) -> Any:
+    return builder.load_atomic(item_pointer(context, builder, words, index), "acquire", 8)
+
+
+def store_release(words: Ints, index: int, value: int) -> None:
+    """Write a word, after all earlier writes."""
+    words[index] = value
+
+
+@emits(store_release)
+def _store_release(context: Any, builder: Any, words: Any, index: Any, value: Any) -> None:
+    builder.store_atomic(value, item_pointer(context, builder, words, index), "release", 8)
+
+
+def increment(words: Ints, index: int) -> None:
+    """Add one to a word atomically, after all earlier writes and before all later ones."""
+    words[index] += 1
+
+
+@emits(increment)
+def _increment(context: Any, builder: Any, words: Any, index: Any) -> None:
+    builder.atomic_rmw("add", item_pointer(context, builder, words, index), WORD(1), "seq_cst")
+
+
+def finish_reads() -> None:
+    """Complete all earlier reads before any later one."""
+
+
+@emits(finish_reads)
+def _finish_reads(context: Any, builder: Any) -> None:
+    builder.fence("acquire")
+
+
+def bits_of(value: float) -> int:
+    return int(np.float64(value).view(np.int64))
+
+
+@emits(bits_of)
+def _bits_of(context: Any, builder: Any, value: Any) -> Any:
+    return builder.bitcast(value, WORD)
+
+
+def from_bits(bits: int) -> float:
+    return float(np.int64(bits).view(np.float64))
+
+
+@emits(from_bits)
+def _from_bits(context: Any, builder: Any, bits: Any) -> Any:
+    return builder.bitcast(bits, _DOUBLE)
+
+
+def shift_right(bits: int, count: int) -> int:
+    """Shift 64 bits, filling with zeros."""
+    return (int(bits) % 2**64) >> int(count)
+
+
+@emits(shift_right)
+def _shift_right(context: Any, builder: Any, bits: Any, count: Any) -> Any:
+    return builder.lshr(bits, count)
+
+
+def wrapping_product(a: int, b: int) -> int:
+    """The low 64 bits of a product."""
+    return (int(a) * int(b) + 2**63) % 2**64 - 2**63
+
+
+@emits(wrapping_product)
+def _wrapping_product(context: Any, builder: Any, a: Any, b: Any) -> Any:
+    return builder.mul(a, b)
+
+
+def pick(a: Any, condition: bool, b: Any) -> Any:
+    """`a if condition else b` with no branch, for conditions that can't be predicted. Both have one type."""
+    return a if condition else b
+
+
+@emits(pick)
+def _pick(context: Any, builder: Any, a: Any, condition: Any, b: Any) -> Any:
+    value = builder.select(condition, a, b)
+    value.set_metadata("unpredictable", builder.module.add_metadata([]))
+    return value
+
+
+def polynomial(x: float, coefficients: Any) -> float:
+    """Evaluate a tuple of coefficients, lowest power first, pairing terms so that they run side by side."""
+    return _estrin(x, list(coefficients), lambda a, b: a + b, lambda a, b: a * b)
+
+
+@emits(polynomial)
+def _polynomial(context: Any, builder: Any, x: Any, coefficients: Any) -> Any:
+    return _estrin(x, cgutils.unpack_tuple(builder, coefficients), builder.fadd, builder.fmul)
+
+
+def _estrin(x: Any, terms: list[Any], add: Emitter, multiply: Emitter) -> Any:
+    while len(terms) > 1:
+        pairs = [terms[i : i + 2] for i in range(0, len(terms), 2)]
+        terms = [add(pair[0], multiply(pair[1], x)) if len(pair) == 2 else pair[0] for pair in pairs]
+        x = multiply(x, x)
+    return terms[0]

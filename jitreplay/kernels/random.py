@@ -1,0 +1,33 @@
+"""SplitMix64 random numbers. The whole state is one word in an array, so it saves and shares like any other."""
+
+from jitreplay.kernels.arguments import Ints
+from jitreplay.kernels.compiler import helper
+from jitreplay.kernels.primitives import shift_right, wrapping_product
+
+_STRIDE = 0x9E3779B97F4A7C15 - 2**64
+_FIRST_MIXER = 0xBF58476D1CE4E5B9 - 2**64
+_SECOND_MIXER = 0x94D049BB133111EB - 2**64
+_UNIT = 2.0**-53
+
+
+@helper
+def fraction(rng: Ints) -> float:
+    """A number in [0, 1), with 53 random bits."""
+    bits = rng[0] + _STRIDE
+    rng[0] = bits
+    bits = wrapping_product(bits ^ shift_right(bits, 30), _FIRST_MIXER)
+    bits = wrapping_product(bits ^ shift_right(bits, 27), _SECOND_MIXER)
+    return shift_right(bits ^ shift_right(bits, 31), 11) * _UNIT
+
+
+@helper
+def below(rng: Ints, bound: int) -> int:
+    """An integer in [0, bound). The product never rounds up to `bound`."""
+    return int(fraction(rng) * bound)
+
+
+@helper
+def shuffle(rng: Ints, values: Ints) -> None:
+    for i in range(1, len(values)):
+        j = below(rng, i + 1)
+        values[i], values[j] = values[j], values[i]

@@ -1,0 +1,113 @@
+"""Rings of steps, one per env, and a reader's snapshot of them.
+
+The t-th step of env e has the id `t * envs + e` and lives in slot `id % slots`. So an env's next step is
+`id + envs`, and steps that were added together lie together. Each ring has one row more than it holds: the
+writer fills that spare row, and publishes it by moving the ring's end.
+"""
+
+from jitreplay.kernels.arguments import Bytes, Floats, Ints, Struct
+from jitreplay.kernels.compiler import helper, kernel
+from jitreplay.kernels.primitives import increment, load_acquire, pick, store_release
+
+ID_LIMIT = 2**48  # the bits above are free for a mix's source, a shard and its restarts
+
+# The bits of a step's mark.
+TERMINATED = 1
+TRUNCATED = 2
+CUT = 4
+HAS_PRIORITY = 8
+ENDED = TERMINATED | TRUNCATED | CUT
+
+
+class Ring(Struct):
+    envs: int
+    slots: int
+    per_env: float  # 1 / envs
+    per_slot: float  # 1 / slots
+    version: Ints  # one word, which rises after every change
+    ends: Ints  # per env: the id that its next step will get
+    floors: Ints  # per env: its first id since the last clear
+    origins: Ints  # per env: the id that began its oldest step's episode, held or not
+    marks: Bytes  # per slot
+    priorities: Floats  # per slot, where the mark says so; empty if the sampler has no use for them
+
+
+class Snapshot(Struct):
+    """The rings as the reader last saw them. Env e held `range(oldest[e], ends[e], envs)`."""
+
+    ring: Ring
+    version: Ints
+    oldest: Ints
+    ends: Ints
+    laps: Ints  # per env: the multiple of `slots` at or before its oldest id
+    before: Ints  # per env, and one more: the steps held by the envs before it
+    level: Ints  # one word: whether all envs hold the same times, so that the held ids are one range
+
+
+@helper
+def _remainder(value: int, divisor: int, inverse: float) -> int:
+    """`value % divisor` for an id, without the cost of a division."""
+    rest = value - int(value * inverse) * divisor
+    rest += pick(divisor, rest < 0, 0)
+    return rest - pick(divisor, rest >= divisor, 0)
+
+
+@helper
+def slot_of(ring: Ring, step: int) -> int:
+    return _remainder(step, ring.slots, ring.per_slot)
+
+
+@helper
+def env_of(ring: Ring, step_or_slot: int) -> int:
+    return 0 if ring.envs == 1 else _remainder(step_or_slot, ring.envs, ring.per_env)
+
+
+@helper
+def oldest_before(ring: Ring, env: int, end: int) -> int:
+    """The oldest id that an env holds when `end` is its end."""
+    return max(ring.floors[env], end - ring.slots + ring.envs)
+
+
+@helper
+def publish(ring: Ring, env: int, slot: int) -> None:
+    """Make the spare row, which is at `slot`, the env's newest step. Raise the version afterwards."""
+    end = ring.ends[env] + ring.envs
+    evicted = slot + ring.envs - pick(ring.slots, slot + ring.envs >= ring.slots, 0)
+    if end - ring.slots >= ring.floors[env] and ring.marks[evicted] & ENDED:
+        ring.origins[env] = end - ring.slots + ring.envs
+    store_release(ring.ends, env, end)
+
+
+@kernel
+def cut(ring: Ring, envs: Ints) -> None:
+    """End the open episode of each of these envs at its newest step."""
+    for i in range(len(envs)):
+        newest = ring.ends[envs[i]] - ring.envs
+        if newest >= ring.floors[envs[i]] and not ring.marks[slot_of(ring, newest)] & ENDED:
+            ring.marks[slot_of(ring, newest)] |= CUT
+    increment(ring.version, 0)
+
+
+@kernel
+def look(seen: Snapshot) -> None:
+    """Bring a snapshot up to date."""
+    ring = seen.ring
+    seen.version[0] = load_acquire(ring.version, 0)
+    level = True
+    for env in range(ring.envs):
+        end = load_acquire(ring.ends, env)
+        oldest = oldest_before(ring, env, end)
+        seen.ends[env], seen.oldest[env] = end, oldest
+        seen.laps[env] = oldest - slot_of(ring, oldest)
+        seen.before[env + 1] = seen.before[env] + int((end - oldest) * ring.per_env + 0.5)
+        level &= (end == seen.ends[0] + env) & (oldest == seen.oldest[0] + env)
+    seen.level[0] = level
+
+
+@kernel
+def slots_to_ids(seen: Snapshot, steps: Ints) -> None:
+    """Replace held slots by their ids."""
+    for i in range(len(steps)):
+        env = env_of(seen.ring, steps[i])
+        step = seen.laps[env] + steps[i]
+        steps[i] = step + pick(seen.ring.slots, step < seen.oldest[env], 0)

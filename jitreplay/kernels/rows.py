@@ -1,0 +1,96 @@
+"""Circular writes and the gather. A step's fields lie packed in one row, and only bytes are moved."""
+
+from jitreplay.kernels.arguments import Bytes, Floats, Ints, Struct
+from jitreplay.kernels.compiler import kernel, nogil_kernel
+from jitreplay.kernels.primitives import bytes_at, copy_bytes, finish_reads, increment, load_acquire, prefetch
+from jitreplay.kernels.ring import HAS_PRIORITY, ID_LIMIT, Ring, Snapshot, env_of, oldest_before, publish, slot_of
+
+_LINE = 64
+_AHEAD = 16  # rows between a prefetch and its use
+_MOST_PREFETCHED = 512  # bytes of a row; the processor follows a longer one by itself
+
+
+class Rows(Struct):
+    ring: Ring
+    data: Bytes  # a row per slot, and one of zeros after them
+    width: int
+
+
+class Columns(Struct):
+    """Fields to move between rows and arrays of their own."""
+
+    offsets: Ints  # in a row
+    sizes: Ints
+    places: Ints  # of the arrays: addresses for `append`, offsets in the output for `gather`
+    start: int  # the part of a row that they cover
+    stop: int
+
+
+class Flags(Struct):
+    """A step's mark gets `marks[i]` if the byte at `offsets[i]` in its row has any of `masks[i]` set."""
+
+    offsets: Ints
+    masks: Ints
+    marks: Ints
+
+
+@kernel
+def append(rows: Rows, columns: Columns, flags: Flags, steps: int, envs: Ints, priorities: Floats) -> bool:
+    """Write and publish `steps` steps from arrays shaped (steps, len(envs), ...), skipping envs of -1.
+
+    `priorities` has the same leading shape, or is empty. Returns False, with nothing written, if ids would run out.
+    """
+    ring = rows.ring
+    if (ring.version[0] + steps + 1) * ring.envs > ID_LIMIT:
+        return False
+    for step in range(steps):
+        for lane in range(len(envs)):
+            env, item = envs[lane], step * len(envs) + lane
+            if env < 0:
+                continue
+            slot = slot_of(ring, ring.ends[env])
+            row = slot * rows.width
+            for c in range(len(columns.sizes)):
+                size = columns.sizes[c]
+                copy_bytes(
+                    rows.data, row + columns.offsets[c], bytes_at(columns.places[c] + item * size, size), 0, size
+                )
+            mark = 0
+            for f in range(len(flags.marks)):
+                if rows.data[row + flags.offsets[f]] & flags.masks[f]:
+                    mark |= flags.marks[f]
+            if len(priorities) > 0:
+                ring.priorities[slot] = priorities[item]
+                mark |= HAS_PRIORITY
+            ring.marks[slot] = mark
+            publish(ring, env, slot)
+        increment(ring.version, 0)
+    return True
+
+
+@nogil_kernel
+def gather(rows: Rows, seen: Snapshot, columns: Columns, ids: Ints, out: Bytes) -> int:
+    """Copy the columns of each id into `out`, or zeros for an id of -1.
+
+    Returns how many of the steps a writer has evicted since the snapshot: their copies may be torn.
+    """
+    ring, data = rows.ring, rows.data
+    reach = min(columns.stop - columns.start, _MOST_PREFETCHED)
+    for i in range(-_AHEAD, len(ids)):
+        if i + _AHEAD < len(ids):
+            ahead = slot_of(ring, ids[i + _AHEAD]) * rows.width + columns.start
+            for at in range(ahead & -_LINE, ahead + reach, _LINE):
+                prefetch(data, at)
+        if i >= 0:
+            row = (slot_of(ring, ids[i]) if ids[i] >= 0 else ring.slots) * rows.width
+            for c in range(len(columns.sizes)):
+                size = columns.sizes[c]
+                copy_bytes(out, columns.places[c] + i * size, data, row + columns.offsets[c], size)
+    finish_reads()
+    lost = 0
+    if load_acquire(ring.version, 0) != seen.version[0]:
+        for i in range(len(ids)):
+            if ids[i] >= 0:
+                env = env_of(ring, ids[i])
+                lost += ids[i] < oldest_before(ring, env, load_acquire(ring.ends, env))
+    return lost

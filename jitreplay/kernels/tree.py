@@ -1,0 +1,186 @@
+"""An 8-way sum tree. The children of a node share one cache line, and a batch moves through it level by level.
+
+A node is always the pairwise sum of its children, so the whole tree is a function of its leaves.
+"""
+
+import math
+
+from jitreplay.kernels.arguments import Floats, Ints, Struct
+from jitreplay.kernels.compiler import helper, kernel
+from jitreplay.kernels.primitives import part, pick, prefetch
+from jitreplay.kernels.random import below, fraction
+
+FAN = 8
+BLOCK = 64  # leaves under one entry of a heap of bounds
+NOTHING = -math.inf
+
+
+class Tree(Struct):
+    """Level 0 is the root. Every level is followed by at least one node of zero, whose children exist too.
+
+    `highs` and `lows` are binary heaps over blocks of leaves, each entry an upper bound on the masses (or the
+    negated positive masses) beneath it. A write only ever loosens a bound, and `extreme` tightens those in its
+    way. `lows` is empty where nobody asks for the smallest mass.
+    """
+
+    nodes: Floats
+    starts: Ints  # where each level starts in `nodes`
+    counts: Ints  # its real nodes
+    leaves: Floats  # the last level's real nodes
+    highs: Floats
+    lows: Floats
+
+
+@helper
+def _loosen(bounds: Floats, slot: int, key: float) -> None:
+    at = (len(bounds) >> 1) + slot // BLOCK
+    while at > 0 and bounds[at] < key:
+        bounds[at] = key
+        at >>= 1
+
+
+@helper
+def set_leaf(tree: Tree, slot: int, mass: float) -> None:
+    """Write one leaf. The sums above it are out of date until `refresh`."""
+    tree.leaves[slot] = mass
+    _loosen(tree.highs, slot, mass)
+    if len(tree.lows) > 0 and mass > 0:
+        _loosen(tree.lows, slot, -mass)
+
+
+@kernel
+def refresh(tree: Tree, slots: Ints, count: int) -> None:
+    """Recompute the sums above `slots[:count]`, which is overwritten. A count past its end recomputes all."""
+    for level in range(len(tree.starts) - 2, -1, -1):
+        whole = count > len(slots) or count >= tree.counts[level]
+        parents, children = tree.starts[level], tree.starts[level + 1]
+        for i in range(tree.counts[level] if whole else count):
+            parent = i
+            if not whole:
+                parent = slots[i] >> 3
+                slots[i] = parent
+            c = part(tree.nodes, children + FAN * parent, FAN)
+            tree.nodes[parents + parent] = ((c[0] + c[1]) + (c[2] + c[3])) + ((c[4] + c[5]) + (c[6] + c[7]))
+
+
+@kernel
+def set_leaves(tree: Tree, slots: Ints, masses: Floats) -> None:
+    """Write leaves and the sums above them. The last of equal slots wins. `slots` is overwritten."""
+    for i in range(len(slots)):
+        set_leaf(tree, slots[i], masses[i])
+    refresh(tree, slots, len(slots))
+
+
+@kernel
+def extreme(tree: Tree, bounds: Floats, sign: float) -> float:
+    """The largest mass (`highs`, 1) or the smallest positive one (`lows`, -1), or 0 if there is none."""
+    first = len(bounds) >> 1
+    while bounds[1] > NOTHING:
+        at = 1
+        while at < first:
+            at = 2 * at + (bounds[2 * at + 1] > bounds[2 * at])
+        start = (at - first) * BLOCK
+        best = NOTHING
+        for slot in range(start, min(start + BLOCK, len(tree.leaves))):
+            key = pick(sign * tree.leaves[slot], tree.leaves[slot] > 0, NOTHING)
+            best = pick(key, key > best, best)
+        if best == bounds[1]:
+            return sign * best
+        bounds[at] = best
+        while at > 1:
+            at >>= 1
+            bounds[at] = pick(bounds[2 * at], bounds[2 * at] > bounds[2 * at + 1], bounds[2 * at + 1])
+    return 0.0
+
+
+@helper
+def _find_with_care(tree: Tree, mass: float) -> int:
+    """Descend without ever entering an empty node, for a mass at the total or one that rounding took past it."""
+    node = 0
+    for level in range(1, len(tree.starts)):
+        first, passed = FAN * node, 0.0
+        for child in range(first, first + FAN):
+            size = tree.nodes[tree.starts[level] + child]
+            if size > 0 and mass >= passed:
+                mass -= passed
+                node, passed = child, size
+    return node
+
+
+@kernel
+def find(tree: Tree, points: Floats, slots: Ints, masses: Floats) -> None:
+    """Find the slot whose interval holds each point, and its mass, which is never zero. The total is positive."""
+    nodes, last = tree.nodes, len(tree.starts) - 1
+    rests = masses
+    for i in range(len(points)):
+        slots[i] = 0
+        rests[i] = points[i]
+    for level in range(1, last + 1):
+        start, count, below_start = tree.starts[level], tree.counts[level], tree.starts[min(level + 1, last)]
+        spread = FAN if level < last else 1
+        for i in range(len(points)):
+            at, rest = start + FAN * slots[i], rests[i]
+            left = (nodes[at] + nodes[at + 1]) + (nodes[at + 2] + nodes[at + 3])
+            at, rest = at + 4 * (rest >= left), rest - pick(left, rest >= left, 0.0)
+            left = nodes[at] + nodes[at + 1]
+            at, rest = at + 2 * (rest >= left), rest - pick(left, rest >= left, 0.0)
+            left = nodes[at]
+            at, rest = at + (rest >= left), rest - pick(left, rest >= left, 0.0)
+            node = pick(at - start, at - start < count, count)
+            slots[i], rests[i] = node, rest
+            prefetch(nodes, below_start + spread * node)
+    for i in range(len(points)):
+        if nodes[tree.starts[last] + slots[i]] == 0:
+            slots[i] = _find_with_care(tree, points[i])
+        masses[i] = tree.leaves[slots[i]]
+
+
+@kernel
+def scatter_points(tree: Tree, rng: Ints, points: Floats, strata: int) -> bool:
+    """Draw points below the total: in each run of `strata`, one from each equal slice of it, in random order.
+
+    Returns False, with nothing drawn, if the tree has no mass.
+    """
+    if tree.nodes[0] == 0:
+        return False
+    width = tree.nodes[0] / strata
+    for start in range(0, len(points), strata):
+        for i in range(strata):
+            j = below(rng, i + 1) if i else 0
+            points[start + i] = points[start + j]
+            points[start + j] = (i + fraction(rng)) * width
+    return True
+
+
+@kernel
+def draw_distinct(tree: Tree, rng: Ints, points: Floats, slots: Ints, masses: Floats, scratch: Ints) -> bool:
+    """Draw slots one after another, each in proportion to its mass among those not yet drawn, and shuffle them.
+
+    Returns False if too few have mass. The tree ends as it began.
+    """
+    size, drawn = len(slots), 0
+    # Independent draws with the repeats dropped have this distribution, and each round keeps at least one.
+    while drawn < size and scatter_points(tree, rng, part(points, 0, size - drawn), 1):
+        start = drawn
+        find(tree, part(points, 0, size - start), part(slots, start, size - start), part(masses, start, size - start))
+        for i in range(start, size):
+            if tree.leaves[slots[i]] > 0:
+                tree.leaves[slots[i]] = 0.0
+                slots[drawn], masses[drawn], scratch[drawn - start] = slots[i], masses[i], slots[i]
+                drawn += 1
+        refresh(tree, scratch, drawn - start)
+    for i in range(drawn):
+        tree.leaves[slots[i]], scratch[i] = masses[i], slots[i]
+        j = below(rng, i + 1)
+        slots[i], slots[j], masses[i], masses[j] = slots[j], slots[i], masses[j], masses[i]
+    refresh(tree, scratch, drawn)
+    return drawn == size
+
+
+@kernel
+def set_heap_leaf(heap: Floats, at: int, mass: float) -> None:
+    """Write a leaf of a binary sum tree in heap order, and the sums above it."""
+    heap[at] = mass
+    while at > 0:
+        at = (at - 1) >> 1
+        heap[at] = heap[2 * at + 1] + heap[2 * at + 2]

@@ -1,0 +1,115 @@
+"""What one shape of batch is made of: the arrays in its block of memory, and the steps that fill them."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from jitreplay import nests
+from jitreplay.fields import Layout, Leaf
+from jitreplay.kernels.rows import gather
+from jitreplay.memory import require_memory
+from jitreplay.nests import Path
+from jitreplay.ring import Held
+from jitreplay.storage import CACHE_LINE, aligned_zeros
+from jitreplay.table import Table, columns_of
+
+
+class Part(NamedTuple):
+    """One array of a block. Its shape starts with the batch's, so a row of the batch is a row of each part."""
+
+    number: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    offset: int
+
+
+#: Fills some parts of a block. It returns how many steps it may have read while they were being overwritten.
+Step = Callable[["Block"], int]
+
+
+class Plan:
+    """At first, a plan reads every field at the drawn ids. Views then edit it, and `finish` adds the gathers.
+
+    Attributes:
+        ids: The drawn ids.
+        positions: The ids of the steps that a batch shows.
+        sources: For each field to gather, the ids to read it at.
+        outputs: For each field of the batch, its part.
+    """
+
+    def __init__(self, table: Table, layout: Layout, held: Held, shape: tuple[int, ...]) -> None:
+        self.table = table
+        self.layout = layout
+        self.held = held
+        self.shape = shape
+        self.parts: list[Part] = []
+        self.nbytes = 0
+        self.steps: list[Step] = []
+        self.after_gather: list[Step] = []
+        self.read_at: set[Part] = set()
+        self.ids = self.positions = self.part(shape, np.int64)
+        self.masses = self.part(shape, np.float64)
+        self.weights = self.part(shape, np.float32)
+        self.sources: dict[Path, Part] = dict.fromkeys(layout.leaves, self.ids)
+        self.outputs: dict[Path, Part] = {}
+        self.nest = dict(layout.nest)
+
+    def part(self, shape: tuple[int, ...], dtype: DTypeLike) -> Part:
+        """Make room for an array in each block."""
+        part = Part(len(self.parts), shape, np.dtype(dtype), self.nbytes)
+        self.parts.append(part)
+        self.nbytes += -(-math.prod(shape) * part.dtype.itemsize // CACHE_LINE) * CACHE_LINE
+        return part
+
+    def read(self, leaves: list[Leaf], at: Part) -> list[Part]:
+        """Add a step that gathers these fields at those ids."""
+        parts = [self.part(at.shape + leaf.field.shape, leaf.field.dtype) for leaf in leaves]
+        self._require_memory()
+        columns = columns_of(leaves, np.array([part.offset for part in parts], np.int64))
+        rows, seen, number = self.table.rows, self.held.seen, at.number
+        self.steps.append(lambda block: gather(rows, seen, columns, block.flat[number], block.memory))
+        self.read_at.add(at)
+        return parts
+
+    def finish(self) -> "Plan":
+        for at in dict.fromkeys(self.sources.values()):
+            paths = [path for path, source in self.sources.items() if source is at]
+            self.outputs.update(zip(paths, self.read([self.layout.leaves[path] for path in paths], at), strict=True))
+        self._require_memory()
+        self.steps += self.after_gather
+        self.shown = [self.outputs[path] for path, _ in nests.leaves(self.nest)]
+        self.names = None if any(map(nests.is_container, self.nest.values())) else tuple(self.nest)
+        return self
+
+    def _require_memory(self) -> None:
+        require_memory(f"a batch of shape {self.shape}", self.nbytes, "Ask for fewer steps at a time.")
+
+    def overwritten(self, block: "Block") -> NDArray[np.bool_]:
+        """For each row of a filled block: whether any step that it read is no longer held."""
+        lost = np.zeros(len(block.ids), bool)
+        for part in self.read_at:
+            ids = block.flat[part.number].reshape(len(lost), -1)
+            lost |= ((ids >= 0) & ~self.held.holds(ids)).any(axis=1)
+        return lost
+
+
+class Block:
+    """One batch's memory. `flat` holds each part as a flat array for kernels, and `shown` those that users get."""
+
+    __slots__ = ("flat", "ids", "masses", "memory", "shown", "shown_ids", "shown_weights", "weights")
+
+    def __init__(self, plan: Plan) -> None:
+        self.memory = aligned_zeros(plan.nbytes)
+        self.flat = [np.ndarray(math.prod(p.shape), p.dtype, self.memory, p.offset) for p in plan.parts]
+        self.ids = self.flat[plan.ids.number]
+        self.masses = self.flat[plan.masses.number]
+        self.weights = self.flat[plan.weights.number]
+        self.shown = [self[part] for part in plan.shown]
+        self.shown_ids = self[plan.ids]
+        self.shown_weights = self[plan.weights]
+
+    def __getitem__(self, part: Part) -> NDArray[Any]:
+        return self.flat[part.number].reshape(part.shape)

@@ -1,0 +1,236 @@
+"""The learner's side of a buffer: catch up with the rings, draw, gather, deliver, and take priorities back."""
+
+import math
+import threading
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitreplay import casting
+from jitreplay.batch import Batch
+from jitreplay.checks import floats, integers, real, seed_word, show, to_array, whole, within
+from jitreplay.delivery import Delivery, Pool, Pools
+from jitreplay.fields import Layout
+from jitreplay.intake import address
+from jitreplay.kernels.priorities import Update, read_update
+from jitreplay.plan import Block, Plan
+from jitreplay.ring import Held, Ids
+from jitreplay.samplers import Sampler
+from jitreplay.table import Table
+
+MAX_REDRAWS = 64
+
+
+class Reader:
+    """Owns a sampler's state and its random stream. It takes `lock`, and after that sometimes the table's."""
+
+    def __init__(self, table: Table, sampler: Sampler, delivery: Delivery, seed: int | None) -> None:
+        self.lock = threading.RLock()
+        self.table = table
+        self.sampler = sampler
+        self.delivery = delivery
+        self.held = Held(table.ring)
+        self.largest_priority = sampler.largest_priority(table.capacity)
+        rng = table.arrays.new("reader.rng", 1)
+        rng[0] = seed_word(seed)
+        self._state = sampler.start(self.held, table.arrays, rng)
+        self._weighted = sampler.prioritized
+        self._sampled = table.arrays.new("reader.sampled", 1).data
+        self._update = self._new_update(table.arrays.new("reader.stale", 1), 0)
+        self._pools = Pools()
+        self._version = table.ring.version.data
+        self._followed = -1
+
+    def accept(self, layout: Layout) -> None:
+        self.delivery.accept(layout)
+
+    def catch_up(self) -> None:
+        version = self._version[0]
+        if version != self._followed:
+            self.held.look()
+            self._state.catch_up()
+            self._followed = version
+
+    def sample(self, n: Any, beta: Any) -> Batch:
+        if beta is not None and not (type(beta) is float and 0 <= beta < math.inf):
+            beta = real("beta", beta)
+        with self.lock:
+            if self._version[0] != self._followed:
+                self.catch_up()
+            pool = (type(n) is int and self._pools.get(n)) or self._pool_for(n)
+            plan, block = pool.plan, pool.take()
+            size = plan.shape[-1]
+            count = self._state.draw(block.ids, block.masses, size)
+            if count < size:
+                plan, block = self._block_of(block.ids[:count], block.masses[:count])
+                size = count
+            lost = 0
+            for step in plan.steps:
+                lost += step(block)
+            if lost:
+                self._redraw(plan, block)
+            if self._weighted:
+                self._state.weigh(block.masses, block.weights, size, beta)
+            self._sampled[0] += count
+            return self.delivery.deliver(plan, block, self._weighted)
+
+    def _pool_for(self, n: Any) -> Pool:
+        sizes = n if isinstance(n, tuple | list) else (n,)
+        if len(sizes) not in (1, 2):
+            raise ValueError(f"sample() takes a batch size n, or (k, n) for k batches, not {show(n)}")
+        shape = tuple(whole("a batch size", size) for size in sizes)
+        key = shape if len(shape) > 1 else shape[0]
+        if key in self._pools:
+            return self._pools[key]
+        self._state.check_shape(shape)
+        if self.table.layout is None:
+            raise self._state.too_few(shape[-1])
+        return self._pools.make(key, self._plan(shape).finish())
+
+    def _plan(self, shape: tuple[int, ...]) -> Plan:
+        assert self.table.layout is not None
+        return Plan(self.table, self.table.layout, self.held, shape)
+
+    def _block_of(self, ids: Ids, masses: NDArray[np.float64]) -> tuple[Plan, Block]:
+        plan = self._plan(ids.shape).finish()
+        block = Block(plan)
+        block.ids[:], block.masses[:] = ids, masses
+        return plan, block
+
+    def _redraw(self, plan: Plan, block: Block) -> None:
+        """Replace the rows whose steps a writer overwrote during the gather. This process's writers wait meanwhile."""
+        with self.table.lock:
+            self.catch_up()
+            rows = np.flatnonzero(plan.overwritten(block))
+            for _ in range(MAX_REDRAWS):
+                if not len(rows):
+                    return
+                patch_plan, patch = self._block_of(*self._replacements(block.ids, rows, plan.shape[-1]))
+                for step in patch_plan.steps:
+                    step(patch)
+                self.catch_up()
+                count = len(patch.ids)
+                for whole_part, patch_part in zip(block.flat, patch.flat, strict=True):
+                    whole_part.reshape(len(block.ids), -1)[rows[:count]] = patch_part.reshape(count, -1)
+                rows = np.concatenate([rows[:count][patch_plan.overwritten(patch)], rows[count:]])
+        if len(rows):
+            raise RuntimeError(
+                f"writers overwrote the drawn steps {MAX_REDRAWS} times in a row. Use a larger capacity."
+            )
+
+    def _replacements(self, drawn: Ids, rows: Ids, size: int) -> tuple[Ids, NDArray[np.float64]]:
+        """New ids and their masses for the first of `rows`, or for all of them."""
+        if not self.sampler.distinct:
+            ids, masses = np.empty(len(rows), np.int64), np.empty(len(rows))
+            count = self._state.draw(ids, masses, len(rows))
+            return ids[:count], masses[:count]
+        ids, masses = np.empty(size, np.int64), np.empty(size)
+        self._state.draw(ids, masses, size)
+        found = []
+        for start in np.unique(rows // size * size):
+            here = rows[(rows >= start) & (rows < start + size)] - start
+            found.append(np.flatnonzero(~np.isin(ids, np.delete(drawn[start : start + size], here)))[: len(here)])
+        return ids[np.concatenate(found)], masses[np.concatenate(found)]
+
+    def update(self, ids: Any, errors: Any) -> None:
+        wide = False
+        found = self.delivery.locate(ids, errors)
+        if found is None:
+            ids, errors = _normal_update(ids, errors)
+            found, wide = (address(ids), address(errors), ids.size), errors.itemsize == 8
+        ids_at, errors_at, count = found
+        with self.lock:
+            if self._version[0] != self._followed:
+                self.catch_up()
+            update = self._update
+            if count > len(update.slots):
+                update = self._new_update(update.stale, count)
+                if count <= 2**16:
+                    self._update = update
+            kept = read_update(self.held.seen, update, ids_at, errors_at, wide, count)
+            if kept < 0:
+                self.held.issued(ids)
+                given = floats("errors", errors)
+                within("errors", np.where(np.isfinite(given), np.abs(given), given), self.largest_priority)
+                raise RuntimeError("ids or errors changed while update_priorities was reading them")
+            self._state.update(update.slots, update.values, kept)
+
+    def _new_update(self, stale: Ids, count: int) -> Update:
+        return Update(slots=np.empty(count, np.int64), values=np.empty(count), stale=stale, limit=self.largest_priority)
+
+    def masses(self, ids: Any) -> NDArray[np.float64]:
+        with self.lock:
+            self.catch_up()
+            ids = self.held.issued(ids)
+            masses, servable = np.zeros(ids.shape), self.held.can_serve(ids)
+            masses[servable] = self._state.masses(ids[servable])
+            return masses
+
+    def ids(self, grid: bool) -> Ids:
+        with self.lock:
+            self.catch_up()
+            ids, counts = self.held.ids(), np.diff(self.held.seen.before)
+        if not grid:
+            return ids
+        if counts.min() != counts.max():
+            raise ValueError(f"grid=True needs every env to hold as many steps, but they hold {show(counts.tolist())}")
+        return ids.reshape(len(counts), counts[0]).T.copy()
+
+    def get(self, ids: Any) -> Batch:
+        with self.lock, self.table.lock:
+            self.catch_up()
+            ids = self.held.issued(ids)
+            if not (held := self.held.holds(ids)).all():
+                missing = ids[~held].flat[0]
+                raise ValueError(
+                    "the id -1 is no step" if missing < 0 else f"the step with id {missing} has left the buffer"
+                )
+            if self.table.layout is None:
+                raise self._state.too_few(0)
+            plan = self._plan(ids.shape).finish()
+            block = Block(plan)
+            block.ids[:] = ids.ravel()
+            for step in plan.steps:
+                step(block)
+            return self.delivery.deliver(plan, block, False)
+
+    def assign(self, ids: Any, values: dict[str, Any]) -> None:
+        table = self.table
+        with self.lock, table.lock:
+            self.catch_up()
+            ids = self.held.issued(ids)
+            if table.layout is None:
+                raise ValueError("the buffer is empty: there is nothing to assign to")
+            for name in (table.ends.terminated, table.ends.truncated):
+                if name in values and name in table.layout.nest:
+                    raise ValueError(f"field {name!r} is an episode flag, which can't be assigned. See end_episode().")
+            held, leaves = np.asarray(self.held.holds(ids)), table.layout.leaves
+            found = casting.match(table.layout.nest, values, partial=True)
+            arrays = [casting.cast(path, leaves[path].field, value, ids.shape, held) for path, value in found]
+            slots, last = np.unique(ids[held][::-1] % table.ring.slots, return_index=True)
+            for (path, _), array in zip(found, arrays, strict=True):
+                table.column(leaves[path])[slots] = array[::-1][last]
+
+    def clear(self) -> None:
+        ring = self.table.ring
+        with self.lock, self.table.lock:
+            ring.floors[:] = ring.origins[:] = ring.ends
+            ring.version[0] += 1
+            self.held.look()
+            self._state.clear()
+
+    def stats(self) -> dict[str, Any]:
+        with self.lock:
+            self.catch_up()
+            return {"sampled": self._sampled[0], "stale_updates": int(self._update.stale[0]), **self._state.stats()}
+
+
+def _normal_update(ids: Any, errors: Any) -> tuple[Ids, NDArray[Any]]:
+    """Contiguous int64 ids, and as many float32 or float64 errors."""
+    ids, errors = integers("ids", ids), to_array("errors", errors)
+    if errors.shape != ids.shape and errors.shape != (*ids.shape, 1):
+        raise ValueError(f"errors has shape {errors.shape}, but ids has shape {ids.shape}: give one error for each id")
+    if errors.dtype != np.float32 or not errors.flags.carray:
+        errors = floats("errors", errors)
+    return ids, errors

@@ -1,0 +1,115 @@
+"""What has been written: one ring per env, and a reader's view of which steps are held and can be served."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitreplay.checks import integers
+from jitreplay.kernels import ring as kernels
+from jitreplay.kernels.ring import ID_LIMIT, Ring, Snapshot
+from jitreplay.storage import Arrays
+
+Ids = NDArray[np.int64]
+
+MAX_ENVS = 2**20
+MAX_CAPACITY = 2**31 - 1
+
+
+def new_ring(arrays: Arrays, capacity: int, envs: int, *, priorities: bool) -> Ring:
+    """Empty rings that hold `capacity` steps in all, a multiple of `envs`."""
+    slots = capacity + envs
+    ring = Ring(
+        envs=envs,
+        slots=slots,
+        per_env=1 / envs,
+        per_slot=1 / slots,
+        version=arrays.new("ring.version", 1),
+        ends=arrays.new("ring.ends", envs),
+        floors=arrays.new("ring.floors", envs),
+        origins=arrays.new("ring.origins", envs),
+        marks=arrays.new("ring.marks", slots, np.uint8, per_step=True),
+        priorities=arrays.new("ring.priorities", slots if priorities else 0, np.float64, per_step=True),
+    )
+    ring.ends[:] = ring.floors[:] = ring.origins[:] = np.arange(envs)
+    return ring
+
+
+def oldest_ids(ring: Ring) -> Ids:
+    """Each env's oldest id, right now."""
+    return np.maximum(ring.floors, ring.ends - (ring.slots - ring.envs))
+
+
+def filled_share(ring: Ring) -> float:
+    """The share of slots that have ever been written, counting each ring's spare row."""
+    return float(np.minimum(ring.ends // ring.envs + 1, ring.slots // ring.envs).sum() / ring.slots)
+
+
+def id_ranges(starts: Ids, stops: Ids) -> Ids:
+    """Every id from each env's start to its stop, env by env."""
+    envs = len(starts)
+    if envs == 1:
+        return np.arange(starts[0], stops[0], dtype=np.int64)
+    counts = np.maximum(stops - starts, 0) // envs
+    return np.repeat(starts - (np.cumsum(counts) - counts) * envs, counts) + np.arange(counts.sum()) * envs
+
+
+class Held:
+    """The steps that a reader can draw from, as of its last `look`.
+
+    A view may hold steps back. It then sets `servable`, a byte per slot, and keeps `settled` at each env's first id
+    that it hasn't decided on. It decides each step once, and until then the step's byte is 0.
+    """
+
+    def __init__(self, ring: Ring) -> None:
+        self.ring = ring
+        self.capacity = ring.slots - ring.envs
+        oldest, ends, laps = np.zeros((3, ring.envs), np.int64)
+        self.seen = Snapshot(
+            ring=ring,
+            version=np.zeros(1, np.int64),
+            oldest=oldest,
+            ends=ends,
+            laps=laps,
+            before=np.zeros(ring.envs + 1, np.int64),
+            level=np.zeros(1, np.int64),
+        )
+        self.servable: NDArray[np.uint8] = np.zeros(0, np.uint8)
+        self.settled: Ids = ends
+
+    def look(self) -> None:
+        kernels.look(self.seen)
+
+    def __len__(self) -> int:
+        return int(self.seen.before[-1])
+
+    @property
+    def gated(self) -> bool:
+        return len(self.servable) > 0
+
+    def ids(self) -> Ids:
+        """The held ids, env by env, oldest first."""
+        return id_ranges(self.seen.oldest, self.seen.ends)
+
+    def servable_ids(self) -> Ids:
+        ids = self.ids()
+        return ids[self.can_serve(ids)] if self.gated else ids
+
+    def holds(self, ids: Ids) -> NDArray[np.bool_]:
+        """For issued ids and -1: whether each is still held."""
+        return ids >= self.seen.oldest[ids % self.ring.envs]  # type: ignore[no-any-return]
+
+    def can_serve(self, ids: Ids) -> NDArray[np.bool_]:
+        held = self.holds(ids)
+        return held & (self.servable[ids % self.ring.slots] != 0) if self.gated else held
+
+    def issued(self, ids: Any) -> Ids:
+        """A user's ids as a new int64 array, refusing any that this buffer never gave out, other than -1."""
+        array = integers("ids", ids).copy()
+        unknown = (array < -1) | (array >= ID_LIMIT) | (array >= self.seen.ends[array % self.ring.envs])
+        if unknown.any():
+            raise ValueError(
+                f"this buffer never issued the id {array[unknown].flat[0]}. "
+                "Ids come from batch.ids and buffer.ids(); they are not positions."
+            )
+        return array

@@ -1,0 +1,89 @@
+"""The contract between a buffer's reader and its sampler."""
+
+import sys
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitreplay.ring import Held, Ids
+from jitreplay.storage import Arrays
+
+Floats = NDArray[np.float64]
+
+
+class Sampler(ABC):
+    """A choice of how to draw: a frozen dataclass with no state, so that one can serve many buffers."""
+
+    #: Whether the rings keep the priorities given to `add`, and batches carry weights.
+    prioritized: ClassVar[bool] = False
+    #: The most memory that its state takes per step, for the check that a buffer fits.
+    step_bytes: ClassVar[int] = 0
+
+    @property
+    def distinct(self) -> bool:
+        """Whether draws are without replacement."""
+        return False
+
+    def largest_priority(self, capacity: int) -> float:
+        return sys.float_info.max
+
+    @abstractmethod
+    def start(self, held: Held, arrays: Arrays, rng: Ids) -> "SamplerState":
+        """Make the state for one buffer. Whatever must outlive a save goes in `arrays`."""
+
+
+class SamplerState(ABC):
+    """A sampler at work. Its reader calls it from one thread at a time, with checked arguments and `held` current."""
+
+    def __init__(self, held: Held, arrays: Arrays, rng: Ids) -> None:
+        self.held = held
+        self.arrays = arrays
+        self.rng = rng
+
+    @abstractmethod
+    def draw(self, ids: Ids, masses: Floats, size: int) -> int:
+        """Fill `ids` with independent batches of `size` servable steps, and return how many were drawn.
+
+        A single batch may be short. A prioritized sampler fills `masses` too. If it can't draw, it raises
+        `ValueError` and changes nothing.
+        """
+
+    def check_shape(self, shape: tuple[int, ...]) -> None:  # noqa: B027
+        """Refuse a shape of sample that has no meaning for this sampler."""
+
+    def catch_up(self) -> None:  # noqa: B027
+        """Take in the steps that arrived, left or became servable. When this is called has no effect on the draws."""
+
+    def regate(self) -> None:  # noqa: B027
+        """The views changed, so `held.servable` and `held.settled` are new arrays."""
+
+    def clear(self) -> None:  # noqa: B027
+        """The buffer was emptied."""
+
+    def weigh(self, masses: Floats, weights: NDArray[np.float32], size: int, beta: float | None) -> None:
+        """Fill in the importance weights of batches of `size`, if the sampler is prioritized."""
+        weights.fill(1)
+
+    def update(self, slots: Ids, priorities: Floats, count: int) -> None:  # noqa: B027
+        """Set the priorities of the first `count` slots, which are held. Both arrays may be overwritten."""
+
+    def masses(self, ids: Ids) -> Floats:
+        """The masses of servable steps."""
+        return np.ones(len(ids))
+
+    def stats(self) -> dict[str, float]:
+        return {}
+
+    def too_few(self, size: int, able: int | None = None) -> ValueError:
+        """The error for a draw of `size` distinct steps when only `able` (by default, the servable ones) can be drawn."""
+        held, servable = len(self.held), len(self.held.servable_ids())
+        able = servable if able is None else able
+        if held == 0:
+            return ValueError("the buffer is empty: add steps before sampling")
+        if servable == 0:
+            return ValueError(f"none of the {held:,} steps held starts a window that the views can serve yet")
+        if able == 0:
+            return ValueError(f"none of the {held:,} steps held has any mass: raise their priorities, or use eps > 0")
+        return ValueError(f"a batch of {size:,} distinct steps was asked for, but only {able:,} can be drawn")

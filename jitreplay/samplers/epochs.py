@@ -1,0 +1,80 @@
+"""Passes over the data, each in a new order."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from jitreplay.checks import flag, settle
+from jitreplay.kernels.uniform import permute
+from jitreplay.ring import Held, Ids
+from jitreplay.samplers.base import Floats, Sampler, SamplerState
+from jitreplay.storage import Arrays
+
+_NEXT, _LENGTH, _PASSES = range(3)
+
+
+@dataclass(frozen=True)
+class Epochs(Sampler):
+    """Each servable step once per pass, if it is still held, in a new order each pass.
+
+    Steps added during a pass join the next. A pass's last batch may be short, unless `drop_last` leaves it out.
+    """
+
+    drop_last: bool = False
+
+    step_bytes: ClassVar[int] = 8
+
+    def __post_init__(self) -> None:
+        settle(self, drop_last=flag("drop_last", self.drop_last))
+
+    def start(self, held: Held, arrays: Arrays, rng: Ids) -> SamplerState:
+        return _EpochsState(held, arrays, rng, self.drop_last)
+
+
+class _EpochsState(SamplerState):
+    def __init__(self, held: Held, arrays: Arrays, rng: Ids, drop_last: bool) -> None:
+        super().__init__(held, arrays, rng)
+        self._drop_last = drop_last
+        self._order = arrays.new("epochs.order", held.capacity, per_step=True)
+        self._cursor = arrays.new("epochs.cursor", 3)
+
+    def check_shape(self, shape: tuple[int, ...]) -> None:
+        if len(shape) > 1 and not self._drop_last:
+            raise ValueError("sample((k, n)) needs Epochs(drop_last=True), since a pass's last batch may be short")
+
+    def draw(self, ids: Ids, masses: Floats, size: int) -> int:
+        least = size if self._drop_last else 1
+        for start in range(0, len(ids), size):
+            found, position = self._next(size)
+            if len(found) < least:
+                self._begin_pass(least)
+                found, position = self._next(size)
+            ids[start : start + len(found)] = found
+            self._cursor[_NEXT] = position
+        return start + len(found)
+
+    def _next(self, size: int) -> tuple[Ids, int]:
+        """Up to `size` more steps of this pass, and the position after them."""
+        position, length = self._cursor[:_PASSES].tolist()
+        span = size
+        while True:
+            ahead = self._order[position : min(position + span, length)]
+            found = np.flatnonzero(self.held.can_serve(ahead))[:size]
+            if len(found) == size:
+                return ahead[found], position + int(found[-1]) + 1
+            if position + span >= length:
+                return ahead[found], length
+            span *= 2
+
+    def _begin_pass(self, least: int) -> None:
+        ids = self.held.servable_ids()
+        if len(ids) < least:
+            raise self.too_few(least)
+        permute(self.rng, ids)
+        self._cursor[:_PASSES] = 0
+        self._order[: len(ids)] = ids
+        self._cursor[:] = 0, len(ids), self._cursor[_PASSES] + 1
+
+    def stats(self) -> dict[str, float]:
+        return {"passes": int(self._cursor[_PASSES])}

@@ -1,0 +1,112 @@
+"""Proportional prioritized replay (Schaul et al. 2016), and its loss-adjusted form (Fujimoto et al. 2020)."""
+
+import math
+import sys
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitreplay.checks import choice, flag, real, settle
+from jitreplay.kernels import priorities, tree
+from jitreplay.ring import Held, Ids
+from jitreplay.samplers.base import Floats, Sampler, SamplerState
+from jitreplay.samplers.masses import MassState
+from jitreplay.storage import Arrays
+from jitreplay.sumtree import TREE_BYTES, largest_mass
+
+
+@dataclass(frozen=True)
+class Prioritized(Sampler):
+    """Draws in proportion to the mass `max(priority + eps, floor) ** alpha`. `floor=1, beta=0` is LAP.
+
+    A new step gets the largest mass held when the last sample or update ended, or 1 if there was none.
+
+    Args:
+        alpha: How much priorities matter. A mass of zero stays zero at any alpha.
+        beta: The weights are `(N * P) ** -beta`, over the largest weight. `sample(n, beta=)` overrides it.
+        eps: Added to each priority, so that no step becomes unreachable.
+        floor: The least that `priority + eps` counts as.
+        normalize: Whether the largest weight is that in the `"batch"`, or among all steps with mass in the `"buffer"`.
+        stratified: Draw once from each of n equal slices of the total. The default with replacement; refused without.
+        replace: With False, a batch holds no step twice.
+    """
+
+    alpha: float = 0.6
+    beta: float = 0.4
+    eps: float = 1e-6
+    floor: float = 0.0
+    normalize: str = "batch"
+    stratified: bool | None = None
+    replace: bool = True
+
+    prioritized: ClassVar[bool] = True
+    step_bytes: ClassVar[int] = TREE_BYTES
+
+    def __post_init__(self) -> None:
+        settle(self, **{name: real(name, getattr(self, name)) for name in ("alpha", "beta", "eps", "floor")})
+        settle(self, replace=flag("replace", self.replace))
+        choice("normalize", self.normalize, "batch", "buffer")
+        if self.stratified is not None:
+            settle(self, stratified=flag("stratified", self.stratified))
+        if self.stratified and not self.replace:
+            raise ValueError("stratified=True needs replace=True: a heavy step can span several slices of the total")
+
+    @property
+    def distinct(self) -> bool:
+        return not self.replace
+
+    def largest_priority(self, capacity: int) -> float:
+        largest = sys.float_info.max * (1 - 2**-40)
+        if self.alpha * math.log(largest) > math.log(largest_mass(capacity)):
+            largest = (largest_mass(capacity) * (1 - 2**-30)) ** (1 / self.alpha)
+        if max(self.eps, self.floor) > largest:
+            raise ValueError(f"under {self}, the masses of {capacity:,} steps would overflow at any priority")
+        return largest - self.eps
+
+    def start(self, held: Held, arrays: Arrays, rng: Ids) -> SamplerState:
+        return _PrioritizedState(held, arrays, rng, self)
+
+
+class _PrioritizedState(MassState):
+    def __init__(self, held: Held, arrays: Arrays, rng: Ids, config: Prioritized) -> None:
+        self._by_buffer = config.normalize == "buffer"
+        stratified = config.stratified is not False
+        super().__init__(held, arrays, rng, replace=config.replace, stratified=stratified, lows=self._by_buffer)
+        self._alpha, self._beta, self._eps, self._floor = config.alpha, config.beta, config.eps, config.floor
+        # The mass for new steps. A sample or an update zeroes it, and it is read off the tree before that next changes.
+        self._first_mass = arrays.new("masses.first", 1, np.float64).data
+
+    def _settle_first_mass(self) -> float:
+        if not self._first_mass[0]:
+            self._first_mass[0] = tree.extreme(self.tree, self.tree.highs, 1.0) or 1.0  # type: ignore[call-overload]
+        return self._first_mass[0]
+
+    def catch_up(self) -> None:
+        priorities.follow(self.state, self._settle_first_mass(), self._alpha, self._eps, self._floor)
+
+    def regate(self) -> None:
+        self._settle_first_mass()
+        super().regate()
+
+    def clear(self) -> None:
+        super().clear()
+        self._first_mass[0] = 0
+
+    def draw(self, ids: Ids, masses: Floats, size: int) -> int:
+        count = MassState.draw(self, ids, masses, size)
+        self._first_mass[0] = 0
+        return count
+
+    def weigh(self, masses: Floats, weights: NDArray[np.float32], size: int, beta: float | None) -> None:
+        smallest = tree.extreme(self.tree, self.tree.lows, -1.0) if self._by_buffer else math.inf
+        priorities.weigh(masses, weights, size, self._beta if beta is None else beta, smallest)
+
+    def update(self, slots: Ids, values: Floats, count: int) -> None:
+        self._first_mass[0] = 0
+        priorities.to_masses(values, count, self._alpha, self._eps, self._floor)
+        priorities.set_masses(self.state, slots, values, count)
+
+    def stats(self) -> dict[str, float]:
+        return {"total_mass": float(self.tree.nodes[0]), "max_mass": tree.extreme(self.tree, self.tree.highs, 1.0)}

@@ -1,0 +1,179 @@
+"""Check steps, write them into their rings, and publish them. A writer never touches a sampler."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitreplay import casting, nests
+from jitreplay.checks import floats, integers, show, to_array, within
+from jitreplay.fields import Layout, infer, is_flag
+from jitreplay.intake import address, new_intake
+from jitreplay.kernels import intake, ring
+from jitreplay.kernels.compiler import preload
+from jitreplay.kernels.intake import Intake, collect
+from jitreplay.kernels.rows import Flags, append
+from jitreplay.ring import Ids
+from jitreplay.table import Table, columns_of
+
+_NO_PRIORITIES = np.zeros(0)
+
+
+class Writer:
+    """Adds to a table's rings.
+
+    Args:
+        batched: Whether values have an axis for envs.
+        largest_priority: Larger ones are refused.
+        accept: Raises if the rest of the buffer can't work with the fields that the first add brings.
+    """
+
+    def __init__(self, table: Table, batched: bool, largest_priority: float, accept: Callable[[Layout], None]) -> None:
+        self._table = table
+        self._lock = table.lock
+        self._every_env = np.arange(table.ring.envs, dtype=np.int64)
+        self._lead = (table.ring.envs,) if batched else ()
+        self._largest_priority = largest_priority
+        self._accept = accept
+        self._intake: Intake | None = None
+
+    def add(self, values: dict[str, Any], where: Any, envs: Any, priority: Any) -> None:
+        with self._lock:
+            if where is None and envs is None and priority is None:
+                lanes, lead, priorities = self._every_env, self._lead, _NO_PRIORITIES
+            else:
+                lanes, lead = self._choose(envs)
+                keep = self._mask(where, envs)
+                priorities = self._priorities(priority, lead, keep)
+                lanes = lanes if keep is None else np.where(keep, lanes, -1)
+            if self._intake is not None and collect(self._intake, values, lead[0] if lead else -1):
+                self._append(1, lanes, priorities)
+            else:
+                self._cast_and_append(values, 1, lanes, lead, priorities)
+
+    def extend(self, columns: dict[str, Any], envs: Any, priority: Any) -> None:
+        with self._lock:
+            lanes, lead = self._choose(envs)
+            steps = self._count_steps(columns)
+            self._cast_and_append(
+                columns, steps, lanes, (steps, *lead), self._priorities(priority, (steps, *lead), None)
+            )
+
+    def end_episode(self, envs: Any) -> None:
+        with self._lock:
+            ring.cut(self._table.ring, self._choose(envs, repeats=True)[0])
+
+    def _append(self, steps: int, lanes: Ids, priorities: NDArray[np.float64]) -> None:
+        if not append(self._rows, self._columns, self._flags, steps, lanes, priorities):
+            raise OverflowError(f"this buffer has run out of ids: it can issue {ring.ID_LIMIT:,}")
+
+    def _cast_and_append(
+        self, values: dict[str, Any], steps: int, lanes: Ids, lead: tuple[int, ...], priorities: NDArray[np.float64]
+    ) -> None:
+        layout = self._table.layout or self._infer_layout(values, len(lead))
+        keep = lanes >= 0 if lanes is not self._every_env and (lanes < 0).any() else None
+        arrays = [
+            casting.cast(path, layout.leaves[path].field, value, lead, keep)
+            for path, value in casting.match(layout.nest, values)
+        ]
+        if self._table.layout is None:
+            self._table.allocate(layout)
+        if self._intake is None:
+            self._bind(layout)
+        if keep is not None:
+            lanes, priorities = lanes[keep], priorities[keep] if len(priorities) else priorities
+        self._columns.places[:] = [address(array) for array in arrays]
+        self._append(steps, lanes, priorities)
+
+    def _infer_layout(self, values: dict[str, Any], lead: int) -> Layout:
+        layout = Layout(infer(self._table.declared, values, lead))
+        if not layout.leaves:
+            raise ValueError("a step needs at least one field, as in add(obs=obs, reward=reward)")
+        self._accept(layout)
+        return layout
+
+    def _bind(self, layout: Layout) -> None:
+        checker = new_intake(layout, self._table.ring.envs)
+        self._rows = self._table.rows
+        self._columns = columns_of(list(layout.leaves.values()), checker.sources)
+        self._flags = _flags_of(layout, self._table)
+        if intake.AVAILABLE:
+            preload(collect)
+            self._intake = checker
+
+    def _count_steps(self, columns: dict[str, Any]) -> int:
+        """The length of the time axis, read off the first field."""
+        layout = self._table.layout
+        nest = layout.nest if layout else self._table.declared
+        known = {name: value for name, value in columns.items() if name in nest}
+        for path, value in casting.match(nest, known, partial=True) if layout and known else nests.leaves(columns):
+            shape = value.shape if hasattr(value, "shape") else to_array(nests.label(path), value).shape
+            if not shape:
+                raise ValueError(f"extend() needs a leading time axis, but {nests.label(path)} is a scalar. Use add().")
+            return int(shape[0])
+        return 0
+
+    def _choose(self, envs: Any, *, repeats: bool = False) -> tuple[Ids, tuple[int, ...]]:
+        """The env of each lane, and the leading shape of values for them."""
+        if envs is None:
+            return self._every_env, self._lead
+        if not self._lead:
+            raise ValueError("envs= needs a buffer made with num_envs=")
+        if to_array("envs", envs).dtype == bool:
+            raise TypeError(f"envs= takes the numbers of envs, not {show(envs)}. For a mask, use where=.")
+        chosen, count = integers("envs", envs).copy(), len(self._every_env)
+        if chosen.ndim > 1 or (chosen.size and not 0 <= chosen.min() <= chosen.max() < count):
+            raise ValueError(f"envs must list numbers from 0 to {count - 1}, not {show(envs)}")
+        if not repeats and len(set(chosen.ravel().tolist())) < chosen.size:
+            raise ValueError(f"envs names an env twice: {show(envs)}. For several steps of one env, use extend().")
+        return chosen.ravel(), chosen.shape
+
+    def _mask(self, where: Any, envs: Any) -> NDArray[np.bool_] | None:
+        if where is None:
+            return None
+        if not self._lead:
+            raise ValueError("where= needs a buffer made with num_envs=")
+        if envs is not None:
+            raise ValueError("pass either where= (a mask over all envs) or envs= (their numbers), not both")
+        mask = to_array("where", where)
+        if mask.dtype != bool:
+            raise TypeError(f"where= takes a mask of bools, not {show(where)}. For the numbers of envs, use envs=.")
+        if mask.shape != self._lead:
+            raise ValueError(f"where has shape {mask.shape}, but there are {self._lead[0]} envs")
+        return mask
+
+    def _priorities(self, priority: Any, lead: tuple[int, ...], keep: NDArray[np.bool_] | None) -> NDArray[np.float64]:
+        if priority is None:
+            return _NO_PRIORITIES
+        given = floats("priority", priority)
+        if given.shape not in ((), lead, (*lead, 1)):
+            raise ValueError(f"priority has shape {given.shape}, but this call needs one number or shape {lead}")
+        given = given.ravel() if given.ndim else np.full(lead, given).ravel()
+        within("priority", given if keep is None else given[keep], self._largest_priority)
+        return given if len(self._table.ring.priorities) else _NO_PRIORITIES
+
+
+def merge(call: str, mapping: Any, named: dict[str, Any]) -> dict[str, Any]:
+    """The values of a call that takes a mapping, keywords or both."""
+    if not isinstance(mapping, Mapping):
+        raise TypeError(
+            f"{call}() takes values by name, as in {call}(obs=..., reward=...) or a dict, not {show(mapping)}"
+        )
+    if not named:
+        return mapping if type(mapping) is dict else dict(mapping)
+    for name in named.keys() & mapping.keys():
+        raise TypeError(f"{call}() got field {name!r} twice")
+    return {**mapping, **named}
+
+
+def _flags_of(layout: Layout, table: Table) -> Flags:
+    """Which bytes of a row make a flag true: any bit, except a float's sign."""
+    found = []
+    for name, mark in ((table.ends.terminated, ring.TERMINATED), (table.ends.truncated, ring.TRUNCATED)):
+        if name is not None and is_flag(layout.nest.get(name)):
+            leaf = layout.leaves[(name,)]
+            sign = np.array([-0.0]).astype(leaf.field.dtype).view(np.uint8).tolist()
+            found += [(leaf.offset + i, 0xFF & ~bits, mark) for i, bits in enumerate(sign)]
+    offsets, masks, marks = np.array(found, np.int64).reshape(-1, 3).T.copy()
+    return Flags(offsets=offsets, masks=masks, marks=marks)

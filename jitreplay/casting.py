@@ -57,8 +57,8 @@ def cast(
     array = to_array(name, value)
     if array.shape != lead + field.shape:
         raise ValueError(_wrong_shape(name, field.shape, lead, array.shape))
-    if array.dtype.kind == "f" and field.dtype.kind in "iu" and isinstance(value, list | tuple):
-        array = _exact_integers(value, array, field.dtype)
+    if array.dtype.kind == "f" and field.dtype.kind in "iu" and getattr(value, "dtype", object) == object:  # noqa: E721
+        array = _exact_integers(name, value, array, field.dtype)
     if keep is not None:
         array = array[keep]
     if array.dtype != field.dtype:
@@ -75,14 +75,13 @@ def _wrong_shape(name: str, shape: tuple[int, ...], lead: tuple[int, ...], given
     return message
 
 
-def _exact_integers(value: Any, array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
-    """numpy reads a list such as `[2**63 + 1, 1]` as floats, which rounds it."""
+def _exact_integers(name: str, value: Any, array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Python integers such as `[2**63 + 1, 1]` or `-2**63 - 1` were read as floats, which rounded them."""
     if dtype.itemsize < 8 or not (np.abs(array) >= 2**53).any() or not (array == np.rint(array)).all():
         return array
-    try:
-        return np.array(value, dtype)
-    except (OverflowError, ValueError, TypeError):
-        return array  # out of range, which is refused next
+    exact = np.array(value, object)
+    _refuse_any(name, exact, dtype, np.asarray((exact < np.iinfo(dtype).min) | (exact > np.iinfo(dtype).max), bool))
+    return exact.astype(dtype)
 
 
 def _convert(name: str, array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:

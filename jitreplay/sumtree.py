@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from jitreplay.checks import flag, floats, integers, seed_word, whole, within
 from jitreplay.kernels import tree as kernels
-from jitreplay.kernels.tree import BLOCK, FAN, NOTHING, Tree
+from jitreplay.kernels.tree import BLOCK, FAN, GROUP, NOTHING, Tree
 from jitreplay.memory import require_memory
-from jitreplay.storage import Arrays
+from jitreplay.storage import Arrays, aligned_zeros
 
 TREE_BYTES = 10  # per leaf, rounded up
 
@@ -37,6 +37,8 @@ def new_tree(arrays: Arrays, capacity: int, *, lows: bool = False) -> Tree:
         leaves=nodes[starts[-2] :][:capacity],
         highs=arrays.new("tree.highs", heap, np.float64),
         lows=arrays.new("tree.lows", heap if lows else 0, np.float64),
+        at=aligned_zeros(8 * GROUP).view(np.int64),
+        rests=aligned_zeros(8 * GROUP).view(np.float64),
     )
     tree.highs[:] = tree.lows[:] = NOTHING
     return tree

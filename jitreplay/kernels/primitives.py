@@ -99,12 +99,22 @@ def prefetch(array: Any, index: int) -> None:
     """Start loading the cache line of `array[index]`. The index may be out of bounds."""
 
 
-@emits(prefetch)
-def _prefetch(context: Any, builder: Any, array: Any, index: Any) -> None:
-    pointer = builder.bitcast(builder.gep(builder.extract_value(array, 0), [index]), _BYTE.as_pointer())
-    signature = ir.FunctionType(ir.VoidType(), [pointer.type, _INT32, _INT32, _INT32])
-    function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-    builder.call(function, [pointer, _INT32(0), _INT32(3), _INT32(1)])  # a read, into every level, of data
+def prefetch_once(array: Any, index: int) -> None:
+    """The same, for a line that will be read once, and so shouldn't push a sum tree out of the caches."""
+
+
+def _emit_prefetch(locality: int) -> Emitter:
+    def emit(context: Any, builder: Any, array: Any, index: Any) -> None:
+        pointer = builder.bitcast(builder.gep(builder.extract_value(array, 0), [index]), _BYTE.as_pointer())
+        signature = ir.FunctionType(ir.VoidType(), [pointer.type, _INT32, _INT32, _INT32])
+        function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+        builder.call(function, [pointer, _INT32(0), _INT32(locality), _INT32(1)])  # for a read, of data
+
+    return emit
+
+
+emits(prefetch)(_emit_prefetch(3))
+emits(prefetch_once)(_emit_prefetch(0))
 
 
 def copy_bytes(target: Bytes, to: int, source: Bytes, start: int, count: int) -> None:

@@ -2,11 +2,11 @@
 
 from jitreplay.kernels.arguments import Bytes, Floats, Ints, Struct
 from jitreplay.kernels.compiler import kernel, nogil_kernel
-from jitreplay.kernels.primitives import bytes_at, copy_bytes, finish_reads, increment, load_acquire, prefetch
+from jitreplay.kernels.primitives import bytes_at, copy_bytes, finish_reads, increment, load_acquire, prefetch_once
 from jitreplay.kernels.ring import HAS_PRIORITY, ID_LIMIT, Ring, Snapshot, env_of, oldest_before, publish, slot_of
 
 _LINE = 64
-_AHEAD = 16  # rows between a prefetch and its use
+_AHEAD = 12  # rows between a prefetch and its use
 _MOST_PREFETCHED = 512  # bytes of a row; the processor follows a longer one by itself
 
 
@@ -79,8 +79,9 @@ def gather(rows: Rows, seen: Snapshot, columns: Columns, ids: Ints, out: Bytes) 
     for i in range(-_AHEAD, len(ids)):
         if i + _AHEAD < len(ids):
             ahead = slot_of(ring, ids[i + _AHEAD]) * rows.width + columns.start
-            for at in range(ahead & -_LINE, ahead + reach, _LINE):
-                prefetch(data, at)
+            for at in range(0, reach, _LINE):
+                prefetch_once(data, ahead + at)
+            prefetch_once(data, ahead + reach - 1)
         if i >= 0:
             row = (slot_of(ring, ids[i]) if ids[i] >= 0 else ring.slots) * rows.width
             for c in range(len(columns.sizes)):

@@ -7,11 +7,14 @@ import math
 
 from jitreplay.kernels.arguments import Floats, Ints, Struct
 from jitreplay.kernels.compiler import helper, kernel
+from jitreplay.kernels.descent import LANES, descend
 from jitreplay.kernels.primitives import part, pick, prefetch
 from jitreplay.kernels.random import below, fraction
 
 FAN = 8
 BLOCK = 64  # leaves under one entry of a heap of bounds
+GROUP = 128  # searches that go down together, so that one's cache misses overlap the others' work
+_CACHED = 256  # the children of this few nodes stay in the first cache
 NOTHING = -math.inf
 
 
@@ -29,6 +32,8 @@ class Tree(Struct):
     leaves: Floats  # the last level's real nodes
     highs: Floats
     lows: Floats
+    at: Ints  # scratch for `GROUP` searches: the node that each has reached
+    rests: Floats  # and how far into its interval it is
 
 
 @helper
@@ -110,29 +115,23 @@ def _find_with_care(tree: Tree, mass: float) -> int:
 @kernel
 def find(tree: Tree, points: Floats, slots: Ints, masses: Floats) -> None:
     """Find the slot whose interval holds each point, and its mass, which is never zero. The total is positive."""
-    nodes, last = tree.nodes, len(tree.starts) - 1
-    rests = masses
-    for i in range(len(points)):
-        slots[i] = 0
-        rests[i] = points[i]
-    for level in range(1, last + 1):
-        start, count, below_start = tree.starts[level], tree.counts[level], tree.starts[min(level + 1, last)]
-        spread = FAN if level < last else 1
-        for i in range(len(points)):
-            at, rest = start + FAN * slots[i], rests[i]
-            left = (nodes[at] + nodes[at + 1]) + (nodes[at + 2] + nodes[at + 3])
-            at, rest = at + 4 * (rest >= left), rest - pick(left, rest >= left, 0.0)
-            left = nodes[at] + nodes[at + 1]
-            at, rest = at + 2 * (rest >= left), rest - pick(left, rest >= left, 0.0)
-            left = nodes[at]
-            at, rest = at + (rest >= left), rest - pick(left, rest >= left, 0.0)
-            node = pick(at - start, at - start < count, count)
-            slots[i], rests[i] = node, rest
-            prefetch(nodes, below_start + spread * node)
-    for i in range(len(points)):
-        if nodes[tree.starts[last] + slots[i]] == 0:
-            slots[i] = _find_with_care(tree, points[i])
-        masses[i] = tree.leaves[slots[i]]
+    at, last = tree.at, len(tree.starts) - 1
+    for start in range(0, len(points), GROUP):
+        count = min(GROUP, len(points) - start)
+        for i in range(count + -count % LANES):
+            at[i], tree.rests[i] = 0, points[start + min(i, count - 1)]
+        for depth in range(1, last + 1):
+            level = part(tree.nodes, tree.starts[depth], len(tree.nodes) - tree.starts[depth])
+            for first in range(0, count, LANES):
+                descend(level, at, tree.rests, first, tree.counts[depth])
+                if depth < last and tree.counts[depth] > _CACHED:
+                    for i in range(first, first + LANES):
+                        prefetch(tree.nodes, tree.starts[depth + 1] + FAN * at[i])
+        for i in range(count):
+            slot = at[i]
+            if slot == len(tree.leaves) or tree.leaves[slot] == 0:
+                slot = _find_with_care(tree, points[start + i])
+            slots[start + i], masses[start + i] = slot, tree.leaves[slot]
 
 
 @kernel

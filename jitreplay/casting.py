@@ -77,9 +77,12 @@ def _wrong_shape(name: str, shape: tuple[int, ...], lead: tuple[int, ...], given
 
 def _exact_integers(name: str, value: Any, array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     """Python integers such as `[2**63 + 1, 1]` or `-2**63 - 1` were read as floats, which rounded them."""
-    if dtype.itemsize < 8 or not (np.abs(array) >= 2**53).any() or not (array == np.rint(array)).all():
+    wide = array.astype(np.float64)
+    if dtype.itemsize < 8 or not (np.abs(wide) >= 2**53).any() or not (wide == np.rint(wide)).all():
         return array
-    exact = np.array(value, object)
+    items = np.array(value, object)
+    exact = np.array([item.item() if hasattr(item, "item") else item for item in items.flat], object)
+    exact = exact.reshape(items.shape)
     _refuse_any(name, exact, dtype, np.asarray((exact < np.iinfo(dtype).min) | (exact > np.iinfo(dtype).max), bool))
     return exact.astype(dtype)
 

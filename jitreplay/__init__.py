@@ -7,6 +7,7 @@ from jitreplay.fields import Ends, Field
 from jitreplay.samplers import Epochs, Prioritized, Ranked, Uniform
 from jitreplay.storage import Heap
 from jitreplay.sumtree import SumTree
+from jitreplay.views import Hindsight, NStep, Sequence, sequence_priority
 
 __version__ = "0.1.0"
 
@@ -22,4 +23,5 @@ __all__ = [
     "SumTree",
     "Uniform",
     "classic",
+    "Hindsight", "NStep", "Sequence", "sequence_priority",
 ]

@@ -1,6 +1,6 @@
 """`ReplayBuffer`, which wires a table, its writer and its reader together."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -17,6 +17,7 @@ from jitreplay.ring import MAX_CAPACITY, MAX_ENVS, filled_share, oldest_ids
 from jitreplay.samplers import Sampler, Uniform
 from jitreplay.storage import Heap, Storage
 from jitreplay.table import Table
+from jitreplay.views import View
 from jitreplay.writer import Writer, merge
 
 _B = TypeVar("_B", bound="ReplayBuffer")
@@ -30,6 +31,7 @@ class ReplayBuffer:
         fields: A `Field` for each name, in dicts and tuples that may nest. The first add infers the rest.
         num_envs: If given, each added value has a leading axis of envs, and each env has a ring of its own.
         sampler: Which steps are drawn.
+        views: What is read around them. They can be changed at any time, and their order doesn't matter.
         ends: The names of the fields that end an episode.
         storage: Where the bytes live.
         device: Where batches arrive.
@@ -45,6 +47,7 @@ class ReplayBuffer:
         *,
         num_envs: int | None = None,
         sampler: Sampler = Uniform(),
+        views: Sequence[View] = (),
         ends: Ends = Ends(),
         storage: Storage = Heap(),
         device: Any = "cpu",
@@ -68,7 +71,7 @@ class ReplayBuffer:
         arrays.require(f"a buffer of {self._capacity:,} steps", (self._capacity + envs) * step_bytes)
         whole("capacity", self._capacity, 1, MAX_CAPACITY)
         self._table = Table(arrays, self._capacity, envs, declared.nest, ends, priorities=sampler.prioritized)
-        self._reader = Reader(self._table, sampler, delivery, seed)
+        self._reader = Reader(self._table, sampler, views, delivery, seed)
         self._writer = Writer(self._table, num_envs is not None, self._reader.largest_priority, self._reader.accept)
 
     def add(
@@ -132,6 +135,18 @@ class ReplayBuffer:
         """Overwrite fields of these steps, skipping -1 and ids that have left. Among equal ids the last wins."""
         self._reader.assign(ids, named if values is None else merge("assign", values, named))
 
+    def episodes(self) -> NDArray[Any]:
+        """A structured array with a row for each held episode, env by env and oldest first.
+
+        Its columns are `env`, `length` and `return` (of the held steps), `end` (`"terminated"`, `"truncated"`,
+        `"cut"` or `"open"`), `whole` (whether its first step is still held) and `first_id`.
+        """
+        return self._reader.episodes()
+
+    def episode(self, i: int) -> Batch:
+        """The held steps of row `i` of `episodes()`, in order and without views."""
+        return self._reader.episode(i)
+
     def clear(self) -> None:
         """Drop every step. The fields stay, and no id is ever issued again."""
         self._reader.clear()
@@ -175,6 +190,14 @@ class ReplayBuffer:
         return self._sampler
 
     @property
+    def views(self) -> tuple[View, ...]:
+        return self._reader.views
+
+    @views.setter
+    def views(self, views: Sequence[View]) -> None:
+        self._reader.set_views(views)
+
+    @property
     def fields(self) -> dict[str, Any]:
         """A copy of the nest of fields: those declared, and after the first add, all of them."""
         table = self._table
@@ -183,14 +206,16 @@ class ReplayBuffer:
     @property
     def nbytes(self) -> int:
         """The memory that the steps written so far take, with the sampler's share."""
-        return self._table.arrays.nbytes(filled_share(self._table.ring))
+        filled = filled_share(self._table.ring)
+        return self._table.nbytes(filled) + self._reader.held.derived.nbytes(filled)
 
     def __repr__(self) -> str:
         if self._table is _CLOSED:
             return f"<ReplayBuffer of {self.capacity:,} steps, closed>"
         envs = "" if self.num_envs is None else f" in {self.num_envs:,} envs"
         lines = [f"<ReplayBuffer: {len(self):,} of {self.capacity:,} steps{envs}, {show_bytes(self.nbytes)}"]
-        lines += [f"sampler: {self.sampler}", f"fields: {', '.join(describe(self.fields)) or 'set by the first add'}"]
+        lines += [f"sampler: {self.sampler}", *(f"view: {view}" for view in self.views)]
+        lines += [f"fields: {', '.join(describe(self.fields)) or 'set by the first add'}"]
         return "\n  ".join(lines) + ">"
 
     def append(self, *_: object, **__: object) -> NoReturn:

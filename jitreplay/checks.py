@@ -127,3 +127,11 @@ def within(name: str, values: NDArray[np.float64], highest: float) -> None:
         if highest < value < math.inf:
             raise ValueError(f"{name} holds {value}, but a sum could overflow with values above {highest:.3g}")
         raise ValueError(f"{name} must be finite and not negative, but holds {value}")
+
+
+def names(name: str, value: Any) -> tuple[str, ...]:
+    """One field's name, or a list of them."""
+    value = (value,) if isinstance(value, str) else value
+    if not isinstance(value, tuple | list) or not all(isinstance(item, str) for item in value):
+        raise TypeError(f"{name} must be a list of field names, not {show(value)}")
+    return tuple(value)

@@ -1,7 +1,7 @@
 """What one shape of batch is made of: the arrays in its block of memory, and the steps that fill them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,27 +30,41 @@ class Part(NamedTuple):
 Step = Callable[["Block"], int]
 
 
+class Swaps(NamedTuple):
+    """Rewards and terminations that stand in for the stored ones, `Plan.horizon` for each position where `swapped`."""
+
+    swapped: Part | None = None
+    ends: Part | None = None
+    rewards: Part | None = None
+
+
 class Plan:
     """At first, a plan reads every field at the drawn ids. Views then edit it, and `finish` adds the gathers.
 
     Attributes:
         ids: The drawn ids.
         positions: The ids of the steps that a batch shows.
+        lasts: For each position, the step that its flags come from.
+        horizon: The most rewards that a view reads from a position on.
+        steps: What fills a block, in order.
+        after_gather: What makes the steps that follow the gathers, from the finished plan.
         sources: For each field to gather, the ids to read it at.
         outputs: For each field of the batch, its part.
     """
 
-    def __init__(self, table: Table, layout: Layout, held: Held, shape: tuple[int, ...]) -> None:
+    def __init__(self, table: Table, layout: Layout, held: Held, shape: tuple[int, ...], horizon: int) -> None:
         self.table = table
         self.layout = layout
         self.held = held
         self.shape = shape
+        self.horizon = horizon
+        self.swaps = Swaps()
         self.parts: list[Part] = []
         self.nbytes = 0
         self.steps: list[Step] = []
-        self.after_gather: list[Step] = []
+        self.after_gather: list[Callable[[Plan], Step]] = []
         self.read_at: set[Part] = set()
-        self.ids = self.positions = self.part(shape, np.int64)
+        self.ids = self.positions = self.lasts = self.part(shape, np.int64)
         self.masses = self.part(shape, np.float64)
         self.weights = self.part(shape, np.float32)
         self.sources: dict[Path, Part] = dict.fromkeys(layout.leaves, self.ids)
@@ -64,6 +78,17 @@ class Plan:
         self.nbytes += -(-math.prod(shape) * part.dtype.itemsize // CACHE_LINE) * CACHE_LINE
         return part
 
+    def compute(self, path: Path, shape: tuple[int, ...], dtype: DTypeLike) -> Part:
+        """Make room for a field of the batch that a view fills in, in place of any stored one."""
+        self.sources.pop(path, None)
+        self.nest.setdefault(str(path[0]), None)
+        self.outputs[path] = self.part(shape, dtype)
+        return self.outputs[path]
+
+    def read_from(self, at: Part, names: Collection[str]) -> None:
+        """Have these fields gathered at those ids."""
+        self.sources.update({path: at for path in self.sources if path[0] in names})
+
     def read(self, leaves: list[Leaf], at: Part) -> list[Part]:
         """Add a step that gathers these fields at those ids."""
         parts = [self.part(at.shape + leaf.field.shape, leaf.field.dtype) for leaf in leaves]
@@ -75,11 +100,12 @@ class Plan:
         return parts
 
     def finish(self) -> "Plan":
-        for at in dict.fromkeys(self.sources.values()):
+        # The positions are read even if no field is, since that is what notices an overwritten step.
+        for at in dict.fromkeys([self.positions, *self.sources.values()]):
             paths = [path for path, source in self.sources.items() if source is at]
             self.outputs.update(zip(paths, self.read([self.layout.leaves[path] for path in paths], at), strict=True))
         self._require_memory()
-        self.steps += self.after_gather
+        self.steps += [make(self) for make in self.after_gather]
         self.shown = [self.outputs[path] for path, _ in nests.leaves(self.nest)]
         self.names = None if any(map(nests.is_container, self.nest.values())) else tuple(self.nest)
         return self
@@ -99,10 +125,11 @@ class Plan:
 class Block:
     """One batch's memory. `flat` holds each part as a flat array for kernels, and `shown` those that users get."""
 
-    __slots__ = ("flat", "ids", "masses", "memory", "shown", "shown_ids", "shown_weights", "weights")
+    __slots__ = ("address", "flat", "ids", "masses", "memory", "shown", "shown_ids", "shown_weights", "weights")
 
     def __init__(self, plan: Plan) -> None:
         self.memory = aligned_zeros(plan.nbytes)
+        self.address = self.memory.ctypes.data
         self.flat = [np.ndarray(math.prod(p.shape), p.dtype, self.memory, p.offset) for p in plan.parts]
         self.ids = self.flat[plan.ids.number]
         self.masses = self.flat[plan.masses.number]
@@ -113,3 +140,7 @@ class Block:
 
     def __getitem__(self, part: Part) -> NDArray[Any]:
         return self.flat[part.number].reshape(part.shape)
+
+    def items(self, part: Part, at: Part) -> NDArray[Any]:
+        """A part with one leading axis, along which it has an item for each of the ids in `at`."""
+        return self.flat[part.number].reshape(len(self.flat[at.number]), *part.shape[len(at.shape) :])

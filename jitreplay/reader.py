@@ -11,6 +11,7 @@ from jitreplay import casting
 from jitreplay.batch import Batch
 from jitreplay.checks import floats, integers, real, seed_word, show, to_array, whole, within
 from jitreplay.delivery import Delivery, Pool, Pools
+from jitreplay.episodes import episode_bounds, episode_table
 from jitreplay.fields import Layout
 from jitreplay.intake import address
 from jitreplay.kernels.priorities import Update, read_update
@@ -18,6 +19,7 @@ from jitreplay.plan import Block, Plan
 from jitreplay.ring import Held, Ids
 from jitreplay.samplers import Sampler
 from jitreplay.table import Table
+from jitreplay.views import View, ViewState, check_views
 
 MAX_REDRAWS = 64
 
@@ -25,30 +27,54 @@ MAX_REDRAWS = 64
 class Reader:
     """Owns a sampler's state and its random stream. It takes `lock`, and after that sometimes the table's."""
 
-    def __init__(self, table: Table, sampler: Sampler, delivery: Delivery, seed: int | None) -> None:
+    def __init__(self, table: Table, sampler: Sampler, views: Any, delivery: Delivery, seed: int | None) -> None:
         self.lock = threading.RLock()
         self.table = table
         self.sampler = sampler
         self.delivery = delivery
         self.held = Held(table.ring)
         self.largest_priority = sampler.largest_priority(table.capacity)
-        rng = table.arrays.new("reader.rng", 1)
-        rng[0] = seed_word(seed)
-        self._state = sampler.start(self.held, table.arrays, rng)
+        self._rng = table.arrays.new("reader.rng", 1)
+        self._rng[0] = seed_word(seed)
+        self._start_views(self._checked(views, table.layout))
+        self._state = sampler.start(self.held, table.arrays, self._rng)
         self._weighted = sampler.prioritized
         self._sampled = table.arrays.new("reader.sampled", 1).data
         self._update = self._new_update(table.arrays.new("reader.stale", 1), 0)
-        self._pools = Pools()
         self._version = table.ring.version.data
         self._followed = -1
 
     def accept(self, layout: Layout) -> None:
         self.delivery.accept(layout)
+        self._checked(self.views, layout)
+
+    def _checked(self, views: Any, layout: Layout | None) -> tuple[View, ...]:
+        return check_views(views, self.table.capacity // self.table.ring.envs, layout, self.table.ends)
+
+    def _start_views(self, views: tuple[View, ...]) -> None:
+        self.views = views
+        self._pools = Pools()
+        self.held.serve_all()
+        self._view_states = [view.start(self.held, self._rng) for view in sorted(views, key=lambda view: view.stage)]
+
+    def set_views(self, views: Any) -> None:
+        with self.lock, self.table.lock:
+            views = self._checked(views, self.table.layout)
+            self.catch_up()
+            self._start_views(views)
+            self._look()
+            self._state.regate()
+
+    def _look(self) -> None:
+        with self.table.lock:
+            self.held.look()
+            for view in self._view_states:
+                view.catch_up()
 
     def catch_up(self) -> None:
         version = self._version[0]
         if version != self._followed:
-            self.held.look()
+            self._look()
             self._state.catch_up()
             self._followed = version
 
@@ -86,14 +112,18 @@ class Reader:
         self._state.check_shape(shape)
         if self.table.layout is None:
             raise self._state.too_few(shape[-1])
-        return self._pools.make(key, self._plan(shape).finish())
+        return self._pools.make(key, self._plan(shape, self._view_states))
 
-    def _plan(self, shape: tuple[int, ...]) -> Plan:
+    def _plan(self, shape: tuple[int, ...], views: list[ViewState]) -> Plan:
         assert self.table.layout is not None
-        return Plan(self.table, self.table.layout, self.held, shape)
+        horizon = min(max([1, *(view.horizon for view in self.views)]), self.table.capacity // self.table.ring.envs)
+        plan = Plan(self.table, self.table.layout, self.held, shape, horizon)
+        for view in views:
+            view.edit(plan)
+        return plan.finish()
 
     def _block_of(self, ids: Ids, masses: NDArray[np.float64]) -> tuple[Plan, Block]:
-        plan = self._plan(ids.shape).finish()
+        plan = self._plan(ids.shape, self._view_states)
         block = Block(plan)
         block.ids[:], block.masses[:] = ids, masses
         return plan, block
@@ -188,7 +218,7 @@ class Reader:
                 )
             if self.table.layout is None:
                 raise self._state.too_few(0)
-            plan = self._plan(ids.shape).finish()
+            plan = self._plan(ids.shape, [])
             block = Block(plan)
             block.ids[:] = ids.ravel()
             for step in plan.steps:
@@ -217,13 +247,30 @@ class Reader:
         with self.lock, self.table.lock:
             ring.floors[:] = ring.origins[:] = ring.ends
             ring.version[0] += 1
-            self.held.look()
+            self._look()
             self._state.clear()
 
     def stats(self) -> dict[str, Any]:
         with self.lock:
             self.catch_up()
-            return {"sampled": self._sampled[0], "stale_updates": int(self._update.stale[0]), **self._state.stats()}
+            stats = {"sampled": self._sampled[0], "stale_updates": int(self._update.stale[0])}
+            stats |= {"servable": len(self.held), "unservable_steps": 0}
+            for view in self._view_states:
+                stats |= view.stats()
+            return stats | self._state.stats()
+
+    def episodes(self) -> NDArray[Any]:
+        with self.lock, self.table.lock:
+            self.catch_up()
+            return episode_table(self.table, self.held)
+
+    def episode(self, index: Any) -> Batch:
+        with self.lock, self.table.lock:
+            self.catch_up()
+            ids, starts, stops = episode_bounds(self.held)
+            if not -len(starts) <= (index := whole("an episode's number", index, -(2**62), 2**62)) < len(starts):
+                raise IndexError(f"there is no episode {index}: the buffer holds {len(starts):,}")
+            return self.get(ids[starts[index] : stops[index]])
 
 
 def _normal_update(ids: Any, errors: Any) -> tuple[Ids, NDArray[Any]]:

@@ -64,18 +64,24 @@ class Held:
     def __init__(self, ring: Ring) -> None:
         self.ring = ring
         self.capacity = ring.slots - ring.envs
-        oldest, ends, laps = np.zeros((3, ring.envs), np.int64)
+        oldest, ends, origins, laps = np.zeros((4, ring.envs), np.int64)
         self.seen = Snapshot(
             ring=ring,
             version=np.zeros(1, np.int64),
             oldest=oldest,
             ends=ends,
+            origins=origins,
             laps=laps,
             before=np.zeros(ring.envs + 1, np.int64),
             level=np.zeros(1, np.int64),
         )
+        self.serve_all()
+
+    def serve_all(self) -> None:
+        """Forget what views decided, and drop `derived`: the arrays that follow from the rings and the views alone."""
         self.servable: NDArray[np.uint8] = np.zeros(0, np.uint8)
-        self.settled: Ids = ends
+        self.settled: Ids = self.seen.ends
+        self.derived = Arrays()
 
     def look(self) -> None:
         kernels.look(self.seen)

@@ -35,6 +35,9 @@ class Table:
         self.rows = Rows(ring=self.ring, data=data, width=layout.width)
         self.layout = layout
 
+    def nbytes(self, filled: float) -> int:
+        return self.arrays.nbytes(filled)
+
     def column(self, leaf: Leaf) -> NDArray[Any]:
         """One field of every slot, as a strided view of the rows."""
         field = leaf.field

@@ -29,6 +29,7 @@ WORD = ir.IntType(64)
 
 Bytes = Annotated[NDArray[np.uint8], np.uint8]
 Ints = Annotated[NDArray[np.int64], np.int64]
+Shorts = Annotated[NDArray[np.int32], np.int32]
 Floats = Annotated[NDArray[np.float64], np.float64]
 Singles = Annotated[NDArray[np.float32], np.float32]
 

@@ -39,6 +39,7 @@ class Snapshot(Struct):
     version: Ints
     oldest: Ints
     ends: Ints
+    origins: Ints
     laps: Ints  # per env: the multiple of `slots` at or before its oldest id
     before: Ints  # per env, and one more: the steps held by the envs before it
     level: Ints  # one word: whether all envs hold the same times, so that the held ids are one range
@@ -97,7 +98,7 @@ def look(seen: Snapshot) -> None:
     for env in range(ring.envs):
         end = load_acquire(ring.ends, env)
         oldest = oldest_before(ring, env, end)
-        seen.ends[env], seen.oldest[env] = end, oldest
+        seen.ends[env], seen.oldest[env], seen.origins[env] = end, oldest, ring.origins[env]
         seen.laps[env] = oldest - slot_of(ring, oldest)
         seen.before[env + 1] = seen.before[env] + int((end - oldest) * ring.per_env + 0.5)
         level &= (end == seen.ends[0] + env) & (oldest == seen.oldest[0] + env)
@@ -111,3 +112,11 @@ def slots_to_ids(seen: Snapshot, steps: Ints) -> None:
         env = env_of(seen.ring, steps[i])
         step = seen.laps[env] + steps[i]
         steps[i] = step + pick(seen.ring.slots, step < seen.oldest[env], 0)
+
+
+@helper
+def begins_episode(seen: Snapshot, env: int, step: int) -> bool:
+    """Whether a held step is the first of its episode."""
+    if step <= seen.oldest[env]:
+        return step == seen.origins[env]
+    return seen.ring.marks[slot_of(seen.ring, step - seen.ring.envs)] & ENDED != 0

@@ -39,10 +39,9 @@ class _UniformState(SamplerState):
         self.regate()
 
     def regate(self) -> None:
-        # The tree follows from the rings and the views alone, so it isn't among the buffer's named arrays.
         self._gated = None
         if self.held.gated:
-            self._gated = MassState(self.held, Arrays(), self.rng, replace=self._replace, stratified=False)
+            self._gated = MassState(self.held, self.held.derived, self.rng, replace=self._replace, stratified=False)
             self._gated.catch_up()
 
     clear = regate

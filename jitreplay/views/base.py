@@ -1,0 +1,103 @@
+"""The contract between a buffer's reader and its views."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+from jitreplay.checks import show
+from jitreplay.fields import Ends, Field, Layout, is_flag
+from jitreplay.plan import Plan
+from jitreplay.ring import Held, Ids
+
+_DONE_NAMES = ("done", "dones", "terminal", "terminals", "is_terminal", "terminated")
+
+
+class View(ABC):
+    """A choice of what to read: a frozen dataclass with no state, so that one can serve many buffers."""
+
+    #: Views edit a plan in this order, whatever order the user lists them in.
+    stage: ClassVar[int]
+
+    @property
+    def horizon(self) -> int:
+        """How many rewards from each shown step on it reads."""
+        return 1
+
+    @property
+    def adds(self) -> tuple[str, ...]:
+        """The keys that it adds to a batch, which no field may have."""
+        return ()
+
+    @property
+    def narrows(self) -> tuple[str, ...]:
+        """The fields that it shows at fewer steps than the rest, which no other view may rewrite."""
+        return ()
+
+    def check_ring(self, steps: int) -> None:  # noqa: B027
+        """Refuse rings of this many steps, if they are too short."""
+
+    @abstractmethod
+    def rewrites(self, layout: Layout, ends: Ends) -> set[str]:
+        """The fields whose values it changes. It refuses a layout that lacks what it needs."""
+
+    @abstractmethod
+    def start(self, held: Held, rng: Ids) -> "ViewState":
+        """Make the state for one buffer. It must follow from the rings alone, and lives in `held.derived`."""
+
+
+class ViewState(ABC):
+    def catch_up(self) -> None:  # noqa: B027
+        """Take in the steps that arrived and the episodes that were cut."""
+
+    @abstractmethod
+    def edit(self, plan: Plan) -> None:
+        """Add its parts and steps to a plan. This also compiles its kernels."""
+
+    def stats(self) -> dict[str, Any]:
+        return {}
+
+
+def check_views(views: Any, ring_steps: int, layout: Layout | None, ends: Ends) -> tuple[View, ...]:
+    """A user's views as a tuple, if they work with each other and with the fields, where those are known."""
+    views = (views,) if isinstance(views, View) else views
+    if not isinstance(views, tuple | list) or not all(isinstance(view, View) for view in views):
+        raise TypeError(f"views must be a list such as [NStep(3, gamma=0.99)], not {show(views)}")
+    if len({type(view) for view in views}) < len(views):
+        raise ValueError(f"views can hold only one of each kind, not {[type(view).__name__ for view in views]}")
+    for view in views:
+        view.check_ring(ring_steps)
+    if views and layout is not None:
+        _check_flags(type(views[0]).__name__, layout, ends)
+        rewritten = {name: view for view in views for name in view.rewrites(layout, ends)}
+        for view in views:
+            check_free_names(view, layout)
+            for name in rewritten.keys() & view.narrows:
+                raise ValueError(f"field {name!r} can't be in first_only, since {type(rewritten[name]).__name__} rewrites it")
+    return tuple(views)
+
+
+def check_free_names(view: View, layout: Layout) -> None:
+    for name in layout.nest.keys() & view.adds:
+        raise ValueError(f"{type(view).__name__} sets batch.{name}, so no field can be named {name!r}: rename it")
+
+
+def _check_flags(view: str, layout: Layout, ends: Ends) -> None:
+    names = [name for name in (ends.terminated, ends.truncated) if name is not None]
+    for name in names:
+        if name not in layout.nest:
+            terminated = next((n for n in (ends.terminated, *_DONE_NAMES) if n in layout.nest), None)
+            truncated = ends.truncated if ends.truncated in layout.nest else None
+            line = f"Ends(terminated={terminated!r}, truncated={truncated!r})".replace("'", '"')
+            raise ValueError(
+                f"{view} must know where episodes end, but there is no field {name!r} among {list(layout.nest)}. "
+                f"Add it, or say which flags there are, as in ends=jr.{line}. "
+                "A flag named as terminated stops bootstrapping, so keep time limits out of it if you can."
+            )
+        if not is_flag(layout.nest[name]):
+            raise ValueError(f"{view} needs field {name!r} to be one flag a step, not {layout.nest[name]}")
+
+
+def require_real(view: str, name: str, spec: Any) -> Field:
+    if not isinstance(spec, Field) or spec.dtype.kind not in "biuf" or spec.dtype.itemsize > 8:
+        found = "there is none" if spec is None else f"it is {spec}"
+        raise ValueError(f"{view} needs a field {name!r} of real numbers, but {found}")
+    return spec

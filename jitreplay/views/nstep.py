@@ -1,0 +1,103 @@
+"""N-step returns."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from jitreplay import nests
+from jitreplay.checks import real, settle, whole
+from jitreplay.fields import Ends, Layout, Leaf, is_flag
+from jitreplay.kernels.returns import Horizon, Numbers, reach, sum_rewards
+from jitreplay.plan import Block, Part, Plan
+from jitreplay.ring import Held, Ids
+from jitreplay.views.base import View, ViewState, require_real
+
+_NONE = np.zeros(0, np.uint8)
+_NO_REWARDS = np.zeros(0)
+
+
+@dataclass(frozen=True)
+class NStep(View):
+    """`reward` becomes the discounted sum over k ≤ n steps, ending early at an episode's end or the newest step.
+
+    The `next_*` fields and the flags come from the last of those steps. `batch.discount` is `gamma ** k`, or 0 if
+    that step terminated. A stored `discount` field multiplies gamma step by step.
+    """
+
+    n: int
+    gamma: float
+
+    stage: ClassVar[int] = 2
+
+    def __post_init__(self) -> None:
+        settle(self, n=whole("n", self.n), gamma=real("gamma", self.gamma, 0, 1))
+
+    @property
+    def horizon(self) -> int:
+        return self.n
+
+    def rewrites(self, layout: Layout, ends: Ends) -> set[str]:
+        for path, spec in nests.leaves(layout.nest.get("reward"), ("reward",)):
+            require_real("NStep", nests.dotted(path), spec)
+        if "discount" in layout.nest and not is_flag(layout.nest["discount"]):
+            raise ValueError(f"NStep needs field 'discount' to be one number a step, not {layout.nest['discount']}")
+        return {"reward", "discount", *_from_the_last_step(layout, ends)}
+
+    def start(self, held: Held, rng: Ids) -> ViewState:
+        return _NStepState(self)
+
+
+def _from_the_last_step(layout: Layout, ends: Ends) -> list[str]:
+    return [name for name in layout.nest if name.startswith("next_") or name in (ends.terminated, ends.truncated)]
+
+
+def _numbers(leaf: Leaf | None) -> Numbers:
+    if leaf is None:
+        return Numbers(offset=0, count=0, size=0, signed=False, mantissa=0, scale=0.0)
+    dtype = leaf.field.dtype
+    return Numbers(
+        offset=leaf.offset,
+        count=math.prod(leaf.field.shape),
+        size=dtype.itemsize,
+        signed=dtype.kind == "i",
+        mantissa=np.finfo(dtype).nmant if dtype.kind == "f" else 0,
+        scale=2.0 ** (1024 - np.finfo(dtype).maxexp) if dtype.kind == "f" else 0.0,
+    )
+
+
+def _dtype(*leaves: Leaf | None) -> Any:
+    return np.float64 if any(leaf and leaf.field.dtype == np.float64 for leaf in leaves) else np.float32
+
+
+class _NStepState(ViewState):
+    def __init__(self, config: NStep) -> None:
+        self._gamma = config.gamma
+
+    def edit(self, plan: Plan) -> None:
+        leaves, shape = plan.layout.leaves, plan.positions.shape
+        rewards = [leaf for path, leaf in leaves.items() if path[0] == "reward"]
+        stored = leaves.get(("discount",))
+        horizon = Horizon(
+            rows=plan.table.rows, seen=plan.held.seen, n=plan.horizon, gamma=self._gamma, discounts=_numbers(stored)
+        )
+        plan.lasts = plan.part(shape, np.int64)
+        plan.read_from(plan.lasts, _from_the_last_step(plan.layout, plan.table.ends))
+        discount = plan.compute(("discount",), shape + (stored.field.shape if stored else ()), _dtype(stored, *rewards))
+        sums = [(_numbers(leaf), plan.compute(leaf.path, shape + leaf.field.shape, _dtype(leaf))) for leaf in rewards]
+        first, last, swapped, new_ends, new_rewards = plan.positions, plan.lasts, *plan.swaps
+
+        def flat(block: Block, part: Part | None, otherwise: Any) -> Any:
+            return otherwise if part is None else block.flat[part.number].view(otherwise.dtype)
+
+        def step(block: Block) -> int:
+            firsts, lasts, at = block.flat[first.number], block.flat[last.number], block.address
+            ends, wide = flat(block, new_ends, _NONE), discount.dtype.itemsize == 8
+            reach(horizon, firsts, lasts, at + discount.offset, wide, flat(block, new_ends and swapped, _NONE), ends)
+            for field, out in sums:
+                swaps = flat(block, swapped, _NONE), flat(block, new_rewards, _NO_REWARDS)
+                sum_rewards(horizon, field, firsts, lasts, at + out.offset, out.dtype.itemsize == 8, *swaps)
+            return 0
+
+        plan.steps.append(step)

@@ -1,0 +1,143 @@
+"""Windows of consecutive steps, for recurrent agents and world models."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from jitreplay.checks import choice, names, real, settle, to_array, whole
+from jitreplay.fields import Ends, Layout
+from jitreplay.kernels.ring import ENDED
+from jitreplay.kernels.windows import Windows, expand, settle_windows
+from jitreplay.plan import Block, Plan
+from jitreplay.ring import Held, Ids
+from jitreplay.views.base import View, ViewState
+
+_NONE = np.zeros(0, np.uint8)
+
+
+@dataclass(frozen=True)
+class Sequence(View):
+    """Each row is a window, so fields get the shape (B, burn_in + length, ...).
+
+    A window's id is that of its first step after the burn-in. `batch.step_ids` is -1 at padding, `batch.mask` is false
+    there, and every field is zero.
+
+    Args:
+        length: The steps after the burn-in.
+        edges: At an episode's end, `"skip"` serves no window that would pass it, `"pad"` fills with zeros, and
+            `"cross"` runs on into the next episode and sets `batch.is_first`.
+        stride: Windows start this many steps apart, from their episode's start, or with `"cross"` the env's first step.
+        burn_in: Steps shown before the window. Those before the oldest step are padding, and so are those before the
+            episode's start, except with `"cross"`.
+        first_only: Fields, such as a recurrent state, that are given for the window's first real step alone.
+    """
+
+    length: int
+    _: KW_ONLY
+    edges: str
+    stride: int = 1
+    burn_in: int = 0
+    first_only: tuple[str, ...] = ()
+
+    stage: ClassVar[int] = 0
+
+    def __post_init__(self) -> None:
+        choice("edges", self.edges, "skip", "pad", "cross")
+        settle(self, length=whole("length", self.length), stride=whole("stride", self.stride))
+        settle(self, burn_in=whole("burn_in", self.burn_in, 0), first_only=names("first_only", self.first_only))
+
+    @property
+    def adds(self) -> tuple[str, ...]:
+        return ("mask", "step_ids", "is_first") if self.edges == "cross" else ("mask", "step_ids")
+
+    @property
+    def narrows(self) -> tuple[str, ...]:
+        return self.first_only
+
+    def check_ring(self, steps: int) -> None:
+        if self.burn_in + self.length > steps:
+            raise ValueError(
+                f"a window of {self.burn_in + self.length:,} steps is longer than a ring, which holds "
+                f"capacity / num_envs = {steps:,}"
+            )
+
+    def rewrites(self, layout: Layout, ends: Ends) -> set[str]:
+        for name in self.first_only - layout.nest.keys():
+            raise ValueError(f"first_only names {name!r}, but the fields are {list(layout.nest)}")
+        return set()
+
+    def start(self, held: Held, rng: Ids) -> ViewState:
+        return _SequenceState(self, held)
+
+
+class _SequenceState(ViewState):
+    def __init__(self, config: Sequence, held: Held) -> None:
+        self._config, self._held = config, held
+        arrived, held.settled, unbroken, starts = np.zeros((4, held.ring.envs), np.int64)
+        held.servable = held.derived.new("windows.servable", held.ring.slots, np.uint8, per_step=True)
+        self._windows = Windows(
+            seen=held.seen,
+            length=config.length,
+            stride=config.stride,
+            burn_in=config.burn_in,
+            pad=config.edges == "pad",
+            cross=config.edges == "cross",
+            servable=held.servable,
+            arrived=arrived,
+            settled=held.settled,
+            unbroken=unbroken,
+            starts=starts,
+        )
+
+    def catch_up(self) -> None:
+        settle_windows(self._windows)
+
+    def edit(self, plan: Plan) -> None:
+        windows, shape = self._windows, (*plan.shape, self._config.burn_in + self._config.length)
+        mask = plan.compute(("mask",), shape, bool).number
+        steps = plan.positions = plan.lasts = plan.compute(("step_ids",), shape, np.int64)
+        is_first = plan.compute(("is_first",), shape, bool).number if windows.cross else None
+        firsts = plan.part(plan.shape, np.int64)
+        plan.read_from(steps, list(plan.layout.nest))
+        plan.read_from(firsts, self._config.first_only)
+
+        def step(block: Block) -> int:
+            flat = block.flat
+            begins = _NONE if is_first is None else flat[is_first].view(np.uint8)
+            expand(windows, block.ids, flat[steps.number], flat[mask].view(np.uint8), flat[firsts.number], begins)
+            return 0
+
+        plan.steps.append(step)
+
+    def stats(self) -> dict[str, Any]:
+        held, ring = self._held, self._held.ring
+        ids = held.ids()
+        servable, index = held.can_serve(ids), np.arange(len(ids))
+        window = np.maximum.accumulate(np.where(servable, index, -self._config.length))  # the latest at or before each
+        covered = index - window < self._config.length
+        if self._windows.pad:
+            ended = ring.marks[ids % ring.slots] & ENDED != 0
+            covered &= np.maximum.accumulate(np.where(np.roll(ended, 1), index, 0)) <= window
+        return {"servable": int(servable.sum()), "unservable_steps": int(len(ids) - covered.sum())}
+
+
+def sequence_priority(errors: Any, mask: Any = None, eta: float = 0.9) -> Any:
+    """One priority per window: `eta * max + (1 - eta) * mean` of `abs(errors)` over the last axis, where `mask` is true.
+
+    It takes tensors or arrays, and returns the same kind, with no gradient. A window with no such step gets 0.
+    """
+    eta, is_tensor = real("eta", eta, 0, 1), hasattr(errors, "detach")
+    sizes = errors.detach().abs() if is_tensor else np.abs(to_array("errors", errors))
+    if sizes.ndim == 0 or sizes.shape[-1] == 0:
+        raise ValueError(f"errors needs a last axis of steps, but has shape {tuple(sizes.shape)}")
+    counts: Any = sizes.shape[-1]
+    if mask is not None:
+        if not (is_tensor and hasattr(mask, "detach")):
+            mask = to_array("mask", mask)
+            mask = sizes.new_tensor(mask) if is_tensor else mask
+        if tuple(mask.shape) != tuple(sizes.shape):
+            raise ValueError(f"mask has shape {tuple(mask.shape)}, but errors has shape {tuple(sizes.shape)}")
+        mask = mask.to(sizes.device) != 0 if is_tensor else mask != 0
+        sizes, counts = sizes.where(mask, 0) if is_tensor else np.where(mask, sizes, 0), mask.sum(-1).clip(1, None)
+    return eta * (sizes.amax(-1) if is_tensor else sizes.max(-1)) + (1 - eta) * sizes.sum(-1) / counts

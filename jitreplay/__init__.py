@@ -1,9 +1,11 @@
 """A fast, small and strict experience replay buffer for reinforcement learning."""
 
 from jitreplay import classic
+from jitreplay.adapters.recording import record
 from jitreplay.batch import Batch
 from jitreplay.buffer import ReplayBuffer
-from jitreplay.fields import Ends, Field
+from jitreplay.fields import Ends, Field, Frames
+from jitreplay.rollout import RolloutBuffer, gae
 from jitreplay.samplers import Epochs, Prioritized, Ranked, Uniform
 from jitreplay.storage import Heap
 from jitreplay.sumtree import SumTree
@@ -16,12 +18,19 @@ __all__ = [
     "Ends",
     "Epochs",
     "Field",
+    "Frames",
     "Heap",
+    "Hindsight",
+    "NStep",
     "Prioritized",
     "Ranked",
     "ReplayBuffer",
+    "RolloutBuffer",
+    "Sequence",
     "SumTree",
     "Uniform",
     "classic",
-    "Hindsight", "NStep", "Sequence", "sequence_priority",
+    "gae",
+    "record",
+    "sequence_priority",
 ]

@@ -108,7 +108,7 @@ def describe(nest: Any) -> list[str]:
     """`name: dtype[shape]` for each leaf of a nest of fields, arrays or tensors."""
     return [
         f"{nests.dotted(path)}: {str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}"
-        if hasattr(leaf, "dtype")
+        if getattr(leaf, "dtype", None) is not None and leaf.shape is not None
         else f"{nests.dotted(path)}: {show(leaf)}"
         for path, leaf in nests.leaves(nest)
     ]

@@ -15,8 +15,9 @@ from jitreplay.memory import show_bytes
 from jitreplay.reader import Reader
 from jitreplay.ring import MAX_CAPACITY, MAX_ENVS, filled_share, oldest_ids
 from jitreplay.samplers import Sampler, Uniform
+from jitreplay.spaces import env_count, fields_of
 from jitreplay.storage import Heap, Storage
-from jitreplay.table import Table
+from jitreplay.table import Table, step_bytes
 from jitreplay.views import View
 from jitreplay.writer import Writer, merge
 
@@ -67,12 +68,23 @@ class ReplayBuffer:
         delivery.accept(declared)
 
         arrays = storage.open()
-        step_bytes = declared.width + 1 + sampler.step_bytes
-        arrays.require(f"a buffer of {self._capacity:,} steps", (self._capacity + envs) * step_bytes)
+        each = step_bytes(declared) + 1 + sampler.step_bytes
+        arrays.require(f"a buffer of {self._capacity:,} steps", (self._capacity + envs) * each)
         whole("capacity", self._capacity, 1, MAX_CAPACITY)
         self._table = Table(arrays, self._capacity, envs, declared.nest, ends, priorities=sampler.prioritized)
         self._reader = Reader(self._table, sampler, views, delivery, seed)
         self._writer = Writer(self._table, num_envs is not None, self._reader.largest_priority, self._reader.accept)
+
+    @classmethod
+    def from_env(
+        cls: type[_B], env: Any, capacity: int | float, fields: Mapping[str, Any] | None = None, **options: Any
+    ) -> _B:
+        """A buffer for a Gymnasium env's `obs`, `action`, `reward`, `next_obs` and flags. A vector env sets `num_envs`.
+
+        `fields` overrides those or adds more, as in `{"obs": Frames()}`. As when inferring, float64 becomes float32.
+        """
+        _require("ends", ends := options.get("ends", Ends()), Ends, "Ends()")
+        return cls(capacity, fields_of(env, fields, ends), **{"num_envs": env_count(env)} | options)
 
     def add(
         self,
@@ -188,6 +200,10 @@ class ReplayBuffer:
     @property
     def sampler(self) -> Sampler:
         return self._sampler
+
+    @property
+    def ends(self) -> Ends:
+        return self._table.ends
 
     @property
     def views(self) -> tuple[View, ...]:

@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from jitreplay import nests
-from jitreplay.checks import settle, show, to_array, whole
+from jitreplay.checks import flag, settle, show, to_array, whole
 from jitreplay.nests import Path, label
 
 MAX_LEAVES = 4096
 MAX_RANK = 24
+MAX_STACK = 256
 
 RESERVED_NAMES = frozenset(
     "batch_size envs get ids items keys numpy priority to to_tensordict unpack values weights where".split()
@@ -36,6 +37,52 @@ class Field:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Frames:
+    """A field of stacked frames, each of which is kept once. It covers the field's `next_` twin too.
+
+    Steps are added whole, as to any buffer. A frame is shared where its bytes repeat within a step or from that env's
+    previous step, so data that doesn't overlap costs memory, never correctness.
+
+    Args:
+        stack: The number of equal frames that `axis` is cut into. 1 is a single image.
+        axis: The axis of one step's value along which they are stacked.
+        compress: Keep the frames compressed, losslessly.
+        shape: Of the whole stack. The first add infers it otherwise.
+        dtype: The first add infers it otherwise.
+    """
+
+    stack: int = 4
+    axis: int = 0
+    compress: bool = False
+    shape: tuple[int, ...] | None = None
+    dtype: Any = None
+
+    def __post_init__(self) -> None:
+        settle(self, stack=whole("stack", self.stack, 1, MAX_STACK), axis=whole("axis", self.axis, -MAX_RANK, MAX_RANK))
+        settle(
+            self,
+            compress=flag("compress", self.compress),
+            dtype=None if self.dtype is None else check_dtype(self.dtype),
+        )
+        if self.shape is None:
+            return
+        settle(self, shape=(shape := check_shape(self.shape)))
+        if not -len(shape) <= self.axis < len(shape) or shape[self.axis] % self.stack or 0 in shape:
+            raise ValueError(f"shape {shape} can't be cut into stack={self.stack} equal frames along axis={self.axis}")
+        if math.prod(shape) * (self.dtype.itemsize if self.dtype else 1) >= 2**30:
+            raise ValueError(f"a stack of frames must be under 1 GiB, but has shape {shape}")
+
+    @property
+    def field(self) -> Field | None:
+        """The whole stack's shape and dtype, once both are known."""
+        return None if self.shape is None or self.dtype is None else Field(self.shape, self.dtype)
+
+
+def twin_of(path: Path) -> Path:
+    return (f"next_{path[0]}", *path[1:])
 
 
 def check_shape(shape: Any) -> tuple[int, ...]:
@@ -97,29 +144,47 @@ def _check_container(path: Path, node: Any) -> None:
 
 def declare(fields: Any, path: Path = ()) -> Any:
     """Check a user's `fields` argument, and return a copy that they can't change."""
-    if path and isinstance(fields, Field):
+    if path and isinstance(fields, Field | Frames):
         return fields
     if not (nests.is_container(fields) if path else isinstance(fields, Mapping)):
-        wanted = f"{label(path)} must be a Field, or a dict or tuple of them" if path else "fields must be a dict"
+        wanted = (
+            f"{label(path)} must be a Field or Frames, or a dict or tuple of them" if path else "fields must be a dict"
+        )
         raise TypeError(f"{wanted}, not {show(fields)}. For example: fields={{'obs': Field((17,), 'float32')}}")
     _check_container(path, fields)
     return nests.like(fields, [declare(child, (*path, key)) for key, child in nests.children(fields)])
 
 
-def infer(declared: Any, values: Any, lead: int, path: Path = ()) -> Any:
+def infer(declared: dict[str, Any], values: dict[str, Any], lead: int) -> dict[str, Any]:
     """Complete `declared` from the first values, whose first `lead` axes are for time and envs."""
+    nest = _infer(declared, values, lead, ())
+    known = dict(nests.leaves(declared))
+    specs = dict(nests.leaves(nest))
+    for path, spec in list(specs.items()):
+        if isinstance(spec, Frames) and (twin := twin_of(path)) in specs and twin not in known:
+            specs[twin] = spec
+    return nests.fill(nest, iter(specs.values()))
+
+
+def _infer(declared: Any, values: Any, lead: int, path: Path) -> Any:
     if isinstance(declared, Field):
         return declared
+    if isinstance(declared, Frames):
+        found = _infer_leaf(path, values, lead)
+        try:
+            return replace(declared, shape=declared.shape or found.shape, dtype=declared.dtype or found.dtype)
+        except ValueError as error:
+            raise ValueError(f"{label(path)}: {error}") from None
     if not nests.is_container(values):
         return _infer_leaf(path, values, lead) if declared is None else declared
     _check_container(path, values)
     if declared is None:
-        return nests.like(values, [infer(None, child, lead, (*path, key)) for key, child in nests.children(values)])
+        return nests.like(values, [_infer(None, child, lead, (*path, key)) for key, child in nests.children(values)])
     if isinstance(declared, tuple) != isinstance(values, tuple):
         return declared  # the values are refused when they are matched against it
     known, given = dict(nests.children(declared)), dict(nests.children(values))
     keys = list(known) if isinstance(declared, tuple) else [*known, *(key for key in given if key not in known)]
-    found = [infer(known.get(key), given[key], lead, (*path, key)) if key in given else known[key] for key in keys]
+    found = [_infer(known.get(key), given[key], lead, (*path, key)) if key in given else known[key] for key in keys]
     return nests.like(declared, found) if isinstance(declared, tuple) else dict(zip(keys, found, strict=True))
 
 
@@ -138,22 +203,35 @@ class Leaf:
     path: Path
     field: Field
     offset: int
+    frames: Frames | None = None
 
     @property
     def size(self) -> int:
-        """The bytes that it takes in a row."""
-        return self.field.nbytes
+        """The bytes that it takes in a row: its value, or a reference to each of its frames."""
+        return self.field.nbytes if self.frames is None else 8 * self.frames.stack
 
 
 class Layout:
-    """A complete nest of fields, packed in order into a row of `width` bytes."""
+    """A nest of fields, packed in order into a row of `width` bytes. `Frames` of unknown shape or dtype have no leaf.
+
+    Attributes:
+        pools: Each `Frames` leaf, with its `next_` twin if they can share frames.
+    """
 
     def __init__(self, nest: dict[str, Any]) -> None:
         self.nest = nest
         self.leaves: dict[Path, Leaf] = {}
         self.width = 0
-        for path, field in nests.leaves(nest):
-            self.leaves[path] = Leaf(path, field, self.width)
-            self.width += self.leaves[path].size
+        for path, spec in nests.leaves(nest):
+            field, frames = (spec.field, spec) if isinstance(spec, Frames) else (spec, None)
+            if field is not None:
+                self.leaves[path] = Leaf(path, field, self.width, frames)
+                self.width += self.leaves[path].size
+        self.pools: list[list[Leaf]] = []
+        framed = {path: leaf for path, leaf in self.leaves.items() if leaf.frames}
+        for path in sorted(framed, key=lambda path: len(str(path[0]))):  # a field comes before its twin
+            if (leaf := framed.pop(path, None)) is not None:
+                is_pair = twin_of(path) in framed and framed[twin_of(path)].frames == leaf.frames
+                self.pools.append([leaf, framed.pop(twin_of(path))] if is_pair else [leaf])
         if len(self.leaves) > MAX_LEAVES:
             raise ValueError(f"a step can have at most {MAX_LEAVES} arrays, not {len(self.leaves)}")

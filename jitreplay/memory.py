@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+_GROUP_FILES = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))
 _ALWAYS_FITS = 2**24  # smaller requests aren't worth reading the limits for
 
 
@@ -44,10 +45,28 @@ def memory_limit(root: Path = Path("/")) -> int | None:
     """The machine's memory or the container's limit, whichever is less. None if neither can be read."""
     limits = [_physical_memory()]
     for folder in control_groups(root):
-        for name in ("memory.max", "memory.limit_in_bytes"):
+        for name, _, _ in _GROUP_FILES:
             with contextlib.suppress(OSError, ValueError):
                 limits.append(int((folder / name).read_text()))
     return min((limit for limit in limits if limit), default=None)
+
+
+def free_memory(root: Path = Path("/")) -> int | None:
+    """What the machine and the container can still give, counting caches that they can drop. None if unknown."""
+    free = []
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        free.append(1024 * _figures(root / "proc/meminfo")["MemAvailable:"])
+    for folder in control_groups(root):
+        for limit, used, cache in _GROUP_FILES:
+            with contextlib.suppress(OSError, ValueError, KeyError):
+                room = int((folder / limit).read_text()) - int((folder / used).read_text())
+                figures = _figures(folder / "memory.stat")
+                free.append(room + figures[f"{cache}inactive_file"] + figures[f"{cache}active_file"])
+    return min(free, default=None)
+
+
+def _figures(path: Path) -> dict[str, int]:
+    return {name: int(value) for name, value, *_ in map(str.split, path.read_text().splitlines())}
 
 
 class TooLargeError(MemoryError, ValueError):
@@ -61,3 +80,13 @@ def require_memory(what: str, nbytes: int, advice: str) -> None:
             f"{what} needs about {show_bytes(nbytes)} ({nbytes:,} bytes), "
             f"but this machine or container has {show_bytes(limit)} of memory. {advice}"
         )
+
+
+def claim_memory(what: str, nbytes: int, more: int) -> int:
+    """Refuse unless `nbytes` are free now. Returns how much, up to `more`, can be taken beyond that before asking again."""
+    free = free_memory()
+    if free is not None and nbytes > free:
+        raise TooLargeError(
+            f"{what} may need {show_bytes(nbytes)} more, but only {show_bytes(max(free, 0))} of memory is free"
+        )
+    return more if free is None else min(more, (free - nbytes) // 4)

@@ -9,6 +9,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from jitreplay import nests
 from jitreplay.fields import Layout, Leaf
+from jitreplay.frames import FramePool
+from jitreplay.kernels.frames import Stacks
 from jitreplay.kernels.rows import gather
 from jitreplay.memory import require_memory
 from jitreplay.nests import Path
@@ -90,21 +92,36 @@ class Plan:
         self.sources.update({path: at for path in self.sources if path[0] in names})
 
     def read(self, leaves: list[Leaf], at: Part) -> list[Part]:
-        """Add a step that gathers these fields at those ids."""
-        parts = [self.part(at.shape + leaf.field.shape, leaf.field.dtype) for leaf in leaves]
+        """Add the steps that gather these fields at those ids."""
+        return self._read([(leaf, at) for leaf in leaves], [at])
+
+    def _read(self, wanted: list[tuple[Leaf, Part]], ids: list[Part]) -> list[Part]:
+        reads = [(leaf, at, self.part(at.shape + leaf.field.shape, leaf.field.dtype)) for leaf, at in wanted]
         self._require_memory()
-        columns = columns_of(leaves, np.array([part.offset for part in parts], np.int64))
+        # Frames come first, since it is the gather of the rows that notices an overwritten step.
+        for pool in self.table.pools:
+            for shape in {at.shape for leaf, at, _ in reads if leaf in pool.leaves}:
+                self._read_frames(pool, [read for read in reads if read[0] in pool.leaves and read[1].shape == shape])
+        for at in ids:
+            self._read_rows(at, [(leaf, out) for leaf, source, out in reads if source is at and not leaf.frames])
+        return [out for _, _, out in reads]
+
+    def _read_frames(self, pool: FramePool, reads: list[tuple[Leaf, Part, Part]]) -> None:
+        offsets, ids, outs = np.array([[item.offset for item in read] for read in reads], np.int64).T.copy()
+        fill = pool.gatherer(Stacks(offsets=offsets, ids=ids, outs=outs), math.prod(reads[0][1].shape))
+        self.steps.append(lambda block: fill(block.memory) or 0)
+
+    def _read_rows(self, at: Part, reads: list[tuple[Leaf, Part]]) -> None:
+        columns = columns_of([leaf for leaf, _ in reads], np.array([out.offset for _, out in reads], np.int64))
         rows, seen, number = self.table.rows, self.held.seen, at.number
         self.steps.append(lambda block: gather(rows, seen, columns, block.flat[number], block.memory))
         self.read_at.add(at)
-        return parts
 
     def finish(self) -> "Plan":
-        # The positions are read even if no field is, since that is what notices an overwritten step.
-        for at in dict.fromkeys([self.positions, *self.sources.values()]):
-            paths = [path for path, source in self.sources.items() if source is at]
-            self.outputs.update(zip(paths, self.read([self.layout.leaves[path] for path in paths], at), strict=True))
-        self._require_memory()
+        # The positions are read even if no field is, since a view may have read those steps itself.
+        ids = list(dict.fromkeys([*self.sources.values(), self.positions]))
+        wanted = [(self.layout.leaves[path], at) for path, at in self.sources.items()]
+        self.outputs.update(zip(self.sources, self._read(wanted, ids), strict=True))
         self.steps += [make(self) for make in self.after_gather]
         self.shown = [self.outputs[path] for path, _ in nests.leaves(self.nest)]
         self.names = None if any(map(nests.is_container, self.nest.values())) else tuple(self.nest)

@@ -15,6 +15,7 @@ from jitreplay.episodes import episode_bounds, episode_table
 from jitreplay.fields import Layout
 from jitreplay.intake import address
 from jitreplay.kernels.priorities import Update, read_update
+from jitreplay.nests import label
 from jitreplay.plan import Block, Plan
 from jitreplay.ring import Held, Ids
 from jitreplay.samplers import Sampler
@@ -237,15 +238,26 @@ class Reader:
                     raise ValueError(f"field {name!r} is an episode flag, which can't be assigned. See end_episode().")
             held, leaves = np.asarray(self.held.holds(ids)), table.layout.leaves
             found = casting.match(table.layout.nest, values, partial=True)
+            for path, _ in found:
+                if leaves[path].frames:
+                    raise ValueError(
+                        f"{label(path)} is Frames, whose frames other steps share, so it can't be assigned"
+                    )
             arrays = [casting.cast(path, leaves[path].field, value, ids.shape, held) for path, value in found]
             slots, last = np.unique(ids[held][::-1] % table.ring.slots, return_index=True)
             for (path, _), array in zip(found, arrays, strict=True):
                 table.column(leaves[path])[slots] = array[::-1][last]
 
-    def clear(self) -> None:
+    def restart_sampler(self) -> None:
+        """Drop what is left of a pass."""
+        with self.lock:
+            self._state.clear()
+
+    def clear(self, floors: Ids | None = None) -> None:
+        """Drop every step, or under a sampler with no priorities, those before each env's id in `floors`."""
         ring = self.table.ring
         with self.lock, self.table.lock:
-            ring.floors[:] = ring.origins[:] = ring.ends
+            ring.floors[:] = ring.origins[:] = ring.ends if floors is None else floors
             ring.version[0] += 1
             self._look()
             self._state.clear()

@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from jitreplay.memory import require_memory
+from jitreplay.memory import TooLargeError, require_memory, show_bytes
 
 CACHE_LINE = 64
 _HUGE_PAGE = 2**21
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)  # named from Python 3.13
 
 
-def aligned_zeros(nbytes: int) -> NDArray[np.uint8]:
+def aligned_zeros(nbytes: int, *, huge: bool = True) -> NDArray[np.uint8]:
     """Zeros that start on a cache line. Large ones cost no memory until they are written."""
     if nbytes < _HUGE_PAGE:
         spare = np.zeros(nbytes + CACHE_LINE, np.uint8)
@@ -26,12 +27,12 @@ def aligned_zeros(nbytes: int) -> NDArray[np.uint8]:
         return np.frombuffer(mmap.mmap(-1, nbytes), np.uint8)
     # Huge pages spare most TLB misses of a random read. They need an aligned start, and the ragged end keeps
     # small pages, so that it wastes nothing.
-    pages = mmap.mmap(-1, nbytes + _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    pages = mmap.mmap(-1, nbytes + _HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
     spare = np.frombuffer(pages, np.uint8)
     start = -spare.ctypes.data % _HUGE_PAGE
     if hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):
-            pages.madvise(mmap.MADV_HUGEPAGE, start, nbytes - nbytes % _HUGE_PAGE)
+            pages.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE, start, nbytes - nbytes % _HUGE_PAGE)
     return spare[start : start + nbytes]
 
 
@@ -41,12 +42,23 @@ class Arrays:
     def __init__(self) -> None:
         self.named: dict[str, NDArray[Any]] = {}
         self._per_step: set[str] = set()
+        self._reserved: set[str] = set()
 
     def new(self, name: str, length: int, dtype: DTypeLike = np.int64, *, per_step: bool = False) -> NDArray[Any]:
         """Make an array of zeros. One that is `per_step` takes its memory as the buffer fills."""
         self.named[name] = aligned_zeros(length * np.dtype(dtype).itemsize).view(dtype)
         if per_step:
             self._per_step.add(name)
+        return self.named[name]
+
+    def reserve(self, name: str, length: int, dtype: DTypeLike, *, huge: bool = False) -> NDArray[Any]:
+        """Make an array of zeros of which little may ever be written. Its owner accounts for that part."""
+        nbytes = length * np.dtype(dtype).itemsize
+        try:
+            self.named[name] = aligned_zeros(nbytes, huge=huge).view(dtype)
+        except (OSError, OverflowError) as error:
+            raise TooLargeError(f"{show_bytes(nbytes)} of address space can't be reserved here: {error}") from None
+        self._reserved.add(name)
         return self.named[name]
 
     def drop(self, name: str) -> None:
@@ -58,7 +70,8 @@ class Arrays:
 
     def nbytes(self, filled: float) -> int:
         """The memory taken when this share of the slots has been written."""
-        return round(sum(a.nbytes * (filled if name in self._per_step else 1) for name, a in self.named.items()))
+        arrays = ((name, array) for name, array in self.named.items() if name not in self._reserved)
+        return round(sum(array.nbytes * (filled if name in self._per_step else 1) for name, array in arrays))
 
 
 class Storage(ABC):

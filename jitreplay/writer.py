@@ -35,6 +35,7 @@ class Writer:
         self._every_env = np.arange(table.ring.envs, dtype=np.int64)
         self._lead = (table.ring.envs,) if batched else ()
         self._largest_priority = largest_priority
+        self._version = table.ring.version.data
         self._accept = accept
         self._intake: Intake | None = None
 
@@ -43,10 +44,8 @@ class Writer:
             if where is None and envs is None and priority is None:
                 lanes, lead, priorities = self._every_env, self._lead, _NO_PRIORITIES
             else:
-                lanes, lead = self._choose(envs)
-                keep = self._mask(where, envs)
-                priorities = self._priorities(priority, lead, keep)
-                lanes = lanes if keep is None else np.where(keep, lanes, -1)
+                lanes, lead = self.choose(envs, where)
+                priorities = self._priorities(priority, lead, None if where is None else lanes >= 0)
             if self._intake is not None and collect(self._intake, values, lead[0] if lead else -1):
                 self._append(1, lanes, priorities)
             else:
@@ -65,8 +64,26 @@ class Writer:
             ring.cut(self._table.ring, self._choose(envs, repeats=True)[0])
 
     def _append(self, steps: int, lanes: Ids, priorities: NDArray[np.float64]) -> None:
-        if not append(self._rows, self._columns, self._flags, steps, lanes, priorities):
-            raise OverflowError(f"this buffer has run out of ids: it can issue {ring.ID_LIMIT:,}")
+        if self._pools:
+            self._append_with_frames(steps, lanes, priorities)
+        elif not append(self._rows, self._columns, self._flags, steps, lanes, priorities):
+            raise _out_of_ids()
+
+    def _append_with_frames(self, steps: int, lanes: Ids, priorities: NDArray[np.float64]) -> None:
+        """A step's frames go into its spare row before the rest does, so this takes one step at a time."""
+        if (self._version[0] + steps + 1) * len(self._every_env) > ring.ID_LIMIT:
+            raise _out_of_ids()
+        sources, width = self._columns.places, len(lanes)
+        for pool, _ in self._pools:
+            pool.require_room(steps * width)
+        for step in range(steps):
+            if step:
+                sources += width * self._item_bytes
+            for pool, leaves in self._pools:
+                pool.store(sources[leaves], lanes)
+            append(self._rows, self._columns, self._flags, 1, lanes, priorities[step * width : (step + 1) * width])
+        for pool, _ in self._pools:
+            pool.warn_once_if_nothing_overlaps()
 
     def _cast_and_append(
         self, values: dict[str, Any], steps: int, lanes: Ids, lead: tuple[int, ...], priorities: NDArray[np.float64]
@@ -78,7 +95,7 @@ class Writer:
             for path, value in casting.match(layout.nest, values)
         ]
         if self._table.layout is None:
-            self._table.allocate(layout)
+            self._allocate(layout, steps * len(lanes))
         if self._intake is None:
             self._bind(layout)
         if keep is not None:
@@ -88,15 +105,28 @@ class Writer:
 
     def _infer_layout(self, values: dict[str, Any], lead: int) -> Layout:
         layout = Layout(infer(self._table.declared, values, lead))
+        casting.match(layout.nest, values)
         if not layout.leaves:
             raise ValueError("a step needs at least one field, as in add(obs=obs, reward=reward)")
         self._accept(layout)
         return layout
 
+    def _allocate(self, layout: Layout, steps: int) -> None:
+        try:
+            self._table.allocate(layout)
+            for pool in self._table.pools:
+                pool.require_room(steps)
+        except MemoryError:
+            self._table.discard()
+            raise
+
     def _bind(self, layout: Layout) -> None:
         checker = new_intake(layout, self._table.ring.envs)
         self._rows = self._table.rows
         self._columns = columns_of(list(layout.leaves.values()), checker.sources)
+        self._item_bytes = np.array([leaf.field.nbytes for leaf in layout.leaves.values()], np.int64)
+        numbers = {path: number for number, path in enumerate(layout.leaves)}
+        self._pools = [(pool, np.array([numbers[leaf.path] for leaf in pool.leaves])) for pool in self._table.pools]
         self._flags = _flags_of(layout, self._table)
         if intake.AVAILABLE:
             preload(collect)
@@ -114,8 +144,13 @@ class Writer:
             return int(shape[0])
         return 0
 
+    def choose(self, envs: Any, where: Any) -> tuple[Ids, tuple[int, ...]]:
+        """The env of each lane, or -1 where it is masked, and the leading shape of values for them."""
+        lanes, lead = self._choose(envs)
+        keep = self._mask(where, envs)
+        return lanes if keep is None else np.where(keep, lanes, -1), lead
+
     def _choose(self, envs: Any, *, repeats: bool = False) -> tuple[Ids, tuple[int, ...]]:
-        """The env of each lane, and the leading shape of values for them."""
         if envs is None:
             return self._every_env, self._lead
         if not self._lead:
@@ -152,6 +187,10 @@ class Writer:
         given = given.ravel() if given.ndim else np.full(lead, given).ravel()
         within("priority", given if keep is None else given[keep], self._largest_priority)
         return given if len(self._table.ring.priorities) else _NO_PRIORITIES
+
+
+def _out_of_ids() -> OverflowError:
+    return OverflowError(f"this buffer has run out of ids: it can issue {ring.ID_LIMIT:,}")
 
 
 def merge(call: str, mapping: Any, named: dict[str, Any]) -> dict[str, Any]:

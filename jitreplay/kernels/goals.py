@@ -58,7 +58,9 @@ def draw_goals(
                 continue
             env, slot = env_of(ring, step), slot_of(ring, step)
             if goal < 0 or index.ahead[slot] == 0:
-                last = seen.ends[env] - ring.envs if index.ahead[slot] == _OPEN else step + index.ahead[slot] * ring.envs
+                last = (
+                    seen.ends[env] - ring.envs if index.ahead[slot] == _OPEN else step + index.ahead[slot] * ring.envs
+                )
                 first = last if strategy == _FINAL else step
                 if strategy == _EPISODE:
                     first = max(step - index.behind[slot] * ring.envs, seen.oldest[env])

@@ -146,6 +146,37 @@ def _copy_bytes(context: Any, builder: Any, target: Any, to: Any, source: Any, s
     copy([0, 1, 2, 4, 8, 16, 32, 64, 129])
 
 
+def equal_bytes(a: Bytes, b: Bytes, count: int) -> bool:
+    return a[:count].tobytes() == b[:count].tobytes()
+
+
+@emits(equal_bytes)
+def _equal_bytes(context: Any, builder: Any, a: Any, b: Any, count: Any) -> Any:
+    a, b = (item_pointer(context, builder, array, WORD(0), count) for array in (a, b))
+    memcmp = cgutils.get_or_insert_function(builder.module, ir.FunctionType(_INT32, [a.type, b.type, WORD]), "memcmp")
+    return builder.icmp_signed("==", builder.call(memcmp, [a, b, count]), _INT32(0))
+
+
+def load_word(data: Bytes, at: int) -> int:
+    """The int64 in eight bytes, which needn't be aligned."""
+    return int(data[at : at + 8].view(np.int64)[0])
+
+
+@emits(load_word)
+def _load_word(context: Any, builder: Any, data: Any, at: Any) -> Any:
+    return builder.load(builder.bitcast(item_pointer(context, builder, data, at, WORD(8)), WORD.as_pointer()), align=1)
+
+
+def trailing_zeros(bits: int) -> int:
+    """The position of the lowest bit that is set. One is."""
+    return (int(bits) & -int(bits)).bit_length() - 1
+
+
+@emits(trailing_zeros)
+def _trailing_zeros(context: Any, builder: Any, bits: Any) -> Any:
+    return builder.cttz(bits, ir.IntType(1)(1))
+
+
 def load_acquire(words: Ints, index: int) -> int:
     """Read a word. Whatever was written before its `store_release` is visible afterwards."""
     return words[index]

@@ -60,7 +60,9 @@ def _store(address: int, wide: bool, count: int, index: int, value: float) -> No
 
 
 @kernel
-def reach(horizon: Horizon, firsts: Ints, lasts: Ints, discounts_at: int, wide: bool, swapped: Bytes, ends: Bytes) -> None:
+def reach(
+    horizon: Horizon, firsts: Ints, lasts: Ints, discounts_at: int, wide: bool, swapped: Bytes, ends: Bytes
+) -> None:
     """Find the last step of each return, and the discount for what follows it. An id of -1 gives -1 and 0.
 
     `swapped` may be empty. Where it is set, `ends` has n flags for that return, which replace the stored `terminated`.

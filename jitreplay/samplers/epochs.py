@@ -76,5 +76,8 @@ class _EpochsState(SamplerState):
         self._order[: len(ids)] = ids
         self._cursor[:] = 0, len(ids), self._cursor[_PASSES] + 1
 
+    def clear(self) -> None:
+        self._cursor[:_PASSES] = 0
+
     def stats(self) -> dict[str, float]:
         return {"passes": int(self._cursor[_PASSES])}

@@ -66,12 +66,14 @@ def check_views(views: Any, ring_steps: int, layout: Layout | None, ends: Ends) 
     for view in views:
         view.check_ring(ring_steps)
     if views and layout is not None:
-        _check_flags(type(views[0]).__name__, layout, ends)
+        check_flags(type(views[0]).__name__, layout, ends)
         rewritten = {name: view for view in views for name in view.rewrites(layout, ends)}
         for view in views:
             check_free_names(view, layout)
             for name in rewritten.keys() & view.narrows:
-                raise ValueError(f"field {name!r} can't be in first_only, since {type(rewritten[name]).__name__} rewrites it")
+                raise ValueError(
+                    f"field {name!r} can't be in first_only, since {type(rewritten[name]).__name__} rewrites it"
+                )
     return tuple(views)
 
 
@@ -80,7 +82,7 @@ def check_free_names(view: View, layout: Layout) -> None:
         raise ValueError(f"{type(view).__name__} sets batch.{name}, so no field can be named {name!r}: rename it")
 
 
-def _check_flags(view: str, layout: Layout, ends: Ends) -> None:
+def check_flags(view: str, layout: Layout, ends: Ends) -> None:
     names = [name for name in (ends.terminated, ends.truncated) if name is not None]
     for name in names:
         if name not in layout.nest:

@@ -56,7 +56,9 @@ class Hindsight(View):
             given = f"{show(self.reward_fn)} and {show(self.terminated_fn)}"
             raise TypeError(f"reward_fn must be a function, and terminated_fn a function or None, not {given}")
         if not isinstance(self.achieved, str) or not isinstance(self.desired, str) or self.achieved == self.desired:
-            raise ValueError(f"achieved and desired must be two names, not {show(self.achieved)} and {show(self.desired)}")
+            raise ValueError(
+                f"achieved and desired must be two names, not {show(self.achieved)} and {show(self.desired)}"
+            )
         choice("strategy", self.strategy, *STRATEGIES)
         settle(self, ratio=real("ratio", self.ratio, 0, 1), reward_fields=names("reward_fields", self.reward_fields))
 
@@ -143,7 +145,9 @@ class _Relabelling:
         config, flat = self._config, block.flat
         steps, goal_ids, chains = flat[self._positions.number], flat[self._goal_ids.number], flat[self._chains.number]
         relabelled = flat[self._relabelled.number].view(np.uint8)
-        draw_goals(self._index, self._rng, STRATEGIES.index(config.strategy), config.ratio, steps, relabelled, goal_ids, chains)
+        draw_goals(
+            self._index, self._rng, STRATEGIES.index(config.strategy), config.ratio, steps, relabelled, goal_ids, chains
+        )
         np.greater_equal(goal_ids, 0, out=flat[self._swapped.number])
         return 0
 
@@ -164,7 +168,9 @@ class _Relabelling:
 
     def _patcher(self, plan: Plan) -> Callable[[Block], int]:
         desired, lasts = [plan.outputs[path] for path in self._desired], plan.lasts
-        reward = plan.outputs[("reward",)] if ("reward",) in plan.sources else None  # else a return was summed from ours
+        reward = (
+            plan.outputs[("reward",)] if ("reward",) in plan.sources else None
+        )  # else a return was summed from ours
         flag = plan.outputs.get(self._flag)
 
         def patch(block: Block) -> int:

@@ -1,0 +1,1 @@
+"""Other libraries appear only here, and are imported when they are used."""

@@ -1,0 +1,179 @@
+"""The wrappers behind `record`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+
+from jitreplay import nests
+from jitreplay.checks import show, to_array
+
+Transform = Callable[[Any], Any] | None
+
+
+class Step(dict[str, Any]):
+    """The fields of one step, as `transform` gets them."""
+
+    info: dict[str, Any]
+
+
+def _copy(nest: Any) -> Any:
+    """Envs may write their next observation over the last, and users may edit what they are handed."""
+    return nests.map_leaves(lambda value: to_array("an env's value", value).copy(), nest)
+
+
+def _adder(buffer: Any, transform: Transform) -> Callable[..., None]:
+    ends = buffer.ends
+
+    def add(values: dict[str, Any], terminated: Any, truncated: Any, info: dict[str, Any], where: Any = None) -> None:
+        for name, flag in ((ends.terminated, terminated), (ends.truncated, truncated)):
+            if name is not None:
+                values[name] = flag
+        if transform is not None:
+            step = Step(_copy(values))
+            step.info = info
+            result = transform(step)
+            if result is not None and not isinstance(result, Mapping):
+                raise TypeError(f"transform must return the step's dict, not {show(result)}")
+            values = dict(step if result is None else result)
+        buffer.add(values, where=where, **({"priority": values.pop("priority")} if "priority" in values else {}))
+
+    return add
+
+
+def _fields(obs: Any, action: Any, reward: Any, next_obs: Any, extra: dict[str, Any]) -> dict[str, Any]:
+    return {"obs": obs, "action": action, "reward": reward, "next_obs": next_obs, **extra}
+
+
+class Recorder(gymnasium.Wrapper[Any, Any, Any, Any]):
+    def __init__(self, env: gymnasium.Env[Any, Any], buffer: Any, transform: Transform) -> None:
+        super().__init__(env)
+        self._buffer, self._add = buffer, _adder(buffer, transform)
+        self._obs: Any = None
+        self._ended = False
+        inner: Any = env
+        while isinstance(inner, gymnasium.Wrapper) and not isinstance(inner, gymnasium.wrappers.Autoreset):
+            inner = inner.env
+        self._resets_itself = isinstance(inner, gymnasium.wrappers.Autoreset)
+
+    def reset(self, **options: Any) -> Any:
+        obs, info = self.env.reset(**options)
+        self._buffer.end_episode()
+        self._obs, self._ended = _copy(obs), False
+        return obs, info
+
+    def step(self, action: Any, **extra: Any) -> Any:
+        if self._obs is None or (self._ended and not self._resets_itself):
+            raise RuntimeError("call reset() on the recording env before step(), and again after each episode's end")
+        taken = _copy(action)
+        result = next_obs, reward, terminated, truncated, info = self.env.step(action)
+        obs, was_reset = self._obs, self._ended
+        self._obs, self._ended = _copy(next_obs), bool(terminated or truncated)
+        if not was_reset:
+            stored = False
+            try:
+                self._add(_fields(obs, taken, reward, next_obs, extra), terminated, truncated, info)
+                stored = True
+            finally:
+                if self._ended or not stored:  # the flags may not be kept, and a lost step is a gap
+                    self._buffer.end_episode()
+        return result
+
+
+class VectorRecorder(VectorWrapper):
+    def __init__(self, env: VectorEnv[Any, Any, Any], buffer: Any, transform: Transform) -> None:
+        super().__init__(env)
+        self._buffer, self._add = buffer, _adder(buffer, transform)
+        self._mode = _autoreset_mode(env)
+        self._obs: Any = None
+        self._ended = np.zeros(env.num_envs, bool)  # and not reset yet
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
+        mask = np.array((options or {}).get("reset_mask", np.ones(self.num_envs, bool)), bool)  # the env may pop it
+        obs, info = self.env.reset(seed=seed, options=options)
+        self._buffer.end_episode(np.flatnonzero(mask))
+        if self._obs is None or mask.all():
+            self._obs = _copy(obs)
+        else:
+            _put(self._obs, obs, np.flatnonzero(mask))
+        self._ended = self._ended & ~mask
+        return obs, info
+
+    def step(self, actions: Any, **extra: Any) -> Any:
+        if self._obs is None or (self._mode == AutoresetMode.DISABLED and self._ended.any()):
+            raise RuntimeError("call reset() on the recording env before step(), and for each env whose episode ended")
+        taken = _copy(actions)
+        result = next_obs, reward, terminated, truncated, info = self.env.step(actions)
+        obs, real, self._obs = self._obs, ~self._ended, _copy(next_obs)
+        ended = (to_array("terminated", terminated) != 0) | (to_array("truncated", truncated) != 0)
+        goes_on = self._goes_on(ended, truncated, info)
+        stored = False
+        try:
+            if self._mode != AutoresetMode.SAME_STEP:
+                self._ended = ended & ~goes_on
+            elif (ended & ~goes_on).any():
+                next_obs = _with_final_observations(next_obs, info, np.flatnonzero(ended & ~goes_on))
+            self._add(
+                _fields(obs, taken, reward, next_obs, extra), terminated, truncated, info, None if real.all() else real
+            )
+            stored = True
+        finally:
+            if ended.any() or not stored:  # the flags may not be kept, and a lost step is a gap
+                self._buffer.end_episode(np.flatnonzero(ended) if stored else None)
+        return result
+
+    def _goes_on(self, ended: Any, truncated: Any, info: dict[str, Any]) -> Any:
+        return np.zeros_like(ended)
+
+
+def _put(target: Any, source: Any, envs: Any) -> None:
+    """Copy these envs' items from one batched nest into another, whose keys may be in another order."""
+    if nests.is_container(target):
+        for key, child in nests.children(target):
+            _put(child, source[key], envs)
+    else:
+        target[envs] = to_array("an observation", source)[envs]
+
+
+def _put_one(target: Any, source: Any, env: int) -> None:
+    if nests.is_container(target):
+        for key, child in nests.children(target):
+            _put_one(child, source[key], env)
+    else:
+        target[env] = to_array("a final observation", source)
+
+
+def _with_final_observations(obs: Any, info: dict[str, Any], envs: Any) -> Any:
+    if "final_obs" not in info:
+        raise RuntimeError(
+            "the env resets in the same step, but its info has no 'final_obs', so the step can't be stored"
+        )
+    obs, final = _copy(obs), info["final_obs"]
+    if nests.is_container(final):
+        _put(obs, final, envs)
+    else:
+        for env in envs:
+            _put_one(obs, final[env], env)
+    return obs
+
+
+def _autoreset_mode(env: Any) -> AutoresetMode:
+    mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+    if mode is None:
+        raise ValueError("the vector env doesn't say how it resets: set its metadata['autoreset_mode']")
+    return AutoresetMode(mode)
+
+
+def wrap(env: Any, buffer: Any, transform: Transform) -> Any:
+    if not isinstance(env, gymnasium.Env | VectorEnv):
+        raise TypeError(f"record() needs a Gymnasium env or vector env, not {show(env)}")
+    if not hasattr(buffer, "end_episode"):
+        raise TypeError(f"record() needs a ReplayBuffer or a RolloutBuffer, not {show(buffer)}")
+    if transform is not None and not callable(transform):
+        raise TypeError(f"transform must be a function, not {show(transform)}")
+    count = env.num_envs if isinstance(env, VectorEnv) else None
+    if buffer.num_envs != count:
+        raise ValueError(f"this env needs a buffer with num_envs={count}, not num_envs={buffer.num_envs}")
+    return VectorRecorder(env, buffer, transform) if isinstance(env, VectorEnv) else Recorder(env, buffer, transform)

@@ -1,0 +1,113 @@
+"""The pool behind a `Frames` field and its `next_` twin."""
+
+import inspect
+import math
+import warnings
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitreplay.fields import Leaf
+from jitreplay.kernels import frames as kernels
+from jitreplay.kernels.codec import HASH_BITS, SLACK
+from jitreplay.kernels.frames import FOLLOWERS, HEADER, STATE_WORDS, STRANGERS, TOUCHED, Pool, Scratch, Stacks
+from jitreplay.kernels.rows import Rows
+from jitreplay.memory import claim_memory
+from jitreplay.nests import label
+from jitreplay.storage import Arrays, aligned_zeros
+
+_GRANT = 2**25  # bytes that a pool may grow by between two looks at the free memory
+_HUGE_RING = 2**27  # from here, the huge page that each ring leaves half used is under 2%
+
+
+def expected_bytes(leaves: list[Leaf]) -> int:
+    """What the check that a buffer fits counts for each step: one frame, or none if it is compressed."""
+    frames = leaves[0].frames
+    return 0 if frames is None or frames.compress else leaves[0].field.nbytes // frames.stack
+
+
+class FramePool:
+    """Reserves address space for frames that never repeat. Only the chunks in use take memory, and nothing moves."""
+
+    def __init__(self, arrays: Arrays, name: str, rows: Rows, leaves: list[Leaf]) -> None:
+        frames, field, envs = leaves[0].frames, leaves[0].field, rows.ring.envs
+        assert frames is not None
+        self.leaves = leaves
+        self._compress = frames.compress
+        self._count = count = len(leaves) * frames.stack
+        size, runs = field.nbytes // frames.stack, math.prod(field.shape[: frames.axis]) if frames.stack > 1 else 1
+        most = (rows.ring.slots // envs + 2) * count  # frames that one ring's rows can refer to during a write
+        # A compressed chunk holds at least two records, and those older than the oldest row pin one chunk each.
+        chunk, chunks = (2 * (size + HEADER), most // 2 + count + 3) if frames.compress else (size, most + 1)
+        is_huge = expected_bytes(leaves) * rows.ring.slots // envs >= _HUGE_RING
+        self.pool = Pool(
+            rows=rows,
+            offsets=np.array([leaf.offset for leaf in leaves], np.int64),
+            stack=frames.stack,
+            runs=runs,
+            piece=size // runs,
+            size=size,
+            chunk=chunk,
+            chunks=chunks,
+            data=arrays.reserve(f"{name}.data", envs * chunks * chunk + size + 2 * SLACK, np.uint8, huge=is_huge),
+            users=arrays.reserve(f"{name}.users", envs * chunks, np.int64),
+            free=arrays.reserve(f"{name}.free", envs * chunks, np.int64),
+            state=arrays.new(f"{name}.state", envs * STATE_WORDS),
+            previous=arrays.new(f"{name}.previous", envs * count),
+            recent=arrays.new(f"{name}.recent", envs * (count + 1) * (size + SLACK) * frames.compress, np.uint8),
+            zeros=aligned_zeros(size + SLACK),
+            totals=arrays.new(f"{name}.totals", 3),
+        )
+        self._totals = self.pool.totals.data
+        self._scratch = self._new_scratch(count + 1)
+        self._store = kernels.store_compressed if frames.compress else kernels.store_plain
+        self._granted = 0
+        self._warned = count == 1
+
+    def _new_scratch(self, frames: int) -> Scratch:
+        return Scratch(
+            refs=np.zeros(2 * self._count + 1, np.int64),
+            frames=aligned_zeros(frames * (self.pool.size + SLACK)),
+            labels=np.zeros(frames, np.int64),
+            table=np.zeros(2**HASH_BITS, np.int32),
+        )
+
+    @property
+    def nbytes(self) -> int:
+        return self._totals[TOUCHED] + self._totals[TOUCHED] // self.pool.chunk * 8
+
+    def require_room(self, steps: int) -> None:
+        """Refuse these steps if there might not be the memory for their frames."""
+        touched = self._totals[TOUCHED]
+        most = touched + steps * self._count * (self.pool.size + HEADER) + self.pool.chunk
+        if most > self._granted:
+            needed = min(most, len(self.pool.data)) - touched
+            self._granted = most + claim_memory(f"adding to {label(self.leaves[0].path)}", needed, _GRANT)
+
+    def store(self, stacks: NDArray[np.int64], envs: NDArray[np.int64]) -> None:
+        self._store(self.pool, self._scratch, stacks, envs)
+
+    def warn_once_if_nothing_overlaps(self) -> None:
+        strangers = self._totals[STRANGERS]
+        if strangers >= 8 and not self._warned and strangers > 0.75 * self._totals[FOLLOWERS]:
+            self._warned = True
+            warnings.warn(
+                f"the frames of {label(self.leaves[0].path)} don't overlap from one step to the next, so they take up to "
+                f"{self._count} times the memory. Check stack= and axis=, and add each env's steps in order.",
+                stacklevel=_outside_the_package(),
+            )
+
+    def gatherer(self, stacks: Stacks, count: int) -> Callable[[NDArray[np.uint8]], None]:
+        """What gathers `count` items of these stacks into a block's memory."""
+        pool, scratch = self.pool, self._new_scratch(2 * self.pool.stack + self._count + 2 if self._compress else 0)
+        gather = kernels.gather_compressed if self._compress else kernels.gather_plain
+        return lambda block: gather(pool, scratch, stacks, block, 0, count)
+
+
+def _outside_the_package() -> int:
+    """The stack level of the user's call."""
+    frame, level = inspect.currentframe(), 0
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("jitreplay."):
+        frame, level = frame.f_back, level + 1
+    return level

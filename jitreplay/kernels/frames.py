@@ -1,0 +1,268 @@
+"""Frames kept once. A row holds a reference for each frame of its stacks: the frame's offset in a pool, or 0 for none.
+
+The pool is cut into chunks, each ring has its own range of them, and a chunk is free again once no row refers to it.
+Plain frames take a chunk each. A compressed chunk is a run of records (a 32-bit length, then that many bytes): the
+first is a key frame, encoded against zeros, and the rest are encoded against it. A record as long as a frame is raw.
+"""
+
+from collections.abc import Callable
+
+from jitreplay.kernels.arguments import Bytes, Ints, Shorts, Struct
+from jitreplay.kernels.codec import SLACK, decode, encode
+from jitreplay.kernels.compiler import helper, kernel, nogil_kernel
+from jitreplay.kernels.primitives import bytes_at, copy_bytes, equal_bytes, load_word, part, prefetch, start_of
+from jitreplay.kernels.ring import slot_of
+from jitreplay.kernels.rows import Rows
+
+HEADER = 4
+_LENGTH = 2**32 - 1
+
+# The words of a ring's state.
+FRESH, FREE, CURSOR, STATE_WORDS = 0, 1, 2, 3
+# The pool's running totals.
+TOUCHED, FOLLOWERS, STRANGERS = range(3)
+
+
+class Pool(Struct):
+    """The frames of one field and its `next_` twin. A stack is `runs` times `stack` pieces, one from each frame."""
+
+    rows: Rows
+    offsets: Ints  # of each stack's references in a row
+    stack: int
+    runs: int
+    piece: int  # bytes
+    size: int  # of a frame
+    chunk: int  # bytes
+    chunks: int  # per ring; the first of each is never used
+    data: Bytes
+    users: Ints  # per chunk: the references to it
+    free: Ints  # per ring: a stack of chunks
+    state: Ints  # per ring: the chunks ever used, the free ones, and where the next record goes
+    previous: Ints  # per ring: the references of the last step written
+    recent: Bytes  # per ring, if compressed: that step's frames, then the current key frame
+    zeros: Bytes  # a frame's worth
+    totals: Ints  # bytes ever touched; steps that followed another; those that shared no frame with it
+
+
+class Scratch(Struct):
+    """Room for a writer or a reader."""
+
+    refs: Ints  # two steps' worth
+    frames: Bytes  # frames, each with `SLACK` after it
+    labels: Ints  # the reference of the frame that each of those holds
+    table: Shorts
+
+
+@helper
+def _frame(pool: Pool, frames: Bytes, index: int) -> Bytes:
+    return part(frames, index * (pool.size + SLACK), pool.size + SLACK)
+
+
+@helper
+def _as_bytes(words: Ints) -> Bytes:
+    return bytes_at(start_of(words), 8 * len(words))
+
+
+@helper
+def _split(pool: Pool, stack_at: int, frames: Bytes, first: int) -> None:
+    whole = bytes_at(stack_at, pool.stack * pool.size)
+    for k in range(pool.stack):
+        frame = _frame(pool, frames, first + k)
+        if pool.piece == 1 and pool.stack == 4:  # channels last; with a constant stride the loop vectorises
+            for run in range(pool.runs):
+                frame[run] = whole[4 * run + k]
+        else:
+            for run in range(pool.runs):
+                copy_bytes(frame, run * pool.piece, whole, (run * pool.stack + k) * pool.piece, pool.piece)
+
+
+@helper
+def _take_chunk(pool: Pool, env: int) -> int:
+    state = part(pool.state, STATE_WORDS * env, STATE_WORDS)
+    if state[FREE] > 0:
+        state[FREE] -= 1
+        return pool.free[env * pool.chunks + state[FREE]]
+    state[FRESH] += 1
+    pool.totals[TOUCHED] += pool.chunk
+    return env * pool.chunks + state[FRESH]
+
+
+@helper
+def _release(pool: Pool, env: int, ref: int) -> None:
+    state, chunk = part(pool.state, STATE_WORDS * env, STATE_WORDS), ref // pool.chunk
+    pool.users[chunk] -= 1
+    if pool.users[chunk] == 0:
+        pool.free[env * pool.chunks + state[FREE]] = chunk
+        state[FREE] += 1
+        if (state[CURSOR] - 1) // pool.chunk == chunk:
+            state[CURSOR] = 0
+
+
+@helper
+def _keep_compressed(pool: Pool, scratch: Scratch, env: int, frame: Bytes) -> int:
+    count = len(pool.offsets) * pool.stack
+    key, record = _frame(pool, pool.recent, env * (count + 1) + count), _frame(pool, scratch.frames, count)
+    ref, length = pool.state[STATE_WORDS * env + CURSOR], 0
+    for attempt in range(int(ref == 0), 2):
+        if attempt == 1:
+            ref = _take_chunk(pool, env) * pool.chunk
+            copy_bytes(key, 0, frame, 0, pool.size)
+        length = encode(frame, pool.zeros if attempt == 1 else key, pool.size, record, scratch.table)
+        if HEADER + length <= -ref % pool.chunk:
+            break
+    for byte in range(HEADER):
+        pool.data[ref + byte] = (length >> (8 * byte)) & 255
+    copy_bytes(pool.data, ref + HEADER, frame if length == pool.size else record, 0, length)
+    pool.state[STATE_WORDS * env + CURSOR] = ref + HEADER + length
+    return ref
+
+
+def _storer(name: str, compressed: bool) -> Callable[..., None]:
+    def store(pool: Pool, scratch: Scratch, stacks: Ints, envs: Ints) -> None:
+        """Keep one step's frames for each env that isn't -1, and refer to them from its spare row.
+
+        `stacks` has the address of an array of `len(envs)` stacks for the field, and one for its twin.
+        """
+        ring, size, count = pool.rows.ring, pool.size, len(pool.offsets) * pool.stack
+        refs, old, places = part(scratch.refs, 0, count), part(scratch.refs, count, count), scratch.labels
+        for lane in range(len(envs)):
+            env = envs[lane]
+            if env < 0:
+                continue
+            previous, shared = part(pool.previous, env * count, count), False
+            for j in range(count):
+                stack_at = stacks[j // pool.stack] + lane * pool.stack * size
+                places[j] = stack_at + j % pool.stack * size
+                if compressed or pool.runs > 1:
+                    if j % pool.stack == 0:
+                        _split(pool, stack_at, scratch.frames, j)
+                    places[j] = start_of(_frame(pool, scratch.frames, j))
+                # Look where a sliding stack would have this frame first, then through the rest of both steps.
+                likely = (
+                    j + count - pool.stack + (count == pool.stack) if j < pool.stack else count + j - pool.stack + 1
+                )
+                refs[j] = 0
+                for attempt in range(count + j):
+                    other = (likely + attempt) % (count + j)
+                    ref = previous[other] if other < count else refs[other - count]
+                    if other >= count:
+                        place = places[other - count]
+                    elif compressed:
+                        place = start_of(_frame(pool, pool.recent, env * (count + 1) + other))
+                    else:
+                        place = start_of(pool.data) + ref
+                    if ref and equal_bytes(bytes_at(place, size), bytes_at(places[j], size), size):
+                        refs[j], shared = ref, shared or other < count
+                        break
+                if refs[j] == 0:
+                    if compressed:
+                        refs[j] = _keep_compressed(pool, scratch, env, _frame(pool, scratch.frames, j))
+                    else:
+                        refs[j] = _take_chunk(pool, env) * pool.chunk
+                        copy_bytes(pool.data, refs[j], bytes_at(places[j], size), 0, size)
+                pool.users[refs[j] // pool.chunk] += 1
+            pool.totals[FOLLOWERS] += previous[0] != 0
+            pool.totals[STRANGERS] += previous[0] != 0 and not shared
+            row, span = slot_of(ring, ring.ends[env]) * pool.rows.width, 8 * pool.stack
+            for s in range(len(pool.offsets)):
+                copy_bytes(_as_bytes(old), s * span, pool.rows.data, row + pool.offsets[s], span)
+                copy_bytes(pool.rows.data, row + pool.offsets[s], _as_bytes(refs), s * span, span)
+            for j in range(count):
+                previous[j] = refs[j]
+                if old[j]:
+                    _release(pool, env, old[j])
+                if compressed:
+                    copy_bytes(_frame(pool, pool.recent, env * (count + 1) + j), 0, bytes_at(places[j], size), 0, size)
+
+    store.__name__ = name  # each variant gets cache files of its own
+    return kernel(store)
+
+
+store_plain = _storer("store_plain", False)
+store_compressed = _storer("store_compressed", True)
+
+
+@helper
+def _decode_record(pool: Pool, ref: int, key: Bytes, out: Bytes) -> None:
+    """A record that a writer is reusing decodes to nonsense, and its row is then drawn again."""
+    length = min(load_word(pool.data, ref) & _LENGTH, pool.size)
+    for at in range(64, min(length, 2048), 64):
+        prefetch(pool.data, ref + at)
+    if length == pool.size:
+        copy_bytes(out, 0, pool.data, ref + HEADER, length)
+    else:
+        decode(part(pool.data, ref + HEADER, length + SLACK), length, key, pool.size, out)
+
+
+@helper
+def _decoded(pool: Pool, scratch: Scratch, ref: int) -> int:
+    """The address of a frame, which stays valid for as many further calls as a stack has frames.
+
+    Place 0 of the scratch holds a key frame, and the rest are used in turn. `refs[0]` is the last one used.
+    """
+    places = len(scratch.labels)
+    for age in range(places - 1 - pool.stack):
+        place = (scratch.refs[0] - 1 - age) % (places - 1) + 1
+        if scratch.labels[place] == ref:
+            return start_of(_frame(pool, scratch.frames, place))
+    place = scratch.refs[0] = scratch.refs[0] % (places - 1) + 1
+    scratch.labels[place] = ref
+    key, out, key_ref = _frame(pool, scratch.frames, 0), _frame(pool, scratch.frames, place), ref - ref % pool.chunk
+    for step in range(int(scratch.labels[0] == key_ref), 1 + (ref != key_ref)):
+        _decode_record(pool, ref if step else key_ref, key if step else pool.zeros, out if step else key)
+    scratch.labels[0] = key_ref
+    if ref == key_ref:
+        copy_bytes(out, 0, key, 0, pool.size)
+    return start_of(out)
+
+
+@helper
+def _join(pool: Pool, places: Ints, out: Bytes) -> None:
+    if pool.piece == 1 and pool.stack == 4:
+        a, b = bytes_at(places[0], pool.size), bytes_at(places[1], pool.size)
+        c, d = bytes_at(places[2], pool.size), bytes_at(places[3], pool.size)
+        for run in range(pool.runs):
+            out[4 * run], out[4 * run + 1], out[4 * run + 2], out[4 * run + 3] = a[run], b[run], c[run], d[run]
+        return
+    for k in range(pool.stack):
+        frame = bytes_at(places[k], pool.size)
+        for run in range(pool.runs):
+            copy_bytes(out, (run * pool.stack + k) * pool.piece, frame, run * pool.piece, pool.piece)
+
+
+class Stacks(Struct):
+    """Stacks to gather: for each, the offset of its references in a row, and those of its ids and output in a block."""
+
+    offsets: Ints
+    ids: Ints
+    outs: Ints
+
+
+def _gatherer(name: str, compressed: bool) -> Callable[..., None]:
+    def gather(pool: Pool, scratch: Scratch, stacks: Stacks, block: Bytes, start: int, stop: int) -> None:
+        """Put together the stacks of items `start` to `stop`, item by item, so that shared frames are read once."""
+        rows, whole = pool.rows, pool.stack * pool.size
+        places = part(scratch.refs, 1, pool.stack)
+        for i in range(len(scratch.labels)):
+            scratch.labels[i] = 0  # a chunk may have been reused since the last call
+        for i in range(start, stop):
+            for s in range(len(stacks.offsets)):
+                if i + 1 < stop:
+                    ahead = load_word(block, stacks.ids[s] + 8 * i + 8)
+                    prefetch(rows.data, slot_of(rows.ring, ahead) * rows.width + stacks.offsets[s])
+                step = load_word(block, stacks.ids[s] + 8 * i)
+                row = (slot_of(rows.ring, step) if step >= 0 else rows.ring.slots) * rows.width
+                for k in range(pool.stack):
+                    ref = load_word(rows.data, row + stacks.offsets[s] + 8 * k)
+                    if not 0 < ref <= len(pool.data) - pool.size - HEADER - SLACK:  # padding, or a torn reference
+                        places[k] = start_of(pool.zeros)
+                    else:
+                        places[k] = _decoded(pool, scratch, ref) if compressed else start_of(pool.data) + ref
+                _join(pool, places, part(block, stacks.outs[s] + i * whole, whole))
+
+    gather.__name__ = name
+    return nogil_kernel(gather)
+
+
+gather_plain = _gatherer("gather_plain", False)
+gather_compressed = _gatherer("gather_compressed", True)

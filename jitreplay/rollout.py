@@ -1,0 +1,265 @@
+"""On-policy data: generalised advantage estimation, and a buffer for one rollout at a time."""
+
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitreplay.batch import Batch
+from jitreplay.buffer import ReplayBuffer
+from jitreplay.checks import floats, real, to_array, whole
+from jitreplay.fields import Ends, Layout, infer
+from jitreplay.kernels.returns import double_advantages, single_advantages
+from jitreplay.kernels.ring import ENDED, TERMINATED
+from jitreplay.ring import Ids
+from jitreplay.samplers import Epochs
+from jitreplay.views import Sequence
+from jitreplay.views.base import check_flags, require_real
+from jitreplay.writer import merge
+
+_COMPUTED = ("advantages", "returns")
+
+
+def gae(
+    rewards: Any, values: Any, next_values: Any, terminated: Any, truncated: Any, *, gamma: float, lam: float
+) -> tuple[Any, Any]:
+    """Generalised advantage estimates (Schulman et al. 2016), and the returns `advantages + values`.
+
+    All five have one shape, (T, envs) or any other that starts with time; the flags may lack trailing axes.
+    `next_values[t]` is the value of step t's true next observation. It is bootstrapped at a truncation and at the last
+    step, and ignored where the step terminated. The results are float32, or float64 if `values` is, and are tensors on
+    its device, with no gradient, if it is one.
+    """
+    gamma, lam = real("gamma", gamma, 0, 1), real("lam", lam, 0, 1)
+    given = {"rewards": rewards, "values": values, "next_values": next_values}
+    arrays = {name: to_array(name, value) for name, value in given.items()}
+    shape = arrays["rewards"].shape
+    dtype = np.float64 if arrays["values"].dtype == np.float64 else np.float32
+    for name, array in arrays.items():
+        if array.shape != shape or not shape:
+            raise ValueError(f"{name} has shape {array.shape}, but all need one shape (T, envs), like rewards' {shape}")
+        if array.dtype.kind not in "biuf":
+            raise TypeError(f"{name} must be real numbers, not {array.dtype} values")
+    r, v, following = (np.require(array, dtype, "CA").ravel() for array in arrays.values())
+    flags = _flags("terminated", terminated, shape), _flags("truncated", truncated, shape)
+    out = np.empty(r.size, dtype)
+    estimate = single_advantages if dtype is np.float32 else double_advantages
+    estimate(r, v, following, *flags, r.size // max(shape[0], 1), gamma, lam, out)
+    results = out.reshape(shape), (out + v).reshape(shape)
+    torch = sys.modules.get("torch")
+    tensor = next((value for value in (values, rewards) if torch and isinstance(value, torch.Tensor)), None)
+    if torch is None or tensor is None:
+        return results
+    return torch.from_numpy(results[0]).to(tensor.device), torch.from_numpy(results[1]).to(tensor.device)
+
+
+def _flags(name: str, value: Any, shape: tuple[int, ...]) -> NDArray[np.uint8]:
+    array = to_array(name, value)
+    if array.shape != shape[: max(array.ndim, min(2, len(shape)))]:
+        raise ValueError(f"{name} has shape {array.shape}, but rewards has shape {shape}")
+    if array.dtype != bool:
+        if array.dtype.kind not in "iuf" or not ((array == 0) | (array == 1)).all():
+            raise ValueError(f"{name} must hold bools, or 0 and 1")
+        array = array != 0
+    if array.shape != shape:
+        array = np.broadcast_to(array.reshape(array.shape + (1,) * (len(shape) - array.ndim)), shape)
+    return np.ascontiguousarray(array).view(np.uint8).ravel()
+
+
+class RolloutBuffer:
+    """Up to `steps` steps of each of `num_envs` envs. Add, `finish`, take `minibatches`, and add again.
+
+    Each step needs a `reward`, a `value` and the flags that `ends` names. Envs may hold different numbers of steps.
+    `num_envs=None` is one env whose values have no env axis. The other arguments are `ReplayBuffer`'s.
+    """
+
+    def __init__(
+        self,
+        steps: int,
+        num_envs: int | None,
+        fields: Mapping[str, Any] | None = None,
+        *,
+        ends: Ends = Ends(),
+        device: Any = "cpu",
+        output: str = "torch",
+        seed: int | None = None,
+    ) -> None:
+        self.steps = whole("steps", steps)
+        capacity = self.steps * (1 if num_envs is None else whole("num_envs", num_envs))
+        options = {"ends": ends, "device": device, "output": output, "seed": seed}
+        self._buffer = ReplayBuffer(capacity, fields, num_envs=num_envs, sampler=Epochs(), **options)
+        self._lock = threading.RLock()
+        self._finished = False
+        self._pass = 0
+
+    @property
+    def num_envs(self) -> int | None:
+        return self._buffer.num_envs
+
+    @property
+    def ends(self) -> Ends:
+        return self._buffer.ends
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        return self._buffer.fields
+
+    def __len__(self) -> int:
+        return len(self._buffer)
+
+    def __repr__(self) -> str:
+        state = "finished" if self._finished else "collecting"
+        return f"<RolloutBuffer: {len(self):,} of {self._buffer.capacity:,} steps, {state}>"
+
+    def _counts(self) -> NDArray[np.int64]:
+        ring = self._buffer._table.ring
+        return (ring.ends - ring.floors) // ring.envs
+
+    @property
+    def full(self) -> bool:
+        """Whether an env holds `steps` steps and the rollout isn't finished yet."""
+        return not self._finished and bool(self._counts().max() >= self.steps)
+
+    def add(
+        self, values: Mapping[str, Any] | None = None, /, *, where: Any = None, envs: Any = None, **named: Any
+    ) -> None:
+        """Add one step for each env, as `ReplayBuffer.add` does. After `finish`, this starts the next rollout."""
+        step = named if values is None else merge("add", values, named)
+        with self._lock:
+            buffer, writer = self._buffer, self._buffer._writer
+            lanes, lead = writer.choose(envs, where)
+            if not self._finished and (self._counts()[lanes[lanes >= 0]] >= self.steps).any():
+                raise ValueError(
+                    f"an env already holds the rollout's {self.steps:,} steps: call finish() when .full is true"
+                )
+            for name in step.keys() & _COMPUTED:
+                raise ValueError(f"finish() fills in {name!r}, so no field can have that name")
+            shape = self._check_fields(step, len(lead)) if buffer._table.layout is None else self._reward_shape()
+            ends_before = buffer._table.ring.ends.copy() if self._finished else None
+            buffer.add({**step, **dict.fromkeys(_COMPUTED, np.zeros(lead + shape, np.float32))}, where=where, envs=envs)
+            if ends_before is not None:  # only now, so that a refused add loses nothing
+                buffer._reader.clear(ends_before)
+                self._finished = False
+                self._pass += 1
+
+    def _reward_shape(self) -> tuple[int, ...]:
+        assert self._buffer._table.layout is not None
+        return self._buffer._table.layout.leaves[("reward",)].field.shape
+
+    def _check_fields(self, step: dict[str, Any], lead: int) -> tuple[int, ...]:
+        layout = Layout(infer(self._buffer.fields, step, lead))
+        check_flags("RolloutBuffer", layout, self.ends)
+        reward, value = (require_real("RolloutBuffer", name, layout.nest.get(name)) for name in ("reward", "value"))
+        if value.shape not in (reward.shape, (*reward.shape, 1)):
+            raise ValueError(f"field 'value' has shape {value.shape}, but 'reward' has shape {reward.shape}")
+        if value.dtype.kind != "f":
+            raise ValueError(f"field 'value' must hold floats, not {value.dtype}")
+        return reward.shape
+
+    def end_episode(self, envs: Any = None) -> None:
+        """Say that these envs, or all, were reset with no flag set. `finish` bootstraps there."""
+        with self._lock:
+            self._buffer.end_episode(envs)
+
+    def finish(self, next_values: Any = None, *, gamma: float, lam: float) -> None:
+        """Fill in `advantages` and `returns`. A value is needed after each env's last step, and after each truncation.
+
+        Args:
+            next_values: A function from a batch of `next_obs` to values, which is called once, for those steps alone.
+                Or the values after every step, shaped (T, num_envs). Or those after the last step, shaped (num_envs,),
+                which is refused if an earlier step was truncated. Or None, to use a stored `next_value` field.
+        """
+        with self._lock:
+            buffer, counts = self._buffer, self._counts()
+            ids, table = buffer.ids(), buffer._table
+            if table.layout is None or not len(ids):
+                raise ValueError("the rollout is empty: add steps before finish()")
+            slots, shape = ids % table.ring.slots, self._reward_shape()
+            rewards, values = (table.column(table.layout.leaves[(name,)])[slots] for name in ("reward", "value"))
+            values = values.reshape(rewards.shape)
+            marks, lasts = table.ring.marks[slots], np.cumsum(counts)[counts > 0] - 1
+            terminated, broken = marks & TERMINATED != 0, marks & ENDED != 0
+            broken[lasts] = True
+            needed = np.flatnonzero(broken & ~terminated)
+            following = np.roll(values, -1, axis=0)
+            following[needed] = self._bootstraps(next_values, ids, needed, lasts, shape)
+            # The envs lie one after another, and each ends with a break, so they are one sequence to `gae`.
+            flags = (
+                np.broadcast_to(flag.reshape(-1, *[1] * len(shape)), rewards.shape) for flag in (terminated, broken)
+            )
+            buffer.assign(
+                ids, dict(zip(_COMPUTED, gae(rewards, values, following, *flags, gamma=gamma, lam=lam), strict=True))
+            )
+            buffer.end_episode()  # so that padded windows reach the last steps
+            self._finished = True
+
+    def _bootstraps(
+        self, source: Any, ids: Ids, needed: Ids, lasts: Ids, shape: tuple[int, ...]
+    ) -> NDArray[np.float64]:
+        """The values after the steps at positions `needed`."""
+        buffer, envs = self._buffer, self.num_envs or 1
+        if source is None or callable(source):
+            name = "next_value" if source is None else "next_obs"
+            if name not in buffer.fields:
+                raise ValueError(
+                    f"finish() was given {'nothing' if source is None else 'a function'}, so it needs a field {name!r}"
+                )
+            if not len(needed):
+                return np.zeros((0, *shape))
+            stored = buffer.get(ids[needed])[name]
+            found = floats("next_values", stored if source is None else source(stored))
+            if found.shape not in ((len(needed), *shape), (len(needed), *shape, 1)):
+                raise ValueError(f"{len(needed)} values of shape {shape} are needed, but got shape {found.shape}")
+            return found.reshape(-1, *shape)
+        given, env = floats("next_values", source), ids[needed] % envs
+        lead, longest = () if self.num_envs is None else (envs,), int(self._counts().max())
+        if given.shape in ((*lead, *shape), (*lead, *shape, 1)) and given.shape != (longest, *lead, *shape):
+            for position in np.setdiff1d(needed, lasts)[:1]:
+                raise ValueError(
+                    f"env {ids[position] % envs} was truncated before its last step, so the last values aren't enough. "
+                    "Pass finish() a function of next_obs, or values for every step."
+                )
+            return given.reshape(envs, *shape)[env]
+        if given.shape not in ((longest, *lead, *shape), (longest, *lead, *shape, 1)):
+            raise ValueError(
+                f"next_values has shape {given.shape}, but needs {(*lead, *shape)} or {(longest, *lead, *shape)}"
+            )
+        return given.reshape(longest, envs, *shape)[(ids[needed] - buffer._table.ring.floors[env]) // envs, env]
+
+    def minibatches(
+        self, size: int, epochs: int = 1, *, length: int | None = None, burn_in: int = 0, first_only: Any = ()
+    ) -> Iterator[Batch]:
+        """Batches of `size` rows that cover the finished rollout once per epoch. An epoch's last may be short.
+
+        With `length`, the rows are windows that don't overlap, padded at each episode's end, as `Sequence` gives them.
+        """
+        size, epochs = whole("size", size), whole("epochs", epochs)
+        if length is None and (burn_in or first_only):
+            raise ValueError("burn_in and first_only need length=")
+        views = (
+            []
+            if length is None
+            else [Sequence(length, edges="pad", stride=length, burn_in=burn_in, first_only=first_only)]
+        )
+        with self._lock:
+            if not self._finished:
+                raise ValueError("call finish() before minibatches()")
+            self._buffer.views = views
+            self._buffer._reader.restart_sampler()
+            self._pass += 1
+            return self._draw(size, epochs * -(-self._buffer.stats()["servable"] // size), self._pass)
+
+    def _draw(self, size: int, count: int, this_pass: int) -> Iterator[Batch]:
+        for _ in range(count):
+            with self._lock:
+                if this_pass != self._pass:
+                    raise RuntimeError("the rollout was added to, or minibatches() was called again, during this loop")
+                batch = self._buffer.sample(size)
+            yield batch
+
+    def batch(self) -> Batch:
+        """The whole rollout, env by env and in order."""
+        return self._buffer.get(self._buffer.ids())

@@ -1,6 +1,6 @@
 """Double DQN with prioritized replay on CartPole-v1, and the share of a training step that the buffer takes.
 
-Needs `pip install "jitreplay[examples]"`. It stops once 100 greedy episodes have a mean return of 475.
+Needs the `examples` extra. It stops once 100 greedy episodes have a mean return of 475.
 """
 
 import argparse
@@ -38,12 +38,12 @@ class Agent:
         return self.online(torch.from_numpy(obs)).argmax(-1).numpy()
 
     def learn(
-        self, obs: Tensor, action: Tensor, reward: Tensor, next_obs: Tensor, end: Tensor, weights: Tensor
+        self, obs: Tensor, action: Tensor, reward: Tensor, next_obs: Tensor, discount: Tensor, weights: Tensor
     ) -> Tensor:
         """Take one gradient step, and return the TD errors."""
         with torch.no_grad():
             best = self.online(next_obs).argmax(1, keepdim=True)
-            goal = reward + GAMMA * ~end * self.target(next_obs).gather(1, best).squeeze(1)
+            goal = reward + discount * self.target(next_obs).gather(1, best).squeeze(1)
         error = self.online(obs).gather(1, action[:, None]).squeeze(1) - goal
         self.optimizer.zero_grad()
         (weights * error**2).mean().backward()
@@ -87,7 +87,7 @@ def train(agent: Agent, buffer: jr.ReplayBuffer, seed: int, steps: int) -> tuple
             if step >= WARM_UP and step % ENV_STEPS == 0:
                 start = clock()
                 batch = buffer.sample(BATCH, beta=0.4 + 0.6 * step / steps)
-                columns = batch.unpack("obs", "action", "reward", "next_obs", "terminated", "weights")
+                columns = batch.unpack("obs", "action", "reward", "next_obs", "discount", "weights")
                 sampled = clock()
                 error = agent.learn(*columns)
                 learned = clock()
@@ -116,9 +116,9 @@ def deque_share(agent: Agent, buffer: jr.ReplayBuffer, steps: int = 200) -> floa
     agent, weights, in_buffer, began = copy.deepcopy(agent), torch.ones(BATCH), 0.0, time.perf_counter()
     for _ in range(steps):
         start = time.perf_counter()
-        columns = [torch.as_tensor(column) for column in zip(*random.sample(memory, BATCH), strict=True)]
+        *columns, ended = map(torch.as_tensor, zip(*random.sample(memory, BATCH), strict=True))
         in_buffer += time.perf_counter() - start
-        agent.learn(*columns, weights)
+        agent.learn(*columns, GAMMA * ~ended, weights)
     return in_buffer / (time.perf_counter() - began)
 
 
@@ -131,7 +131,7 @@ def main() -> None:
     torch.manual_seed(args.seed)
 
     began, agent = time.perf_counter(), Agent()
-    buffer = jr.ReplayBuffer(100_000, sampler=jr.Prioritized(alpha=0.6), seed=args.seed)
+    buffer = jr.ReplayBuffer(100_000, sampler=jr.Prioritized(alpha=0.6), views=[jr.NStep(1, GAMMA)], seed=args.seed)
     score, share = train(agent, buffer, args.seed, args.steps)
     print(f"Mean return {score:.1f} after {len(buffer):,} steps and {time.perf_counter() - began:.0f} s.")
     print(

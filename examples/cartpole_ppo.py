@@ -1,6 +1,6 @@
 """PPO on a vector of CartPole-v1 envs, with a rollout buffer that computes the advantages.
 
-Needs `pip install "jitreplay[examples]"`. It stops once 100 greedy episodes have a mean return of 475.
+Needs the `examples` extra. It stops once 100 greedy episodes have a mean return of 475.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Recurrent Q-learning in the style of R2D2: prioritized sequences, stored states, burn-in and 3-step returns.
 
-Needs `pip install "jitreplay[examples]"`. The task is to repeat a cue that was shown some steps ago. The same agent is
+Needs the `examples` extra. The task is to repeat a cue that was shown some steps ago. The same agent is
 trained twice: with a GRU it must get 95% of its answers right, and with a feed-forward core it can only guess.
 """
 

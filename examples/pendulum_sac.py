@@ -1,6 +1,6 @@
 """Soft actor-critic with 3-step returns on Pendulum-v1, with a buffer that fills itself as the env is stepped.
 
-Needs `pip install "jitreplay[examples]"`. It stops once 100 greedy episodes have a mean return of -200.
+Needs the `examples` extra. It stops once 100 greedy episodes have a mean return of -200.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """100,000 steps of Atari Pong in under 100 MB, read back bit for bit.
 
-Needs `pip install "jitreplay[examples]" ale-py`. It records random play into compressed frames, and keeps a log of
+Needs the `examples` extra. It records random play into compressed frames, and keeps a log of
 digests that never passes through the buffer. Every stored step, and prioritized 3-step samples, must match that log.
 """
 

@@ -89,6 +89,9 @@ class VectorRecorder(VectorWrapper):
         self._mode = _autoreset_mode(env)
         self._obs: Any = None
         self._ended = np.zeros(env.num_envs, bool)  # and not reset yet
+        self._game_starts = np.zeros(env.num_envs, np.int64) if hasattr(env.unwrapped, "ale") else None
+        if self._game_starts is not None and getattr(env.unwrapped, "batch_size", env.num_envs) != env.num_envs:
+            raise ValueError("record() needs every env to step at once, so leave out ALE's batch_size")
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
         mask = np.array((options or {}).get("reset_mask", np.ones(self.num_envs, bool)), bool)  # the env may pop it
@@ -99,6 +102,7 @@ class VectorRecorder(VectorWrapper):
         else:
             _put(self._obs, obs, np.flatnonzero(mask))
         self._ended = self._ended & ~mask
+        self._really_reset(mask, info)
         return obs, info
 
     def step(self, actions: Any, **extra: Any) -> Any:
@@ -106,26 +110,35 @@ class VectorRecorder(VectorWrapper):
             raise RuntimeError("call reset() on the recording env before step(), and for each env whose episode ended")
         taken = _copy(actions)
         result = next_obs, reward, terminated, truncated, info = self.env.step(actions)
-        obs, real, self._obs = self._obs, ~self._ended, _copy(next_obs)
+        obs, self._obs, where = self._obs, _copy(next_obs), None
         ended = (to_array("terminated", terminated) != 0) | (to_array("truncated", truncated) != 0)
-        goes_on = self._goes_on(ended, truncated, info)
         stored = False
         try:
             if self._mode != AutoresetMode.SAME_STEP:
-                self._ended = ended & ~goes_on
-            elif (ended & ~goes_on).any():
-                next_obs = _with_final_observations(next_obs, info, np.flatnonzero(ended & ~goes_on))
-            self._add(
-                _fields(obs, taken, reward, next_obs, extra), terminated, truncated, info, None if real.all() else real
-            )
+                reset, self._ended = self._really_reset(self._ended, info), ended
+                where = ~reset if reset.any() else None
+            elif (reset := self._really_reset(ended, info)).any():
+                next_obs = _with_final_observations(next_obs, info, np.flatnonzero(reset))
+            if where is None or where.any():
+                self._add(_fields(obs, taken, reward, next_obs, extra), terminated, truncated, info, where)
             stored = True
         finally:
             if ended.any() or not stored:  # the flags may not be kept, and a lost step is a gap
                 self._buffer.end_episode(np.flatnonzero(ended) if stored else None)
         return result
 
-    def _goes_on(self, ended: Any, truncated: Any, info: dict[str, Any]) -> Any:
-        return np.zeros_like(ended)
+    def _really_reset(self, due: Any, info: dict[str, Any]) -> Any:
+        """Which of the envs that were due to reset did so.
+
+        With `life_loss_info`, ALE signals an end, plays on, and leaves rubbish in `final_obs`. Only its frame counters
+        tell that from a reset.
+        """
+        if self._game_starts is None:
+            return due
+        if "episode_frame_number" not in info:
+            raise RuntimeError("record() needs ALE's frame numbers in info, but a wrapper has removed them")
+        before, self._game_starts = self._game_starts, info["frame_number"] - info["episode_frame_number"]
+        return due & (before != self._game_starts)
 
 
 def _put(target: Any, source: Any, envs: Any) -> None:

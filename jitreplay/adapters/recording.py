@@ -19,7 +19,5 @@ def record(env: Any, buffer: Any, transform: Callable[[Any], Any] | None = None)
     try:
         from jitreplay.adapters.gymnasium import wrap
     except ModuleNotFoundError as error:
-        raise ImportError(
-            'record() needs Gymnasium: install the extra, as in pip install "jitreplay[gymnasium]"'
-        ) from error
+        raise ImportError('record() needs Gymnasium: install jitreplay with its "gymnasium" extra') from error
     return wrap(env, buffer, transform)

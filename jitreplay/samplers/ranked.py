@@ -29,9 +29,9 @@ class Ranked(Sampler):
     Args:
         alpha: How much ranks matter.
         beta: The weights are `(N * P) ** -beta`, over the largest in the batch. `sample(n, beta=)` overrides it.
-        refresh_every: A sample sorts all steps again once this many were added or updated. Until then, a changed step
-            takes the rank that its priority had in the last sort. By default it is 1 up to 1,024 steps held, so that
-            ranks are exact, and a quarter of the steps held above that.
+        refresh_every: A sample sorts all steps again once this many were added, updated or judged by a view. Until
+            then, a changed step takes the rank that its priority had in the last sort. By default it is 1 up to 1,024
+            steps held, so that ranks are exact, and a quarter of the steps held above that.
     """
 
     alpha: float = 0.7
@@ -62,6 +62,8 @@ class _RankedState(MassState):
 
     def catch_up(self) -> None:
         ring, seen = self.held.ring, self.held.seen
+        if self.held.gated:
+            self._counts[_CHANGES] += ((self.held.settled - self._opened) // ring.envs).sum()
         super().catch_up()
         slots = id_ranges(np.maximum(self._counted, seen.oldest), seen.ends) % ring.slots
         self._set(slots, np.where(ring.marks[slots] & HAS_PRIORITY, -ring.priorities[slots], -math.inf))

@@ -26,6 +26,8 @@ lint: $(VENV)/.has-dev
 bench: $(VENV)/.has-bench
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python benchmarks/build_torchrl_tree.py
 	$(BIN)/python -m benchmarks.core
+	$(BIN)/python -m benchmarks.views
+	$(BIN)/python -m benchmarks.atari
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

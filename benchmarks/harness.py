@@ -94,7 +94,9 @@ class Targets:
 def describe_machine(*packages: str) -> None:
     processor = platform.processor()
     if Path("/proc/cpuinfo").exists():
-        facts = dict(map(str.strip, line.split(":", 1)) for line in Path("/proc/cpuinfo").open() if ":" in line)
+        facts = dict(
+            map(str.strip, line.split(":", 1)) for line in Path("/proc/cpuinfo").read_text().splitlines() if ":" in line
+        )
         processor = (
             f"{facts.get('model name', processor)} (family {facts.get('cpu family')}, {facts.get('cpu MHz')} MHz)"
         )

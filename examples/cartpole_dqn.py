@@ -134,9 +134,8 @@ def main() -> None:
     buffer = jr.ReplayBuffer(100_000, sampler=jr.Prioritized(alpha=0.6), views=[jr.NStep(1, GAMMA)], seed=args.seed)
     score, share = train(agent, buffer, args.seed, args.steps)
     print(f"Mean return {score:.1f} after {len(buffer):,} steps and {time.perf_counter() - began:.0f} s.")
-    print(
-        f"Share of a training step spent in the buffer: jitreplay {share:.1%}, a deque {deque_share(agent, buffer):.1%}."
-    )
+    deques = deque_share(agent, buffer)
+    print(f"Share of a training step spent in the buffer: jitreplay {share:.1%}, a deque {deques:.1%}.")
     sys.exit(0 if score >= GOAL else f"The mean return didn't reach {GOAL}.")
 
 

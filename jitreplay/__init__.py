@@ -2,10 +2,11 @@
 
 from jitreplay import classic
 from jitreplay.adapters.recording import record
+from jitreplay.advantages import gae
 from jitreplay.batch import Batch
 from jitreplay.buffer import ReplayBuffer
 from jitreplay.fields import Ends, Field, Frames
-from jitreplay.rollout import RolloutBuffer, gae
+from jitreplay.rollout import RolloutBuffer
 from jitreplay.samplers import Epochs, Prioritized, Ranked, Uniform
 from jitreplay.storage import Heap
 from jitreplay.sumtree import SumTree

@@ -84,7 +84,8 @@ class ReplayBuffer:
         `fields` overrides those or adds more, as in `{"obs": Frames()}`. As when inferring, float64 becomes float32.
         """
         _require("ends", ends := options.get("ends", Ends()), Ends, "Ends()")
-        return cls(capacity, fields_of(env, fields, ends), **{"num_envs": env_count(env)} | options)
+        options.setdefault("num_envs", env_count(env))
+        return cls(capacity, fields_of(env, fields, ends), **options)
 
     def add(
         self,

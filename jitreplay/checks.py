@@ -25,7 +25,7 @@ def whole(name: str, value: Any, lowest: int = 1, highest: int = 2**31 - 1) -> i
         raise TypeError(f"{name} must be a whole number, not {show(value)}")
     if not lowest <= value <= highest or value != int(value):  # type: ignore[operator, call-overload]
         raise ValueError(f"{name} must be a whole number from {lowest:,} to {highest:,}, not {show(value)}")
-    return int(value)  # type: ignore[call-overload, no-any-return]
+    return int(value)  # type: ignore[call-overload]
 
 
 def real(name: str, value: Any, lowest: float = 0.0, highest: float = math.inf) -> float:
@@ -108,7 +108,7 @@ def integers(name: str, value: Any) -> NDArray[np.int64]:
         raise TypeError(f"{name} must be integers, not {array.dtype} values such as {show(array.flat[0])}")
     if array.dtype == np.uint64 and array.size and array.max() >= 2**63:
         raise ValueError(f"{name} holds {array.max()}, which is out of range")
-    return np.require(array, np.int64, "CA") if array.size else np.zeros(array.shape, np.int64)
+    return np.require(array, np.int64, ["C", "A"]) if array.size else np.zeros(array.shape, np.int64)
 
 
 def floats(name: str, value: Any) -> NDArray[np.float64]:

@@ -135,7 +135,7 @@ def _check_container(path: Path, node: Any) -> None:
         if not isinstance(key, str) and not (path and type(key) is int):
             where = f"the keys in {label(path)} must be strings or integers" if path else "field names must be strings"
             raise TypeError(f"{where}, not {show(key)}")
-        if not path and (key in RESERVED_NAMES or key.startswith("_")):
+        if not path and (key in RESERVED_NAMES or str(key).startswith("_")):
             raise ValueError(
                 f"a field can't be named {key!r}. Names that start with an underscore are reserved, "
                 f"and so are: {', '.join(sorted(RESERVED_NAMES))}."
@@ -170,9 +170,9 @@ def _infer(declared: Any, values: Any, lead: int, path: Path) -> Any:
     if isinstance(declared, Field):
         return declared
     if isinstance(declared, Frames):
-        found = _infer_leaf(path, values, lead)
+        seen = _infer_leaf(path, values, lead)
         try:
-            return replace(declared, shape=declared.shape or found.shape, dtype=declared.dtype or found.dtype)
+            return replace(declared, shape=declared.shape or seen.shape, dtype=declared.dtype or seen.dtype)
         except ValueError as error:
             raise ValueError(f"{label(path)}: {error}") from None
     if not nests.is_container(values):

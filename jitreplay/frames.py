@@ -93,8 +93,8 @@ class FramePool:
         if strangers >= 8 and not self._warned and strangers > 0.75 * self._totals[FOLLOWERS]:
             self._warned = True
             warnings.warn(
-                f"the frames of {label(self.leaves[0].path)} don't overlap from one step to the next, so they take up to "
-                f"{self._count} times the memory. Check stack= and axis=, and add each env's steps in order.",
+                f"the frames of {label(self.leaves[0].path)} don't overlap from one step to the next, so they take "
+                f"up to {self._count} times the memory. Check stack= and axis=, and add each env's steps in order.",
                 stacklevel=_outside_the_package(),
             )
 

@@ -83,7 +83,7 @@ def require_memory(what: str, nbytes: int, advice: str) -> None:
 
 
 def claim_memory(what: str, nbytes: int, more: int) -> int:
-    """Refuse unless `nbytes` are free now. Returns how much, up to `more`, can be taken beyond that before asking again."""
+    """Refuse unless `nbytes` are free now. Returns how much beyond that, up to `more`, can be taken unasked."""
     free = free_memory()
     if free is not None and nbytes > free:
         raise TooLargeError(

@@ -37,7 +37,7 @@ class Reader:
         self.largest_priority = sampler.largest_priority(table.capacity)
         self._rng = table.arrays.new("reader.rng", 1)
         self._rng[0] = seed_word(seed)
-        self._start_views(self._checked(views, table.layout))
+        self._start_views(check_views(views, table, table.layout))
         self._state = sampler.start(self.held, table.arrays, self._rng)
         self._weighted = sampler.prioritized
         self._sampled = table.arrays.new("reader.sampled", 1).data
@@ -47,10 +47,7 @@ class Reader:
 
     def accept(self, layout: Layout) -> None:
         self.delivery.accept(layout)
-        self._checked(self.views, layout)
-
-    def _checked(self, views: Any, layout: Layout | None) -> tuple[View, ...]:
-        return check_views(views, self.table.capacity // self.table.ring.envs, layout, self.table.ends)
+        check_views(self.views, self.table, layout)
 
     def _start_views(self, views: tuple[View, ...]) -> None:
         self.views = views
@@ -60,7 +57,7 @@ class Reader:
 
     def set_views(self, views: Any) -> None:
         with self.lock, self.table.lock:
-            views = self._checked(views, self.table.layout)
+            views = check_views(views, self.table, self.table.layout)
             self.catch_up()
             self._start_views(views)
             self._look()

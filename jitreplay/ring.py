@@ -103,7 +103,7 @@ class Held:
 
     def holds(self, ids: Ids) -> NDArray[np.bool_]:
         """For issued ids and -1: whether each is still held."""
-        return ids >= self.seen.oldest[ids % self.ring.envs]  # type: ignore[no-any-return]
+        return ids >= self.seen.oldest[ids % self.ring.envs]
 
     def can_serve(self, ids: Ids) -> NDArray[np.bool_]:
         held = self.holds(ids)

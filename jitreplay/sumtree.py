@@ -105,7 +105,7 @@ class SumTree:
         points = np.empty(n)
         with self._lock:
             kernels.scatter_points(self._tree, self._rng, points, n if stratified else 1)
-            return self._find(points)  # type: ignore[no-any-return]
+            return self._find(points)
 
     def _find(self, points: NDArray[np.float64]) -> Any:
         if self.total == 0:

@@ -33,7 +33,7 @@ class Writer:
         self._table = table
         self._lock = table.lock
         self._every_env = np.arange(table.ring.envs, dtype=np.int64)
-        self._lead = (table.ring.envs,) if batched else ()
+        self._lead: tuple[int, ...] = (table.ring.envs,) if batched else ()
         self._largest_priority = largest_priority
         self._version = table.ring.version.data
         self._accept = accept

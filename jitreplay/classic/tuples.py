@@ -28,11 +28,9 @@ class Tuples:
     def add(self, items: Any) -> None:
         if not isinstance(items, tuple | list) or not items:
             raise TypeError(f"expected a tuple of arrays and numbers, not {show(items)}")
-        names = self.names or getattr(items, "_fields", ()) or range(len(items))
+        names = self.names or tuple(f"item {name}" for name in getattr(items, "_fields", range(len(items))))
         if len(items) != len(names):
             raise ValueError(f"expected a tuple of {len(names)} items, like the first, not of {len(items)}")
-        if not self.names:
-            names = tuple(f"item {name}" for name in names)
         values = dict(zip(names, items))  # noqa: B905 (checked above)
         if not self._fields:
             self._rebuild(self._first_fields(values), values)

@@ -99,7 +99,7 @@ def _to_float32(source: int, code: int, out: Singles) -> bool:
     elif code == INT64:
         for i in range(count):
             out[i] = ints_at(source, count)[i]
-    elif code == BOOL or code == UINT8:
+    elif code == BOOL or code == UINT8:  # noqa: SIM109 (`in` is slow to compile)
         for i in range(count):
             out[i] = bytes_at(source, count)[i]
     else:

@@ -72,7 +72,7 @@ def _start_of(context: Any, builder: Any, array: Any) -> Any:
 
 def bytes_at(address: int, count: int) -> Bytes:
     """The memory at an address, as an array."""
-    return np.frombuffer((ctypes.c_uint8 * int(count)).from_address(int(address)), np.uint8)
+    return np.frombuffer(memoryview((ctypes.c_uint8 * int(count)).from_address(int(address))), np.uint8)
 
 
 def ints_at(address: int, count: int) -> Ints:

@@ -119,7 +119,7 @@ def follow(masses: Masses, first_mass: float, alpha: float, eps: float, floor: f
 
 @kernel
 def weigh(masses: Floats, weights: Singles, size: int, beta: float, smallest: float) -> None:
-    """Set `(mass / least) ** -beta`, where `least` is the smallest mass in each run of `size`, or `smallest` if less."""
+    """Set `(mass / least) ** -beta`, where `least` is the smallest of `smallest` and each run of `size` masses."""
     for start in range(0, len(masses), size):
         run, out, least = part(masses, start, size), part(weights, start, size), bits_of(smallest)
         for i in range(size):

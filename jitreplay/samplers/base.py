@@ -77,7 +77,7 @@ class SamplerState(ABC):
         return {}
 
     def too_few(self, size: int, able: int | None = None) -> ValueError:
-        """The error for a draw of `size` distinct steps when only `able` (by default, the servable ones) can be drawn."""
+        """The error for a draw of `size` distinct steps when only `able`, or the servable ones, can be drawn."""
         held, servable = len(self.held), len(self.held.servable_ids())
         able = servable if able is None else able
         if held == 0:

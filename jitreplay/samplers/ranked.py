@@ -106,7 +106,7 @@ class _RankedState(MassState):
     def draw(self, ids: Ids, masses: Floats, size: int) -> int:
         if self._is_due() and len(slots := self._slots_by_rank()):
             self._sorted[: len(slots)] = self._keys[slots]
-            self._set_ranks(slots, np.arange(1.0, len(slots) + 1))
+            self._set_ranks(slots, np.arange(1, len(slots) + 1).astype(np.float64))
             self._counts[:] = 0, len(slots)
         return super().draw(ids, masses, size)
 

@@ -7,6 +7,7 @@ from jitreplay.checks import show
 from jitreplay.fields import Ends, Field, Layout, is_flag
 from jitreplay.plan import Plan
 from jitreplay.ring import Held, Ids
+from jitreplay.table import Table
 
 _DONE_NAMES = ("done", "dones", "terminal", "terminals", "is_terminal", "terminated")
 
@@ -56,7 +57,7 @@ class ViewState(ABC):
         return {}
 
 
-def check_views(views: Any, ring_steps: int, layout: Layout | None, ends: Ends) -> tuple[View, ...]:
+def check_views(views: Any, table: Table, layout: Layout | None) -> tuple[View, ...]:
     """A user's views as a tuple, if they work with each other and with the fields, where those are known."""
     views = (views,) if isinstance(views, View) else views
     if not isinstance(views, tuple | list) or not all(isinstance(view, View) for view in views):
@@ -64,22 +65,18 @@ def check_views(views: Any, ring_steps: int, layout: Layout | None, ends: Ends) 
     if len({type(view) for view in views}) < len(views):
         raise ValueError(f"views can hold only one of each kind, not {[type(view).__name__ for view in views]}")
     for view in views:
-        view.check_ring(ring_steps)
+        view.check_ring(table.capacity // table.ring.envs)
+        for name in (layout.nest if layout else table.declared).keys() & view.adds:
+            raise ValueError(f"{type(view).__name__} sets batch.{name}, so no field can be named {name!r}: rename it")
     if views and layout is not None:
-        check_flags(type(views[0]).__name__, layout, ends)
-        rewritten = {name: view for view in views for name in view.rewrites(layout, ends)}
+        check_flags(type(views[0]).__name__, layout, table.ends)
+        rewritten = {name: view for view in views for name in view.rewrites(layout, table.ends)}
         for view in views:
-            check_free_names(view, layout)
             for name in rewritten.keys() & view.narrows:
                 raise ValueError(
                     f"field {name!r} can't be in first_only, since {type(rewritten[name]).__name__} rewrites it"
                 )
     return tuple(views)
-
-
-def check_free_names(view: View, layout: Layout) -> None:
-    for name in layout.nest.keys() & view.adds:
-        raise ValueError(f"{type(view).__name__} sets batch.{name}, so no field can be named {name!r}: rename it")
 
 
 def check_flags(view: str, layout: Layout, ends: Ends) -> None:

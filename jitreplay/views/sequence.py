@@ -123,7 +123,7 @@ class _SequenceState(ViewState):
 
 
 def sequence_priority(errors: Any, mask: Any = None, eta: float = 0.9) -> Any:
-    """One priority per window: `eta * max + (1 - eta) * mean` of `abs(errors)` over the last axis, where `mask` is true.
+    """One priority per window: `eta * max + (1 - eta) * mean` of `abs(errors)` on the last axis, where `mask` is set.
 
     It takes tensors or arrays, and returns the same kind, with no gradient. A window with no such step gets 0.
     """

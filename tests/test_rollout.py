@@ -1,0 +1,135 @@
+import numpy as np
+import pytest
+import torch
+
+import jitreplay as jr
+
+OPTIONS = {"gamma": 0.9, "lam": 0.8}
+
+
+def by_definition(rewards, values, next_values, terminated, truncated):
+    errors = rewards + 0.9 * np.where(terminated, 0, next_values) - values
+    advantages = np.zeros_like(errors)
+    for start, env in np.ndindex(errors.shape):
+        for t in range(start, len(errors)):
+            advantages[start, env] += (0.9 * 0.8) ** (t - start) * errors[t, env]
+            if terminated[t, env] or truncated[t, env]:
+                break
+    return advantages
+
+
+def random_steps(steps=30, envs=3):
+    rng = np.random.default_rng(0)
+    rewards, values, next_values = rng.normal(size=(3, steps, envs))
+    terminated, truncated = rng.random((2, steps, envs)) < 0.15
+    next_values[:-1] = np.where(truncated[:-1], next_values[:-1], values[1:])
+    return rewards, values, np.where(terminated, np.nan, next_values), terminated, truncated
+
+
+@pytest.mark.parametrize(
+    "wrap", [np.asarray, np.asfortranarray, np.float32, lambda a: torch.tensor(a).float().requires_grad_()]
+)
+def test_gae_matches_its_definition(wrap):
+    steps = random_steps()
+    advantages, returns = jr.gae(*map(wrap, steps), **OPTIONS)
+    assert (type(advantages), advantages.dtype) == (type(wrap(steps[1])), wrap(steps[1]).dtype)
+    np.testing.assert_allclose(advantages.tolist(), by_definition(*steps), atol=1e-5)
+    np.testing.assert_allclose(returns.tolist(), by_definition(*steps) + steps[1], atol=1e-5)
+
+
+def test_gae_shares_flags_between_agents():
+    steps = random_steps()
+    advantages, _ = jr.gae(*(np.stack([a, 2 * a], -1) for a in steps[:3]), *steps[3:], **OPTIONS)
+    np.testing.assert_allclose(advantages, by_definition(*steps)[..., None] * [1, 2])
+
+
+@pytest.mark.parametrize(
+    ("position", "value", "match"),
+    [
+        (1, np.zeros((30, 3, 1)), "values has shape"),
+        (2, np.zeros(3), "next_values"),
+        (3, np.zeros(30), "terminated has shape"),
+        (4, np.full((30, 3), 0.99), "0 and 1"),
+    ],
+)
+def test_gae_refuses_what_would_broadcast_wrongly(position, value, match):
+    steps = list(random_steps())
+    steps[position] = value
+    with pytest.raises(ValueError, match=match):
+        jr.gae(*steps, **OPTIONS)
+
+
+def filled(rollout=None, **options):
+    rollout = jr.RolloutBuffer(30, 3, seed=0, **options) if rollout is None else rollout
+    for t, (reward, value, after, terminated, truncated) in enumerate(zip(*random_steps())):
+        assert not rollout.full
+        step = {"reward": reward, "value": value, "terminated": terminated, "truncated": truncated}
+        rollout.add(step, next_value=after, next_obs=after[:, None], x=np.arange(3) * 30 + t)
+    assert rollout.full
+    return rollout
+
+
+@pytest.mark.parametrize(
+    "source", [None, random_steps()[2], lambda next_obs: next_obs], ids=["field", "array", "function"]
+)
+def test_finish_fills_in_advantages_rollout_after_rollout(source):
+    rollout, expected = None, by_definition(*random_steps()).T.ravel()
+    for _ in range(3):
+        rollout = filled(rollout)
+        rollout.finish(source, **OPTIONS)
+        batch = rollout.batch().numpy()
+        np.testing.assert_allclose(batch.advantages, expected, atol=1e-5)
+        np.testing.assert_allclose(batch.returns, expected + batch.value, atol=1e-5)
+
+
+def test_last_values_are_enough_only_without_a_truncation():
+    with pytest.raises(ValueError, match="truncated before its last step"):
+        filled().finish(np.zeros(3), **OPTIONS)
+    rollout = jr.RolloutBuffer(2, 3)
+    for where in ([True, False, True], [True, False, False]):
+        rollout.add(reward=[1] * 3, value=torch.zeros(3, 1), terminated=[0] * 3, truncated=[0] * 3, where=where)
+    rollout.finish(torch.tensor([[8.0], [0], [16]]), gamma=0.5, lam=1)
+    assert rollout.batch().returns.tolist() == [3.5, 5, 9]
+
+
+def test_a_cut_is_bootstrapped():
+    rollout = jr.RolloutBuffer(2, None, ends=jr.Ends(None, None))
+    for after in (8, 16):
+        rollout.add(reward=1, value=0.0, next_value=after)
+        rollout.end_episode()
+    rollout.finish(gamma=0.5, lam=1)
+    assert rollout.batch().returns.tolist() == [5, 9]
+
+
+@pytest.mark.parametrize("options", [{}, {"length": 4}, {"length": 7, "burn_in": 2, "first_only": ["value"]}], ids=str)
+def test_each_epoch_covers_every_step_once(options):
+    rollout = filled(output="numpy")
+    rollout.finish(**OPTIONS)
+    next(rollout.minibatches(8, **options))  # a loop that stopped early, as on a large KL
+    batches, skip = list(rollout.minibatches(8, 2, **options)), options.get("burn_in", 0)
+    steps = np.concatenate([b.x[:, skip:][b.mask[:, skip:]] if options else b.x for b in batches])
+    assert sorted(steps[:90]) == sorted(steps[90:]) == list(range(90))
+    assert steps[:90].tolist() != steps[90:].tolist()
+
+
+def test_calls_out_of_order_are_refused_and_lose_nothing():
+    rollout = filled()
+    step = dict(rollout.batch()[:3])
+    with pytest.raises(ValueError, match="finish"):
+        rollout.minibatches(4)
+    with pytest.raises(ValueError, match="already holds"):
+        rollout.add(step)
+    rollout.finish(**OPTIONS)
+    with pytest.raises(ValueError, match="fills in"):
+        rollout.add(step)
+    del step["advantages"], step["returns"]
+    with pytest.raises(ValueError, match="no field 'oops'"):
+        rollout.add(step, oops=[1, 2, 3])
+    batches = rollout.minibatches(4)
+    assert (len(rollout), next(batches).batch_size) == (90, 4)
+    rollout.add(step)
+    assert len(rollout) == 3
+    with pytest.raises(RuntimeError, match="added to"):
+        next(batches)
+    with pytest.raises(ValueError, match="field 'value'"):
+        jr.RolloutBuffer(4, None).add(reward=1, terminated=False, truncated=False)

@@ -23,7 +23,7 @@ def episode_table(table: Table, held: Held) -> NDArray[Any]:
     ids, starts, stops = episode_bounds(held)
     ring, seen = held.ring, held.seen
     reward = table.layout.leaves.get(("reward",)) if table.layout else None
-    if reward is not None and reward.field.dtype.kind not in "biuf":
+    if reward is not None and (reward.frames or reward.field.dtype.kind not in "biuf"):
         reward = None
     returns = ("return", np.float64, reward.field.shape if reward else ())
     columns: list[Any] = [("env", "i8"), ("length", "i8"), returns, ("end", "U10"), ("whole", "?"), ("first_id", "i8")]

@@ -90,7 +90,7 @@ class FramePool:
 
     def warn_once_if_nothing_overlaps(self) -> None:
         strangers = self._totals[STRANGERS]
-        if strangers >= 8 and not self._warned and strangers > 0.75 * self._totals[FOLLOWERS]:
+        if strangers >= 8 and not self._warned and strangers > 0.6 * self._totals[FOLLOWERS]:
             self._warned = True
             warnings.warn(
                 f"the frames of {label(self.leaves[0].path)} don't overlap from one step to the next, so they take "

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from jitreplay.advantages import gae
 from jitreplay.batch import Batch
 from jitreplay.buffer import ReplayBuffer
-from jitreplay.checks import floats, whole
+from jitreplay.checks import floats, to_array, whole
 from jitreplay.fields import Ends, Layout, infer
-from jitreplay.kernels.ring import ENDED, TERMINATED
+from jitreplay.kernels.ring import CUT, ENDED, TERMINATED
 from jitreplay.ring import Ids
 from jitreplay.samplers import Epochs
 from jitreplay.views import Sequence
@@ -46,6 +46,7 @@ class RolloutBuffer:
         self._buffer = ReplayBuffer(capacity, fields, num_envs=num_envs, sampler=Epochs(), **options)
         self._lock = threading.RLock()
         self._finished = False
+        self._in_step = True  # whether every add so far was for all envs
         self._pass = 0
 
     @property
@@ -91,12 +92,24 @@ class RolloutBuffer:
             for name in step.keys() & _COMPUTED:
                 raise ValueError(f"finish() fills in {name!r}, so no field can have that name")
             shape = self._check_fields(step, len(lead)) if buffer._table.layout is None else self._reward_shape()
+            step = {**step, **dict.fromkeys(_COMPUTED, np.zeros(lead + shape, np.float32))}
+            if "value" in step and (value := to_array("field 'value'", step["value"])).shape == (*lead, *shape, 1):
+                step["value"] = value[..., 0]  # a critic's (N, 1) would broadcast against returns of (N,)
             ends_before = buffer._table.ring.ends.copy() if self._finished else None
-            buffer.add({**step, **dict.fromkeys(_COMPUTED, np.zeros(lead + shape, np.float32))}, where=where, envs=envs)
+            buffer.add(step, where=where, envs=envs)
             if ends_before is not None:  # only now, so that a refused add loses nothing
-                buffer._reader.clear(ends_before)
-                self._finished = False
-                self._pass += 1
+                self._restart(ends_before)
+            self._in_step &= bool((lanes >= 0).sum() == (self.num_envs or 1))
+
+    def clear(self) -> None:
+        """Drop the rollout, finished or not."""
+        with self._lock:
+            self._restart(None)
+
+    def _restart(self, floors: Ids | None) -> None:
+        self._buffer._reader.clear(floors)
+        self._finished, self._in_step = False, True
+        self._pass += 1
 
     def _reward_shape(self) -> tuple[int, ...]:
         assert self._buffer._table.layout is not None
@@ -110,6 +123,8 @@ class RolloutBuffer:
             raise ValueError(f"field 'value' has shape {value.shape}, but 'reward' has shape {reward.shape}")
         if value.dtype.kind != "f":
             raise ValueError(f"field 'value' must hold floats, not {value.dtype}")
+        if "discount" in layout.nest:
+            raise ValueError("RolloutBuffer would ignore a field 'discount': store `terminated=discount == 0` instead")
         return reward.shape
 
     def end_episode(self, envs: Any = None) -> None:
@@ -122,8 +137,8 @@ class RolloutBuffer:
 
         Args:
             next_values: A function from a batch of `next_obs` to values, which is called once, for those steps alone.
-                Or the values after every step, shaped (T, num_envs). Or those after the last step, shaped (num_envs,),
-                which is refused if an earlier step was truncated. Or None, to use a stored `next_value` field.
+                Or the values after every step, shaped (T, num_envs), if no add skipped an env. Or those after the last
+                step, shaped (num_envs,), if nothing was truncated or cut. Or None, to use a stored `next_value` field.
         """
         with self._lock:
             buffer, counts = self._buffer, self._counts()
@@ -132,13 +147,13 @@ class RolloutBuffer:
                 raise ValueError("the rollout is empty: add steps before finish()")
             slots, shape = ids % table.ring.slots, self._reward_shape()
             rewards, values = (table.column(table.layout.leaves[(name,)])[slots] for name in ("reward", "value"))
-            values = values.reshape(rewards.shape)
+            values = values.reshape(rewards.shape).astype(np.float64)
             marks, lasts = table.ring.marks[slots], np.cumsum(counts)[counts > 0] - 1
             terminated, broken = marks & TERMINATED != 0, marks & ENDED != 0
             broken[lasts] = True
             needed = np.flatnonzero(broken & ~terminated)
             following = np.roll(values, -1, axis=0)
-            following[needed] = self._bootstraps(next_values, ids, needed, lasts, shape)
+            following[needed] = self._bootstraps(next_values, ids, needed, shape)
             # The envs lie one after another, and each ends with a break, so they are one sequence to `gae`.
             flags = (
                 np.broadcast_to(flag.reshape(-1, *[1] * len(shape)), rewards.shape) for flag in (terminated, broken)
@@ -149,9 +164,7 @@ class RolloutBuffer:
             buffer.end_episode()  # so that padded windows reach the last steps
             self._finished = True
 
-    def _bootstraps(
-        self, source: Any, ids: Ids, needed: Ids, lasts: Ids, shape: tuple[int, ...]
-    ) -> NDArray[np.float64]:
+    def _bootstraps(self, source: Any, ids: Ids, needed: Ids, shape: tuple[int, ...]) -> NDArray[np.float64]:
         """The values after the steps at positions `needed`."""
         buffer, envs = self._buffer, self.num_envs or 1
         if source is None or callable(source):
@@ -170,15 +183,23 @@ class RolloutBuffer:
         given, env = floats("next_values", source), ids[needed] % envs
         lead, longest = () if self.num_envs is None else (envs,), int(self._counts().max())
         if given.shape in ((*lead, *shape), (*lead, *shape, 1)) and given.shape != (longest, *lead, *shape):
-            for position in np.setdiff1d(needed, lasts)[:1]:
+            ring = buffer._table.ring
+            ended = ring.marks[ids[needed] % ring.slots] & ENDED
+            cut_by_finish = self._finished & (ids[needed] + envs == ring.ends[env]) & (ended == CUT)
+            for truncated in env[(ended != 0) & ~cut_by_finish][:1]:
                 raise ValueError(
-                    f"env {ids[position] % envs} was truncated before its last step, so the last values aren't enough. "
-                    "Pass finish() a function of next_obs, or values for every step."
+                    f"env {truncated} was truncated or reset during the rollout, so the values of the latest "
+                    "observations aren't enough. Store next_obs, and pass finish() the value function."
                 )
             return given.reshape(envs, *shape)[env]
         if given.shape not in ((longest, *lead, *shape), (longest, *lead, *shape, 1)):
             raise ValueError(
                 f"next_values has shape {given.shape}, but needs {(*lead, *shape)} or {(longest, *lead, *shape)}"
+            )
+        if not self._in_step:
+            raise ValueError(
+                "some adds skipped an env, as record() does at a next-step autoreset, so rows of next_values can't be "
+                "matched to steps. Pass finish() the value function, or store a next_value field."
             )
         return given.reshape(longest, envs, *shape)[(ids[needed] - buffer._table.ring.floors[env]) // envs, env]
 
@@ -214,5 +235,8 @@ class RolloutBuffer:
             yield batch
 
     def batch(self) -> Batch:
-        """The whole rollout, env by env and in order."""
-        return self._buffer.get(self._buffer.ids())
+        """The whole rollout, env by env and in order. It has `advantages` and `returns` once it is finished."""
+        with self._lock:
+            batch = self._buffer.get(self._buffer.ids())
+            shown = {name: batch[name] for name in batch if self._finished or name not in _COMPUTED}
+            return Batch(shown, batch.ids, batch.weights)

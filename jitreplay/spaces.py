@@ -1,7 +1,7 @@
 """Fields from an env's spaces. They are read by their attributes, so Gymnasium itself isn't imported."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,26 +14,33 @@ from jitreplay.nests import Path
 _ARRAYS = {"Box", "Discrete", "MultiDiscrete", "MultiBinary"}
 
 
-def _field_of(space: Any, path: Path) -> Any:
+@dataclass
+class _Unstorable:
+    kind: str
+
+
+def _nest_of(space: Any) -> Any:
+    """A space as a nest, whose leaves are fields or spaces that can't be stored."""
     kinds = {kind.__name__ for kind in type(space).__mro__}
     if kinds & _ARRAYS:
         return Field(space.shape, np.float32 if space.dtype.kind == "f" and space.dtype.itemsize > 4 else space.dtype)
     if kinds & {"Dict", "Tuple"} and hasattr(space, "spaces"):
-        return nests.like(space.spaces, [_field_of(child, (*path, key)) for key, child in nests.children(space.spaces)])
-    raise TypeError(
-        f"{nests.label(path)} is a {type(space).__name__} space, which has no fixed shape. "
-        "Only Box, Discrete, MultiDiscrete, MultiBinary, Dict and Tuple spaces can be stored."
-    )
+        return nests.like(space.spaces, [_nest_of(child) for _, child in nests.children(space.spaces)])
+    return _Unstorable(type(space).__name__)
 
 
-def _overlay(base: Any, given: Any) -> Any:
+def _overlay(base: Any, given: Any, path: Path = ()) -> Any:
     if isinstance(given, Frames) and isinstance(base, Field):
-        shape, dtype = base.shape if given.shape is None else given.shape, given.dtype or base.dtype
-        return replace(given, shape=shape, dtype=dtype)
+        return replace(given, shape=given.shape or base.shape, dtype=given.dtype or base.dtype)
+    if isinstance(given, Frames) and given.field is None and nests.is_container(base):
+        raise TypeError(
+            f"{nests.label(path)} holds several arrays, so name one, as in {{'obs': {{'pixels': Frames()}}}}"
+        )
     if isinstance(given, Mapping) and isinstance(base, dict):
-        return base | {key: _overlay(base.get(key), child) for key, child in given.items()}
+        merged = base | {key: _overlay(base.get(key), child, (*path, key)) for key, child in given.items()}
+        return {key: child for key, child in merged.items() if child is not None}
     if isinstance(given, tuple) and isinstance(base, tuple) and len(given) == len(base):
-        return nests.like(given, [_overlay(*pair) for pair in zip(base, given, strict=True)])
+        return nests.like(given, [_overlay(base[i], child, (*path, i)) for i, child in enumerate(given)])
     return given
 
 
@@ -50,8 +57,15 @@ def fields_of(env: Any, given: Any, ends: Ends) -> dict[str, Any]:
     if not isinstance(given := {} if given is None else given, Mapping):
         raise TypeError(f"fields must be a dict, not {show(given)}")
     spaces = {"obs": getattr(env, f"{prefix}observation_space"), "action": getattr(env, f"{prefix}action_space")}
-    fields = {name: _field_of(space, (name,)) for name, space in spaces.items()}
-    fields = _overlay(fields | {"reward": Field()}, {name: given[name] for name in given.keys() & spaces})
-    fields["next_obs"] = fields["obs"]
+    fields = {name: _nest_of(space) for name, space in spaces.items()}
+    fields |= {"reward": Field(), "next_obs": _overlay(fields["obs"], given.get("obs") or fields["obs"], ("obs",))}
     fields |= {name: Field((), bool) for name in (ends.terminated, ends.truncated) if name is not None}
-    return _overlay(fields, given)
+    fields = _overlay(fields, given)
+    for path, leaf in nests.leaves(fields):
+        if isinstance(leaf, _Unstorable):
+            raise TypeError(
+                f"{nests.label(path)} is a {leaf.kind} space, which has no fixed shape. Only Box, Discrete, "
+                "MultiDiscrete, MultiBinary, Dict and Tuple spaces can be stored. Override it in fields=, or drop it "
+                "there with None."
+            )
+    return fields

@@ -257,3 +257,46 @@ def test_without_gymnasium_the_error_names_the_extra():
             print(error)
     """
     assert '"gymnasium" extra' in run_python(code)
+
+
+def test_an_env_that_ignores_the_reset_mask_is_cut_everywhere():
+    buffer = jr.ReplayBuffer(20, num_envs=2)
+    envs = play(gym.make_vec("CartPole-v1", 2), buffer, 3)
+    obs, _ = envs.reset(options={"reset_mask": np.array([True, False])})
+    envs.step(np.zeros(2, int))
+    assert buffer.episodes()["length"].tolist() == [3, 1, 3, 1]
+    assert buffer.get(buffer.ids(grid=True)[-1]).obs.tolist() == obs.tolist()
+
+
+def test_slips_in_step_and_transform_are_not_lost():
+    with pytest.raises(TypeError, match="reward="):
+        play(Counter(9), jr.ReplayBuffer(9), 0).step(0, reward=1)
+    with pytest.raises(AttributeError, match="reward"):
+        play(Counter(9), jr.ReplayBuffer(9), 1, transform=lambda step: setattr(step, "reward", 1))
+    with pytest.warns(UserWarning, match="terminated=None"):
+        play(Nested(), jr.ReplayBuffer(9, ends=jr.Ends(None, None)), 50)
+
+
+def test_a_tuple_action_may_be_a_list_and_info_a_list_of_dicts():
+    buffer = jr.ReplayBuffer.from_env(Nested(), 9)
+    play(Nested(), buffer, 0).step([2, [1, 4]])
+    assert [part.tolist() for part in buffer.sample(1).action] == [[2], [[1, 4]]]
+    envs, buffer = SyncVectorEnv([lambda: Counter(2)], autoreset_mode="SameStep"), jr.ReplayBuffer(9, num_envs=1)
+    play(gym.wrappers.vector.DictInfoToList(envs), buffer, 2, resets=False)
+    assert held(buffer, "next_obs") == [[2], [51]]
+
+
+def test_from_env_can_drop_what_cannot_be_stored():
+    env = Nested()
+    env.observation_space = spaces.Dict(image=spaces.Box(0, 9, (4, 4), "uint8"), mission=spaces.Text(5))
+    fields = jr.ReplayBuffer.from_env(env, 9, {"obs": {"mission": None, "image": jr.Frames()}, "action": None}).fields
+    assert fields["obs"] == fields["next_obs"] == {"image": jr.Frames(shape=(4, 4), dtype="uint8")}
+    assert "action" not in fields
+    with pytest.raises(TypeError, match="name one"):
+        jr.ReplayBuffer.from_env(env, 9, {"obs": jr.Frames()})
+
+
+def test_frames_along_the_wrong_axis_get_a_warning():
+    env = pong((84, 84, 4))
+    with pytest.warns(UserWarning, match="axis="):
+        play(env, jr.ReplayBuffer.from_env(env, 100, {"obs": jr.Frames(4)}), 45)

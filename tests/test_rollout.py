@@ -83,13 +83,30 @@ def test_finish_fills_in_advantages_rollout_after_rollout(source):
 
 
 def test_last_values_are_enough_only_without_a_truncation():
-    with pytest.raises(ValueError, match="truncated before its last step"):
+    with pytest.raises(ValueError, match="truncated or reset"):
         filled().finish(np.zeros(3), **OPTIONS)
     rollout = jr.RolloutBuffer(2, 3)
     for where in ([True, False, True], [True, False, False]):
         rollout.add(reward=[1] * 3, value=torch.zeros(3, 1), terminated=[0] * 3, truncated=[0] * 3, where=where)
     rollout.finish(torch.tensor([[8.0], [0], [16]]), gamma=0.5, lam=1)
-    assert rollout.batch().returns.tolist() == [3.5, 5, 9]
+    rollout.finish([8, 0, 16], gamma=0.5, lam=1)  # its own cuts are no obstacle
+    assert (rollout.batch().returns.tolist(), rollout.batch().value.shape) == ([3.5, 5, 9], (3,))
+    with pytest.raises(ValueError, match="skipped an env"):
+        rollout.finish(np.zeros((2, 3)), **OPTIONS)
+    rollout.clear()
+    rollout.add(reward=[1] * 3, value=[0] * 3, terminated=[0] * 3, truncated=[0, 1, 0])
+    assert (len(rollout), "returns" in rollout.batch()) == (3, False)
+    with pytest.raises(ValueError, match="env 1 was truncated"):
+        rollout.finish([8, 0, 16], **OPTIONS)
+
+
+def test_a_narrow_value_does_not_narrow_the_bootstrap_and_a_discount_is_refused():
+    rollout = jr.RolloutBuffer(1, None, {"value": jr.Field((), "float16")}, ends=jr.Ends(None, None))
+    with pytest.raises(ValueError, match="'discount'"):
+        rollout.add(reward=0, value=0, discount=0)
+    rollout.add(reward=0, value=0)
+    rollout.finish(1e5, gamma=1, lam=1)
+    assert rollout.batch().returns.tolist() == [1e5]
 
 
 def test_a_cut_is_bootstrapped():
@@ -121,8 +138,7 @@ def test_calls_out_of_order_are_refused_and_lose_nothing():
         rollout.add(step)
     rollout.finish(**OPTIONS)
     with pytest.raises(ValueError, match="fills in"):
-        rollout.add(step)
-    del step["advantages"], step["returns"]
+        rollout.add(rollout.batch()[:3])
     with pytest.raises(ValueError, match="no field 'oops'"):
         rollout.add(step, oops=[1, 2, 3])
     batches = rollout.minibatches(4)

@@ -280,3 +280,8 @@ def test_sequence_priority_mixes_max_and_mean_of_real_steps(wrap):
     assert type(jr.sequence_priority(errors)) is type(errors)
     with pytest.raises(ValueError, match="mask has shape"):
         jr.sequence_priority(errors, mask[0])
+
+
+@pytest.mark.parametrize("errors", [torch.full((80,), 1000.0).half(), np.full(80, 1000, "float16")])
+def test_sequence_priority_does_not_overflow_in_float16(errors):
+    assert float(jr.sequence_priority(errors)) == pytest.approx(1000)

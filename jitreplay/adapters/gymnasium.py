@@ -1,5 +1,6 @@
 """The wrappers behind `record`."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ Transform = Callable[[Any], Any] | None
 class Step(dict[str, Any]):
     """The fields of one step, as `transform` gets them."""
 
+    __slots__ = ("info",)  # so that `step.reward = 1` raises, and isn't lost
     info: dict[str, Any]
 
 
@@ -38,9 +40,22 @@ def _adder(buffer: Any, transform: Transform) -> Callable[..., None]:
             if result is not None and not isinstance(result, Mapping):
                 raise TypeError(f"transform must return the step's dict, not {show(result)}")
             values = dict(step if result is None else result)
+        if ends.terminated is None and "discount" not in values and to_array("terminated", terminated).any():
+            warnings.warn(
+                "the env terminated, but the buffer's ends has terminated=None, so returns will bootstrap there",
+                stacklevel=3,
+            )
         buffer.add(values, where=where, **({"priority": values.pop("priority")} if "priority" in values else {}))
 
     return add
+
+
+def _taken(env: Any, buffer: Any, action: Any, extra: dict[str, Any]) -> Any:
+    """Check a step's arguments before the env moves, and return a copy of the action."""
+    for name in extra.keys() & {"obs", "action", "reward", "next_obs", buffer.ends.terminated, buffer.ends.truncated}:
+        raise TypeError(f"step() can't take {name}=, which comes from the env. To change it, use transform=.")
+    is_tuple = isinstance(env.action_space, gymnasium.spaces.Tuple)
+    return _copy(tuple(action) if is_tuple and isinstance(action, list | np.ndarray) else action)
 
 
 def _fields(obs: Any, action: Any, reward: Any, next_obs: Any, extra: dict[str, Any]) -> dict[str, Any]:
@@ -67,7 +82,7 @@ class Recorder(gymnasium.Wrapper[Any, Any, Any, Any]):
     def step(self, action: Any, **extra: Any) -> Any:
         if self._obs is None or (self._ended and not self._resets_itself):
             raise RuntimeError("call reset() on the recording env before step(), and again after each episode's end")
-        taken = _copy(action)
+        taken = _taken(self, self._buffer, action, extra)
         result = next_obs, reward, terminated, truncated, info = self.env.step(action)
         obs, was_reset = self._obs, self._ended
         self._obs, self._ended = _copy(next_obs), bool(terminated or truncated)
@@ -96,11 +111,12 @@ class VectorRecorder(VectorWrapper):
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
         mask = np.array((options or {}).get("reset_mask", np.ones(self.num_envs, bool)), bool)  # the env may pop it
         obs, info = self.env.reset(seed=seed, options=options)
+        before, self._obs = dict(nests.leaves(self._obs)), _copy(obs)
+        if not mask.all():
+            for path, now in nests.leaves(self._obs):  # some envs ignore the mask, and reset them all
+                was = before.get(path)
+                mask |= [was is None or was[env].tobytes() != now[env].tobytes() for env in range(self.num_envs)]
         self._buffer.end_episode(np.flatnonzero(mask))
-        if self._obs is None or mask.all():
-            self._obs = _copy(obs)
-        else:
-            _put(self._obs, obs, np.flatnonzero(mask))
         self._ended = self._ended & ~mask
         self._really_reset(mask, info)
         return obs, info
@@ -108,7 +124,7 @@ class VectorRecorder(VectorWrapper):
     def step(self, actions: Any, **extra: Any) -> Any:
         if self._obs is None or (self._mode == AutoresetMode.DISABLED and self._ended.any()):
             raise RuntimeError("call reset() on the recording env before step(), and for each env whose episode ended")
-        taken = _copy(actions)
+        taken = _taken(self, self._buffer, actions, extra)
         result = next_obs, reward, terminated, truncated, info = self.env.step(actions)
         obs, self._obs, where = self._obs, _copy(next_obs), None
         ended = (to_array("terminated", terminated) != 0) | (to_array("truncated", truncated) != 0)
@@ -158,7 +174,9 @@ def _put_one(target: Any, source: Any, env: int) -> None:
         target[env] = to_array("a final observation", source)
 
 
-def _with_final_observations(obs: Any, info: dict[str, Any], envs: Any) -> Any:
+def _with_final_observations(obs: Any, info: Any, envs: Any) -> Any:
+    if isinstance(info, list):  # from DictInfoToList
+        info = {"final_obs": [each.get("final_obs") for each in info]}
     if "final_obs" not in info:
         raise RuntimeError(
             "the env resets in the same step, but its info has no 'final_obs', so the step can't be stored"

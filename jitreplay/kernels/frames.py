@@ -41,7 +41,7 @@ class Pool(Struct):
     previous: Ints  # per ring: the references of the last step written
     recent: Bytes  # per ring, if compressed: that step's frames, then the current key frame
     zeros: Bytes  # a frame's worth
-    totals: Ints  # bytes ever touched; steps that followed another; those that shared no frame with it
+    totals: Ints  # bytes ever touched; steps that followed another; those that brought several new frames
 
 
 class Scratch(Struct):
@@ -129,7 +129,7 @@ def _storer(name: str, compressed: bool) -> Callable[..., None]:
             env = envs[lane]
             if env < 0:
                 continue
-            previous, shared = part(pool.previous, env * count, count), False
+            previous, kept = part(pool.previous, env * count, count), 0
             for j in range(count):
                 stack_at = stacks[j // pool.stack] + lane * pool.stack * size
                 places[j] = stack_at + j % pool.stack * size
@@ -152,9 +152,10 @@ def _storer(name: str, compressed: bool) -> Callable[..., None]:
                     else:
                         place = start_of(pool.data) + ref
                     if ref and equal_bytes(bytes_at(place, size), bytes_at(places[j], size), size):
-                        refs[j], shared = ref, shared or other < count
+                        refs[j] = ref
                         break
                 if refs[j] == 0:
+                    kept += 1
                     if compressed:
                         refs[j] = _keep_compressed(pool, scratch, env, _frame(pool, scratch.frames, j))
                     else:
@@ -162,7 +163,7 @@ def _storer(name: str, compressed: bool) -> Callable[..., None]:
                         copy_bytes(pool.data, refs[j], bytes_at(places[j], size), 0, size)
                 pool.users[refs[j] // pool.chunk] += 1
             pool.totals[FOLLOWERS] += previous[0] != 0
-            pool.totals[STRANGERS] += previous[0] != 0 and not shared
+            pool.totals[STRANGERS] += previous[0] != 0 and kept > 1
             row, span = slot_of(ring, ring.ends[env]) * pool.rows.width, 8 * pool.stack
             for s in range(len(pool.offsets)):
                 copy_bytes(_as_bytes(old), s * span, pool.rows.data, row + pool.offsets[s], span)

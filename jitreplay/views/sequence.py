@@ -129,6 +129,8 @@ def sequence_priority(errors: Any, mask: Any = None, eta: float = 0.9) -> Any:
     """
     eta, is_tensor = real("eta", eta, 0, 1), hasattr(errors, "detach")
     sizes = errors.detach().abs() if is_tensor else np.abs(to_array("errors", errors))
+    if sizes.dtype.itemsize < 4:  # a sum of float16 overflows
+        sizes = sizes.float() if is_tensor else sizes.astype(np.float32)
     if sizes.ndim == 0 or sizes.shape[-1] == 0:
         raise ValueError(f"errors needs a last axis of steps, but has shape {tuple(sizes.shape)}")
     counts: Any = sizes.shape[-1]

@@ -114,7 +114,7 @@ class ReplayBuffer:
         self._writer.extend(named if columns is None else merge("extend", columns, named), envs, priority)
 
     def end_episode(self, envs: Any = None) -> None:
-        """Say that these envs, or all, were reset with no flag set. Windows stop here as at a truncation."""
+        """Say that these envs (numbers or a mask; by default all) were reset with no flag set, as at a truncation."""
         self._writer.end_episode(envs)
 
     def sample(self, n: int | tuple[int, int], beta: float | None = None) -> Batch:

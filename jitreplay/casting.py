@@ -68,8 +68,13 @@ def cast(
 
 def _wrong_shape(name: str, shape: tuple[int, ...], lead: tuple[int, ...], given: tuple[int, ...]) -> str:
     if lead:
-        return f"{name} has shape {shape}, so this call needs shape {lead + shape}, but the value has shape {given}."
+        return (
+            f"{name} has shape {shape}, so with its leading axes of steps or envs this call needs shape "
+            f"{lead + shape}, but the value has shape {given}."
+        )
     message = f"{name} has shape {shape}, but the value has shape {given}."
+    if given == (1, *shape):
+        return f"{message} Drop its first axis, as with value[0]."
     if given[1:] == shape and given:
         message += f" For {given[0]} envs at once pass num_envs={given[0]}; for {given[0]} steps use extend()."
     return message
@@ -90,7 +95,9 @@ def _exact_integers(name: str, value: Any, array: NDArray[Any], dtype: np.dtype[
 def _convert(name: str, array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     source, target = array.dtype.kind, dtype.kind
     numeric = source in "biufc" and target in "biufc"
-    if not numeric and (source != target or not np.can_cast(array.dtype, dtype, "same_kind")):
+    if not numeric and (
+        source != target or array.dtype.names != dtype.names or not np.can_cast(array.dtype, dtype, "same_kind")
+    ):
         raise TypeError(
             f"{name} holds {dtype}, but the value is {array.dtype}: {show(array.flat[0] if array.size else array)}"
         )

@@ -29,7 +29,7 @@ class Reader:
     """Owns a sampler's state and its random stream. It takes `lock`, and after that sometimes the table's."""
 
     def __init__(self, table: Table, sampler: Sampler, views: Any, delivery: Delivery, seed: int | None) -> None:
-        self.lock = threading.RLock()
+        self.lock = table.lock if sampler.exclusive else threading.RLock()
         self.table = table
         self.sampler = sampler
         self.delivery = delivery
@@ -78,6 +78,8 @@ class Reader:
 
     def sample(self, n: Any, beta: Any) -> Batch:
         if beta is not None and not (type(beta) is float and 0 <= beta < math.inf):
+            if type(beta) is int and beta > 1:
+                raise ValueError(f"beta={beta} is no exponent for weights. For k batches of n, call sample((k, n)).")
             beta = real("beta", beta)
         with self.lock:
             if self._version[0] != self._followed:
@@ -150,8 +152,9 @@ class Reader:
     def _replacements(self, drawn: Ids, rows: Ids, size: int) -> tuple[Ids, NDArray[np.float64]]:
         """New ids and their masses for the first of `rows`, or for all of them."""
         if not self.sampler.distinct:
-            ids, masses = np.empty(len(rows), np.int64), np.empty(len(rows))
-            count = self._state.draw(ids, masses, len(rows))
+            count = min(len(rows), size) if self.sampler.exclusive else len(rows)
+            ids, masses = np.empty(count, np.int64), np.empty(count)
+            count = self._state.draw(ids, masses, count)
             return ids[:count], masses[:count]
         ids, masses = np.empty(size, np.int64), np.empty(size)
         self._state.draw(ids, masses, size)
@@ -180,7 +183,9 @@ class Reader:
             if kept < 0:
                 self.held.issued(ids)
                 given = floats("errors", errors)
-                within("errors", np.where(np.isfinite(given), np.abs(given), given), self.largest_priority)
+                for value in given[~np.isfinite(given)][:1]:
+                    raise ValueError(f"errors must be finite, but holds {value}")
+                within("errors", np.abs(given), self.largest_priority)
                 raise RuntimeError("ids or errors changed while update_priorities was reading them")
             self._state.update(update.slots, update.values, kept)
 

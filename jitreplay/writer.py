@@ -61,7 +61,9 @@ class Writer:
 
     def end_episode(self, envs: Any) -> None:
         with self._lock:
-            ring.cut(self._table.ring, self._choose(envs, repeats=True)[0])
+            if envs is not None and self._lead and to_array("envs", envs).dtype == bool:
+                envs = np.flatnonzero(self._mask(envs, None))  # type: ignore[arg-type]
+            ring.cut(self._table.ring, self._choose(envs)[0])
 
     def _append(self, steps: int, lanes: Ids, priorities: NDArray[np.float64]) -> None:
         if self._pools:
@@ -88,6 +90,8 @@ class Writer:
     def _cast_and_append(
         self, values: dict[str, Any], steps: int, lanes: Ids, lead: tuple[int, ...], priorities: NDArray[np.float64]
     ) -> None:
+        if self._table.layout is None and values and not (steps and (lanes >= 0).any()):
+            return  # no step says what the fields are
         layout = self._table.layout or self._infer_layout(values, len(lead))
         keep = lanes >= 0 if lanes is not self._every_env and (lanes < 0).any() else None
         arrays = [
@@ -140,7 +144,10 @@ class Writer:
         for path, value in casting.match(nest, known, partial=True) if layout and known else nests.leaves(columns):
             shape = value.shape if hasattr(value, "shape") else to_array(nests.label(path), value).shape
             if not shape:
-                raise ValueError(f"extend() needs a leading time axis, but {nests.label(path)} is a scalar. Use add().")
+                raise ValueError(
+                    f"extend() needs a leading time axis, but {nests.label(path)} is a scalar. "
+                    + ("A tuple nests fields, so pass a column as a list or an array." if path[1:] else "Use add().")
+                )
             return int(shape[0])
         return 0
 
@@ -150,18 +157,18 @@ class Writer:
         keep = self._mask(where, envs)
         return lanes if keep is None else np.where(keep, lanes, -1), lead
 
-    def _choose(self, envs: Any, *, repeats: bool = False) -> tuple[Ids, tuple[int, ...]]:
+    def _choose(self, envs: Any) -> tuple[Ids, tuple[int, ...]]:
         if envs is None:
             return self._every_env, self._lead
         if not self._lead:
             raise ValueError("envs= needs a buffer made with num_envs=")
         if to_array("envs", envs).dtype == bool:
-            raise TypeError(f"envs= takes the numbers of envs, not {show(envs)}. For a mask, use where=.")
+            raise TypeError(f"envs= takes the numbers of envs, not {show(envs)}. For a mask, use add(..., where=).")
         chosen, count = integers("envs", envs).copy(), len(self._every_env)
         if chosen.ndim > 1 or (chosen.size and not 0 <= chosen.min() <= chosen.max() < count):
             raise ValueError(f"envs must list numbers from 0 to {count - 1}, not {show(envs)}")
-        if not repeats and len(set(chosen.ravel().tolist())) < chosen.size:
-            raise ValueError(f"envs names an env twice: {show(envs)}. For several steps of one env, use extend().")
+        if len(set(chosen.ravel().tolist())) < chosen.size:
+            raise ValueError(f"envs names an env twice: {show(envs)}. A mask must hold bools.")
         return chosen.ravel(), chosen.shape
 
     def _mask(self, where: Any, envs: Any) -> NDArray[np.bool_] | None:

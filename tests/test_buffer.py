@@ -209,7 +209,7 @@ def test_threads_never_see_a_torn_step(sampler):
                 batch = buffer.sample(24)
                 buffer.update_priorities(batch.ids, batch.b)
                 assert (batch.a == batch.b[:, None]).all()
-                assert not sampler.distinct or len(set(batch.ids)) == 24
+                assert not (sampler.distinct or sampler.exclusive) or len(set(batch.ids)) == 24
         except Exception as error:
             failures.append(error)
 
@@ -222,3 +222,20 @@ def test_threads_never_see_a_torn_step(sampler):
     for thread in writers:
         thread.join()
     assert failures == []
+
+
+def test_end_episode_takes_a_mask_but_not_one_of_integers():
+    buffer = three_envs()
+    with refused(buffer, ValueError, "mask must hold bools"):
+        buffer.end_episode([0, 0, 1])
+    buffer.end_episode(np.array([False, False, True]))
+    assert buffer.episodes()["end"].tolist() == ["open", "open", "cut"]
+
+
+def test_a_call_with_no_steps_fixes_no_fields():
+    buffer = jr.ReplayBuffer(4, num_envs=2)
+    buffer.extend(x=[])
+    buffer.add(x=[], envs=[])
+    buffer.add(x=[0.5, 0.5], where=[False, False])
+    buffer.add(x=[2**24 + 1, 0])
+    assert held(buffer) == [2**24 + 1, 0]

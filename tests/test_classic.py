@@ -106,3 +106,22 @@ def test_sum_tree_refuses_bad_calls_whole():
         with pytest.raises((ValueError, TypeError), match=match):
             call()
     assert (tree.volume, tree.total_p, repr(tree.get_leaf(0)[2][1])) == (1, 1, "0")
+
+
+def test_wider_items_widen_the_store_and_change_no_value():
+    tree, added = SumTree(4), [2**24 + 1, np.float32(0.5), 0.1]
+    for value in added:
+        tree.add(1, (value, np.array([value], "f4" if value != 0.1 else "f8")))
+    assert [tree.get_leaf(i)[2][0] for i in range(3)] == added
+    assert tree.get_leaf(2)[2][1].tolist() == [0.1]
+    memory = ReplayMemory(2)
+    memory.push(0, 0), memory.push(0, -1.0)
+    assert memory.sample(2)[1].dtype == torch.float32
+
+
+def test_frames_are_kept_as_bytes_and_sampled_as_floats():
+    memory, frame = ReplayMemory(2), np.full((84, 84), 200, "uint8")
+    memory.push(frame, True)
+    assert (memory.sample(1)[0].dtype, memory._tuples.buffer.nbytes < 3 * frame.size) == (torch.float32, True)
+    memory.push(frame / 400, True)
+    assert sorted(memory.sample(2)[0][:, 0, 0].tolist()) == [0.5, 200]

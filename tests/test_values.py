@@ -82,6 +82,7 @@ def test_a_refused_first_add_fixes_nothing():
         ((), "float32", object(), "object"),
         ((), "float32", {"a": 1}, "object"),
         ((), "U2", "abc", "abc"),
+        ((), [("a", "f4"), ("b", "f4")], np.zeros((), [("b", "f4"), ("a", "f4")]), "but the value is"),
     ],
 )
 def test_a_value_that_does_not_fit_is_refused_and_evicts_nothing(shape, dtype, value, match):

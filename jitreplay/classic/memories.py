@@ -18,6 +18,15 @@ def _as_array(item: Any) -> Any:
     return list(item) if isinstance(item, tuple) else item
 
 
+def _float32_or_pixels(path: Path, length: int, value: Any) -> np.dtype[Any]:
+    """Bytes are kept as they are, in a quarter of the memory, and become float32 when they are sampled."""
+    return np.dtype(np.uint8) if to_array("an item", value).dtype == np.uint8 else _FLOAT32
+
+
+def _floats(item: Any) -> Any:
+    return nests.map_leaves(_floats, item) if isinstance(item, dict) else item.float() if item.itemsize == 1 else item
+
+
 class DQNBuffer:
     """The latest `maxlen` transitions `(s, a, r, s_, a_, d)`, as float32."""
 
@@ -25,10 +34,10 @@ class DQNBuffer:
         self.device = device
         self._tuples = Tuples(
             maxlen,
-            lambda *_: _FLOAT32,
+            _float32_or_pixels,
             ("s", "a", "r", "s_", "a_", "d"),
             sampler=Uniform(replace=False),
-            device="cpu" if device is None else device,
+            device=device,
             seed=seed,
         )
 
@@ -41,7 +50,7 @@ class DQNBuffer:
 
     def sample(self, batch_size: int) -> list[Any]:
         """Six float32 tensors in the order of `store`, from distinct transitions."""
-        return list(vars(self._tuples.buffer.sample(batch_size)).values())
+        return list(map(_floats, vars(self._tuples.buffer.sample(batch_size)).values()))
 
     def __len__(self) -> int:
         return len(self._tuples.buffer)
@@ -49,7 +58,7 @@ class DQNBuffer:
 
 def _float32_but_the_last(path: Path, length: int, value: Any) -> np.dtype[Any]:
     if path[0] < length - 1:  # type: ignore[operator]
-        return _FLOAT32
+        return _float32_or_pixels(path, length, value)
     dtype = to_array("the last item", value).dtype
     return _FLOAT32 if dtype.kind == "f" and not hasattr(value, "dtype") else dtype
 
@@ -73,9 +82,9 @@ class ReplayMemory:
     def sample(self, batchsize: int, device: Any = None) -> tuple[Any, ...]:
         """Tensors in the stored order, from distinct transitions: float32, but the last keeps its type."""
         items = tuple(vars(self._tuples.buffer.sample(batchsize)).values())
-        if device is None or str(device) == "cpu":
-            return items
-        return tuple(nests.map_leaves(lambda tensor: tensor.to(device), items))
+        if device is not None and str(device) != "cpu":
+            items = nests.map_leaves(lambda tensor: tensor.to(device), items)
+        return (*map(_floats, items[:-1]), items[-1])
 
     def __len__(self) -> int:
         return len(self._tuples.buffer)

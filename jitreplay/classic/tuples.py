@@ -24,6 +24,7 @@ class Tuples:
         self.buffer = ReplayBuffer(capacity, **options)
         self.names = names
         self._fields: dict[str, Any] = {}
+        self._kinds: dict[tuple[Any, ...], bool] = {}  # whether items of these types are known to fit
 
     def add(self, items: Any) -> None:
         if not isinstance(items, tuple | list) or not items:
@@ -32,17 +33,17 @@ class Tuples:
         if len(items) != len(names):
             raise ValueError(f"expected a tuple of {len(names)} items, like the first, not of {len(items)}")
         values = dict(zip(names, items))  # noqa: B905 (checked above)
-        if not self._fields:
-            self._rebuild(self._first_fields(values), values)
-            self.names = tuple(values)
-            return
-        try:
+        kinds = tuple(getattr(value, "dtype", type(value)) for value in values.values())
+        if self._kinds.get(kinds):
             self.buffer.add(values)
-        except ValueError:
-            wider = self._widened(values)
-            if wider == self._fields:
-                raise
-            self._rebuild(wider, values)
+            return
+        fields = self._widened(values) if self._fields else self._first_fields(values)
+        if fields == self._fields:
+            self.buffer.add(values)
+        else:
+            self._rebuild(fields, values)
+        self.names = names
+        self._kinds[kinds] = not any(isinstance(value, tuple | list | dict) for value in values.values())
 
     def _field_for(self, path: Path, values: dict[str, Any], value: Any) -> Field:
         position = (list(values).index(str(path[0])), *path[1:])
@@ -57,8 +58,9 @@ class Tuples:
             casting.match(self._fields, values), nests.leaves(self._fields), strict=True
         ):
             new = self._field_for(path, values, value).dtype
-            if old.dtype.kind in "biu" and new.kind in "iuf":
-                old = Field(old.shape, new if new.kind == "f" else np.promote_types(old.dtype, new))
+            if old.dtype.kind in "biuf" and new.kind in "biuf":
+                is_number = new.kind == "f" and old.dtype.kind != "f" and not hasattr(value, "dtype")
+                old = Field(old.shape, new if is_number else np.promote_types(old.dtype, new))
             fields.append(old)
         return nests.fill(self._fields, iter(fields))
 

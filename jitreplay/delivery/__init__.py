@@ -11,6 +11,7 @@ __all__ = ["Delivery", "Pool", "Pools", "new_delivery"]
 
 
 def new_delivery(output: str, device: Any, transfer: str) -> Delivery:
+    device = "cpu" if device is None else device
     choice("transfer", transfer, "auto", "copy")
     if choice("output", output, "torch", "numpy") == "torch":
         return TensorDelivery(device)

@@ -20,6 +20,8 @@ class Sampler(ABC):
     prioritized: ClassVar[bool] = False
     #: The most memory that its state takes per step, for the check that a buffer fits.
     step_bytes: ClassVar[int] = 0
+    #: Whether this process's writers wait during a sample, because a redraw would break the sampler's promise.
+    exclusive: ClassVar[bool] = False
 
     @property
     def distinct(self) -> bool:

@@ -24,6 +24,7 @@ class Epochs(Sampler):
     drop_last: bool = False
 
     step_bytes: ClassVar[int] = 8
+    exclusive: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         settle(self, drop_last=flag("drop_last", self.drop_last))

@@ -17,6 +17,8 @@ from jitreplay.storage import Arrays
 from jitreplay.sumtree import TREE_BYTES
 
 _ALWAYS_EXACT = 1024  # steps
+_BANDS = 34
+_GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly, modulo 1
 _CHANGES, _SORTED = range(2)
 
 
@@ -30,8 +32,8 @@ class Ranked(Sampler):
         alpha: How much ranks matter.
         beta: The weights are `(N * P) ** -beta`, over the largest in the batch. `sample(n, beta=)` overrides it.
         refresh_every: A sample sorts all steps again once this many were added, updated or judged by a view. Until
-            then, a changed step takes the rank that its priority had in the last sort. By default it is 1 up to 1,024
-            steps held, so that ranks are exact, and a quarter of the steps held above that.
+            then, a changed step's rank is estimated from the last sort. By default it is 1 up to 1,024 steps held,
+            so that ranks are exact, and a quarter of the steps held above that.
     """
 
     alpha: float = 0.7
@@ -39,7 +41,7 @@ class Ranked(Sampler):
     refresh_every: int | None = None
 
     prioritized: ClassVar[bool] = True
-    step_bytes: ClassVar[int] = TREE_BYTES + 16
+    step_bytes: ClassVar[int] = TREE_BYTES + 17
 
     def __post_init__(self) -> None:
         settle(self, alpha=real("alpha", self.alpha, 0, 32), beta=real("beta", self.beta))  # no mass underflows
@@ -51,40 +53,69 @@ class Ranked(Sampler):
 
 
 class _RankedState(MassState):
+    """Between sorts, steps are counted in bands: band b + 1 holds those placed from 2**b - 1 in the last sort, up to
+    the next band. A changed step's rank is its place, stretched by how the bands have filled or emptied since. So a
+    crowd of new or tied steps spreads over as many ranks as it has steps.
+    """
+
     def __init__(self, held: Held, arrays: Arrays, rng: Ids, config: Ranked) -> None:
         super().__init__(held, arrays, rng, replace=True, stratified=True)
         self._config = config
         # Keys are negated priorities, so that ascending order is the order of ranks.
         self._keys = arrays.new("ranked.keys", held.ring.slots, np.float64, per_step=True)
         self._sorted = arrays.new("ranked.sorted", held.ring.slots, np.float64, per_step=True)
+        self._bands = arrays.new("ranked.bands", held.ring.slots, np.uint8, per_step=True)  # 0 is none
+        self._band_sizes = arrays.new("ranked.band_sizes", _BANDS)
         self._counts = arrays.new("ranked.counts", 2)
-        self._counted = arrays.new("ranked.counted", held.ring.envs)
+        self._keyed = arrays.new("ranked.keyed", held.ring.envs)
+        self._placed = arrays.new("ranked.placed", held.ring.envs)
 
-    def catch_up(self) -> None:
-        ring, seen = self.held.ring, self.held.seen
-        if self.held.gated:
-            self._counts[_CHANGES] += ((self.held.settled - self._opened) // ring.envs).sum()
-        super().catch_up()
-        slots = id_ranges(np.maximum(self._counted, seen.oldest), seen.ends) % ring.slots
-        self._set(slots, np.where(ring.marks[slots] & HAS_PRIORITY, -ring.priorities[slots], -math.inf))
-        self._counts[_CHANGES] += ((seen.ends - self._counted) // ring.envs).sum()
-        self._counted[:] = seen.ends
+    def _take_arrivals(self) -> None:
+        """Ranks depend on which steps are placed together, so this waits for a sample or an update."""
+        held, ring, seen = self.held, self.held.ring, self.held.seen
+        changes = int(((seen.ends - self._keyed) // ring.envs).sum())
+        if held.gated:
+            changes += int(((held.settled - self._placed) // ring.envs).sum())
+        if changes:
+            slots = id_ranges(np.maximum(self._keyed, seen.oldest), seen.ends) % ring.slots
+            self._keys[slots] = np.where(ring.marks[slots] & HAS_PRIORITY, -ring.priorities[slots], -math.inf)
+            if held.gated:
+                slots = id_ranges(np.maximum(self._placed, seen.oldest), held.settled) % ring.slots
+            self._place(slots, changes)
+            self._keyed[:], self._placed[:] = seen.ends, held.settled
 
     def regate(self) -> None:
         super().regate()
-        self._counts[_SORTED] = 0
+        self._placed[:], self._counts[_SORTED] = self.held.settled, 0
 
     def clear(self) -> None:
         super().clear()
         self._counts[_SORTED] = 0
 
     def update(self, slots: Ids, values: Floats, count: int) -> None:
-        self._set(slots[:count], -values[:count])
-        self._counts[_CHANGES] += count
+        self._take_arrivals()
+        self._keys[slots[:count]] = -values[:count]
+        self._place(np.unique(slots[:count]), count)
 
-    def _set(self, slots: Ids, keys: Floats) -> None:
-        self._keys[slots] = keys
-        self._set_ranks(slots, np.searchsorted(self._sorted[: self._counts[_SORTED]], keys) + 1.0)
+    def _place(self, slots: Ids, changes: int) -> None:
+        self._counts[_CHANGES] += changes
+        if self._is_due():
+            return
+        self._band_sizes -= np.bincount(self._bands[slots], minlength=_BANDS)
+        self._bands[slots] = 0
+        slots = slots[self.held.servable[slots] != 0] if self.held.gated else slots
+        order, keys = self._sorted[: self._counts[_SORTED]], self._keys[slots]
+        first, last = np.searchsorted(order, keys), np.searchsorted(order, keys, "right")
+        places = np.minimum(first, len(order) - 1) + slots * _GOLDEN % 1 * np.maximum(last - first, 1)
+        bands = self._count_in_bands(slots, places)
+        starts, sizes = 2.0 ** (bands - 1) - 1, self._band_sizes[1:]
+        within = (places - starts) / np.minimum(starts + 1, len(order) - starts)
+        self._set_ranks(slots, np.floor((np.cumsum(sizes) - sizes)[bands - 1] + within * sizes[bands - 1]) + 1)
+
+    def _count_in_bands(self, slots: Ids, places: Floats) -> NDArray[np.intc]:
+        self._bands[slots] = bands = np.frexp(np.floor(places) + 1)[1]
+        self._band_sizes += np.bincount(bands, minlength=_BANDS)
+        return bands
 
     def _set_ranks(self, slots: Ids, ranks: Floats) -> None:
         priorities.set_masses(self.state, slots, self._masses_of(ranks), len(slots))
@@ -96,7 +127,9 @@ class _RankedState(MassState):
     def _is_due(self) -> bool:
         held = len(self.held)
         interval = self._config.refresh_every or (1 if held <= _ALWAYS_EXACT else held // 4)
-        return bool(self._counts[_CHANGES] >= interval or self._counts[_SORTED] == 0)
+        if self._counts[_CHANGES] >= interval:
+            self._counts[_SORTED] = 0  # it stays due, even if the interval grows
+        return bool(self._counts[_SORTED] == 0)
 
     def _slots_by_rank(self) -> Ids:
         ids = self.held.servable_ids()
@@ -104,9 +137,13 @@ class _RankedState(MassState):
         return slots[np.argsort(self._keys[slots], kind="stable")]
 
     def draw(self, ids: Ids, masses: Floats, size: int) -> int:
+        self._take_arrivals()
         if self._is_due() and len(slots := self._slots_by_rank()):
+            places = np.arange(len(slots)).astype(np.float64)
             self._sorted[: len(slots)] = self._keys[slots]
-            self._set_ranks(slots, np.arange(1, len(slots) + 1).astype(np.float64))
+            self._band_sizes[:] = self._bands[: self.held.seen.ends.max()] = 0
+            self._count_in_bands(slots, places)
+            self._set_ranks(slots, places + 1)
             self._counts[:] = 0, len(slots)
         return super().draw(ids, masses, size)
 
@@ -114,6 +151,7 @@ class _RankedState(MassState):
         priorities.weigh(masses, weights, size, self._config.beta if beta is None else beta, math.inf)
 
     def masses(self, ids: Ids) -> Floats:
+        self._take_arrivals()
         if not self._is_due():
             return super().masses(ids)
         slots, ranks = self._slots_by_rank(), np.empty(self.held.ring.slots)  # as the next sample will set them

@@ -12,7 +12,6 @@ import numpy as np
 import jitreplay as jr
 from benchmarks.harness import Call, Targets, build, describe_machine, race, table
 from benchmarks.peers.atari import COMPRESSED, OURS, PACKAGES, PEERS, PLAIN, Play, Step
-from benchmarks.views import race_at_best_threads
 
 GAMES = ("pong", "breakout", "seaquest", "ms_pacman", "space_invaders", "enduro")
 GAME_STEPS, RACE_STEPS = 10_000, 50_000
@@ -78,14 +77,13 @@ def speed(targets: Targets, plays: dict[str, Play]) -> list[str]:
     """Race the contenders, and return the names of those that are installed."""
     mixed = pack(itertools.islice(play, RACE_STEPS // len(plays)) for play in plays.values())
     contenders = build({name: partial(make, mixed) for name, make in (OURS | PEERS).items()})
-    small, large = (
-        race_at_best_threads({name: partial(each.sample, n) for name, each in contenders.items()}) for n in (32, 512)
-    )
+    small, large = (race({name: partial(each.sample, n) for name, each in contenders.items()}) for n in (32, 512))
     adds = race({name: adder(each, plays[ADD_GAME]) for name, each in contenders.items() if hasattr(each, "add")})
     header = [f"µs per call, {len(mixed):,} steps", "sample 32", "sample 512", "add"]
     table(header, ([name, small[name], large[name], adds.get(name)] for name in contenders))
 
-    best = min(PEERS.keys() & large.keys(), key=large.__getitem__)
+    # Overlapping views are shown, but do other work: obs and next_obs are neither contiguous nor independent.
+    best = min((PEERS.keys() & large.keys()) - {"numpy frames, overlapping views"}, key=large.__getitem__)
     targets.at_least(f"sample of 512, against {best}", large[best] / large[PLAIN], 2.5)
     targets.at_least(f"compressed sample of 512, against {best}", large[best] / large[COMPRESSED], 1)
     if "cpprb" in contenders:

@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
+
 K = TypeVar("K")
 T = TypeVar("T")
 Call = Callable[[], object]
@@ -28,7 +30,12 @@ def _seconds(call: Call, repeats: int) -> float:
 
 
 def race(calls: Mapping[K, Call], rounds: int = ROUNDS) -> dict[K, float]:
-    """Microseconds per call in each one's best round. They take turns, so that noise falls on all alike."""
+    """Microseconds per call in each one's best round. They take turns, so that noise falls on all alike.
+
+    Every other round runs with one torch thread, since more can stall a peer tenfold on busy cores.
+    """
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
     repeats = {}
     for name, call in calls.items():
         _seconds(call, 3)
@@ -36,10 +43,12 @@ def race(calls: Mapping[K, Call], rounds: int = ROUNDS) -> dict[K, float]:
     best = dict.fromkeys(calls, float("inf"))
     gc.collect()
     gc.freeze()  # or a full collection would charge a deque's million tuples to whoever triggered it
-    for _ in range(rounds):
+    for turn in range(rounds):
+        torch.set_num_threads(threads if turn % 2 else 1)
         for name, call in calls.items():
             best[name] = min(best[name], 1e6 * _seconds(call, repeats[name]))
     gc.unfreeze()
+    torch.set_num_threads(threads)
     return best
 
 

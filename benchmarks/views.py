@@ -10,7 +10,7 @@ import torch
 
 import jitreplay as jr
 from benchmarks import workload
-from benchmarks.harness import ROUNDS, Call, Targets, build, describe_machine, race, table
+from benchmarks.harness import Call, Targets, build, describe_machine, race, table
 from benchmarks.peers import views as peers
 from benchmarks.peers.views import BATCH, GAMMA, LENGTH, WINDOWS, N
 from benchmarks.workload import STEPS, Columns
@@ -23,15 +23,6 @@ FEW, MANY = 100, 50_000
 SHORT_WINDOW = 8  # it has to fit in the shortest episodes, which have 20 steps
 
 Row = list[Any]
-
-
-def race_at_best_threads(calls: dict[str, Call]) -> dict[str, float]:
-    """Race with torch's threads and without, and keep each one's best: they can stall a peer tenfold on busy cores."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    alone = race(calls, ROUNDS // 2)
-    torch.set_num_threads(threads)
-    return {name: min(time, alone[name]) for name, time in race(calls, ROUNDS - ROUNDS // 2).items()}
 
 
 def standard_steps() -> Columns:
@@ -66,7 +57,7 @@ def against_peers(targets: Targets, data: Columns, goals: Columns) -> Iterator[R
         return build({"jitreplay": partial(ours, *args), name: partial(theirs, *args)})
 
     def duel(what: str, target: float, calls: dict[str, Call]) -> Row:
-        times = race_at_best_threads(calls)
+        times = race(calls)
         row = [what, times.pop("jitreplay"), None, "skipped"]
         for name, time in times.items():
             targets.at_least(f"{what}, against {name}", time / row[1], target)

@@ -16,8 +16,10 @@ from jitreplay.kernels.rows import Rows
 from jitreplay.memory import claim_memory
 from jitreplay.nests import label
 from jitreplay.storage import Arrays, aligned_zeros
+from jitreplay.threads import share
 
 _GRANT = 2**25  # bytes that a pool may grow by between two looks at the free memory
+_LARGE_GATHER = 2**23  # bytes; below this, a second thread and writes past the caches only slow it
 _HUGE_RING = 2**27  # from here, the huge page that each ring leaves half used is under 2%
 
 
@@ -98,11 +100,22 @@ class FramePool:
                 stacklevel=_outside_the_package(),
             )
 
-    def gatherer(self, stacks: Stacks, count: int) -> Callable[[NDArray[np.uint8]], None]:
-        """What gathers `count` items of these stacks into a block's memory."""
-        pool, scratch = self.pool, self._new_scratch(2 * self.pool.stack + self._count + 2 if self._compress else 0)
+    def gatherer(self, places: NDArray[np.int64], count: int) -> Callable[[NDArray[np.uint8]], None]:
+        """What gathers `count` items into a block's memory. `places` is `Stacks`' three arrays of offsets."""
+        pool, (offsets, ids, outs) = self.pool, places
+        nbytes = count * len(offsets) * pool.stack * pool.size
+        stacks = Stacks(offsets=offsets, ids=ids, outs=outs, count=count, streaming=nbytes >= _LARGE_GATHER)
         gather = kernels.gather_compressed if self._compress else kernels.gather_plain
-        return lambda block: gather(pool, scratch, stacks, block, 0, count)
+        own, other = (self._new_scratch(2 * pool.stack + self._count + 2 if self._compress else 0) for _ in range(2))
+
+        def fill(block: NDArray[np.uint8]) -> None:
+            tickets = np.zeros(1, np.int64)
+            if nbytes < _LARGE_GATHER:
+                gather(pool, own, stacks, block, tickets)
+            else:
+                share(lambda scratch: gather(pool, scratch, stacks, block, tickets), own, other)
+
+        return fill
 
 
 def _outside_the_package() -> int:

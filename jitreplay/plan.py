@@ -10,7 +10,6 @@ from numpy.typing import DTypeLike, NDArray
 from jitreplay import nests
 from jitreplay.fields import Layout, Leaf
 from jitreplay.frames import FramePool
-from jitreplay.kernels.frames import Stacks
 from jitreplay.kernels.rows import gather
 from jitreplay.memory import require_memory
 from jitreplay.nests import Path
@@ -35,9 +34,9 @@ Step = Callable[["Block"], int]
 class Swaps(NamedTuple):
     """Rewards and terminations that stand in for the stored ones, `Plan.horizon` for each position where `swapped`."""
 
-    swapped: Part | None = None
-    ends: Part | None = None
-    rewards: Part | None = None
+    swapped: Part
+    ends: Part | None  # None keeps the stored terminations
+    rewards: Part
 
 
 class Plan:
@@ -60,7 +59,7 @@ class Plan:
         self.held = held
         self.shape = shape
         self.horizon = horizon
-        self.swaps = Swaps()
+        self.swaps: Swaps | None = None
         self.parts: list[Part] = []
         self.nbytes = 0
         self.steps: list[Step] = []
@@ -107,8 +106,8 @@ class Plan:
         return [out for _, _, out in reads]
 
     def _read_frames(self, pool: FramePool, reads: list[tuple[Leaf, Part, Part]]) -> None:
-        offsets, ids, outs = np.array([[item.offset for item in read] for read in reads], np.int64).T.copy()
-        fill = pool.gatherer(Stacks(offsets=offsets, ids=ids, outs=outs), math.prod(reads[0][1].shape))
+        places = np.array([[item.offset for item in read] for read in reads], np.int64).T.copy()
+        fill = pool.gatherer(places, math.prod(reads[0][1].shape))
         self.steps.append(lambda block: fill(block.memory) or 0)
 
     def _read_rows(self, at: Part, reads: list[tuple[Leaf, Part]]) -> None:

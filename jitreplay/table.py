@@ -33,7 +33,7 @@ class Table:
     def allocate(self, layout: Layout) -> None:
         each = step_bytes(layout)
         self.arrays.require(f"a buffer of {self.capacity:,} steps of {each:,} bytes", self.ring.slots * each)
-        data = self.arrays.new("rows", (self.ring.slots + 1) * layout.width, np.uint8, per_step=True)
+        data = self.arrays.new("rows", (self.ring.slots + 1) * layout.width + 8, np.uint8, per_step=True)
         self.rows = Rows(ring=self.ring, data=data, width=layout.width)
         self.pools = [FramePool(self.arrays, f"frames.{i}", self.rows, leaves) for i, leaves in enumerate(layout.pools)]
         self.layout = layout

@@ -1,3 +1,4 @@
+import os
 import warnings
 
 import numpy as np
@@ -8,7 +9,7 @@ from hypothesis import strategies as st
 import jitreplay as jr
 from jitreplay import memory
 from jitreplay.kernels.codec import HASH_BITS, SLACK, decode, encode
-from tests.helpers import refused
+from tests.helpers import refused, run_python
 
 both = pytest.mark.parametrize("compress", [False, True], ids=["plain", "compressed"])
 
@@ -172,3 +173,29 @@ def test_the_codec_round_trips_and_survives_damage(size, seed):
         guarded = np.append(out, np.full(64, 7, "uint8"))
         decode(padded(packed[:length]), length, padded(key), size, guarded[:-64])
         assert (guarded[-64:] == 7).all()
+
+
+@both
+@pytest.mark.parametrize("shape", [(84, 84), (83, 85)])
+def test_a_large_gather_on_two_threads_is_exact(shape, compress):
+    columns = stacks(film(204, shape) // 255)
+    buffer = frames_buffer(200, compress=compress)
+    buffer.extend(columns, step=np.arange(200))
+    for _ in range(3):
+        batch = buffer.sample(203)
+        assert all(np.array_equal(batch[name], column[batch.step]) for name, column in columns.items())
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork")
+def test_a_forked_child_can_gather_on_two_threads():
+    code = """
+        import os, numpy as np, jitreplay as jr
+        buffer = jr.ReplayBuffer(4, {"obs": jr.Frames()}, output="numpy")
+        buffer.add(obs=np.ones((4, 84, 84), "uint8"))
+        buffer.sample(512)
+        if os.fork() == 0:
+            os._exit(int(buffer.sample(512).obs.min()) + 40)
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert run_python(code) == "41"

@@ -27,7 +27,7 @@ class Pool:
             if sum(map(getrefcount, watched)) == idle:
                 return block
         block = Block(self.plan)
-        watched = (block.memory.base, block.shown_ids, block.shown_weights, *block.shown)
+        watched = (block.memory, block.memory.base, block.shown_ids, block.shown_weights, *block.shown)
         self._blocks = [(block, watched, sum(map(getrefcount, watched))), *self._blocks][: self.most]
         return block
 

@@ -4,12 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from jitreplay.batch import Batch
 from jitreplay.checks import show
 from jitreplay.delivery.base import Delivery
 from jitreplay.fields import Layout
 from jitreplay.nests import label
-from jitreplay.plan import Block, Plan
 
 _TORCH_DTYPES = [np.dtype(name) for name in "? u1 u2 u4 u8 i1 i2 i4 i8 f2 f4 f8 c8 c16".split()]
 
@@ -28,17 +26,15 @@ class TensorDelivery(Delivery):
                     "Store numbers, or pass output='numpy'."
                 )
 
-    def deliver(self, plan: Plan, block: Block, weighted: bool) -> Batch:
-        if self._tensor is None:
-            self._import_torch()
-        return Delivery.deliver(self, plan, block, weighted)
-
-    def _import_torch(self) -> None:
+    def convert(self, array: Any) -> Any:
+        """Import torch, and put the real conversion in this method's place."""
         import torch
 
         device = torch.device(self.device)
-        self.convert = torch.from_numpy if device.type == "cpu" else lambda array: torch.from_numpy(array).to(device)
+        convert = torch.from_numpy if device.type == "cpu" else lambda array: torch.from_numpy(array).to(device)
+        vars(self)["convert"] = convert
         self._int64, self._float32, self._tensor = torch.int64, torch.float32, torch.Tensor
+        return convert(array)
 
     def locate(self, ids: Any, errors: Any) -> tuple[int, int, int] | None:
         if not type(ids) is type(errors) is self._tensor or ids.dtype is not self._int64:

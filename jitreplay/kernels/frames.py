@@ -10,11 +10,22 @@ from collections.abc import Callable
 from jitreplay.kernels.arguments import Bytes, Ints, Shorts, Struct
 from jitreplay.kernels.codec import SLACK, decode, encode
 from jitreplay.kernels.compiler import helper, kernel, nogil_kernel
-from jitreplay.kernels.primitives import bytes_at, copy_bytes, equal_bytes, load_word, part, prefetch, start_of
+from jitreplay.kernels.primitives import (
+    bytes_at,
+    copy_bytes,
+    equal_bytes,
+    increment,
+    load_word,
+    part,
+    prefetch,
+    start_of,
+    stream_16,
+)
 from jitreplay.kernels.ring import slot_of
 from jitreplay.kernels.rows import Rows
 
 HEADER = 4
+_TICKET = 16  # items that a thread takes at a time
 _LENGTH = 2**32 - 1
 
 # The words of a ring's state.
@@ -218,7 +229,20 @@ def _decoded(pool: Pool, scratch: Scratch, ref: int) -> int:
 
 
 @helper
-def _join(pool: Pool, places: Ints, out: Bytes) -> None:
+def _stream(out: Bytes, frame: Bytes) -> None:
+    """Copy without first reading the lines that are overwritten, which halves the traffic to memory."""
+    head = min(-start_of(out) % 16, len(out))
+    tail = len(out) - (len(out) - head) % 16
+    for at in range(head):
+        out[at] = frame[at]
+    for at in range(head, tail, 16):
+        stream_16(out, at, frame, at)
+    for at in range(tail, len(out)):
+        out[at] = frame[at]
+
+
+@helper
+def _join(pool: Pool, places: Ints, out: Bytes, streaming: bool) -> None:
     if pool.piece == 1 and pool.stack == 4:
         a, b = bytes_at(places[0], pool.size), bytes_at(places[1], pool.size)
         c, d = bytes_at(places[2], pool.size), bytes_at(places[3], pool.size)
@@ -227,6 +251,9 @@ def _join(pool: Pool, places: Ints, out: Bytes) -> None:
         return
     for k in range(pool.stack):
         frame = bytes_at(places[k], pool.size)
+        if streaming and pool.runs == 1:
+            _stream(part(out, k * pool.size, pool.size), frame)
+            continue
         for run in range(pool.runs):
             copy_bytes(out, (run * pool.stack + k) * pool.piece, frame, run * pool.piece, pool.piece)
 
@@ -237,18 +264,24 @@ class Stacks(Struct):
     offsets: Ints
     ids: Ints
     outs: Ints
+    count: int  # of ids, in each
+    streaming: bool  # whether the output is too large to stay in the caches
 
 
 def _gatherer(name: str, compressed: bool) -> Callable[..., None]:
-    def gather(pool: Pool, scratch: Scratch, stacks: Stacks, block: Bytes, start: int, stop: int) -> None:
-        """Put together the stacks of items `start` to `stop`, item by item, so that shared frames are read once."""
+    def gather(pool: Pool, scratch: Scratch, stacks: Stacks, block: Bytes, tickets: Ints) -> None:
+        """Put together stacks item by item, so that shared frames are read once.
+
+        Threads that share `tickets`, a word that starts at 0, share the work.
+        """
         rows, whole = pool.rows, pool.stack * pool.size
         places = part(scratch.refs, 1, pool.stack)
         for i in range(len(scratch.labels)):
             scratch.labels[i] = 0  # a chunk may have been reused since the last call
-        for i in range(start, stop):
+        i = _TICKET * increment(tickets, 0)
+        while i < stacks.count:
             for s in range(len(stacks.offsets)):
-                if i + 1 < stop:
+                if i + 1 < stacks.count:
                     ahead = load_word(block, stacks.ids[s] + 8 * i + 8)
                     prefetch(rows.data, slot_of(rows.ring, ahead) * rows.width + stacks.offsets[s])
                 step = load_word(block, stacks.ids[s] + 8 * i)
@@ -259,7 +292,10 @@ def _gatherer(name: str, compressed: bool) -> Callable[..., None]:
                         places[k] = start_of(pool.zeros)
                     else:
                         places[k] = _decoded(pool, scratch, ref) if compressed else start_of(pool.data) + ref
-                _join(pool, places, part(block, stacks.outs[s] + i * whole, whole))
+                _join(pool, places, part(block, stacks.outs[s] + i * whole, whole), stacks.streaming)
+            i += 1
+            if i % _TICKET == 0 or i == stacks.count:
+                i = _TICKET * increment(tickets, 0)
 
     gather.__name__ = name
     return nogil_kernel(gather)

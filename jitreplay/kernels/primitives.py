@@ -5,6 +5,7 @@ instructions that replace it in a kernel.
 """
 
 import ctypes
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,7 @@ from jitreplay.kernels.arguments import WORD, Bytes, Floats, Ints, Singles, item
 _BYTE = ir.IntType(8)
 _INT32 = ir.IntType(32)
 _DOUBLE = ir.DoubleType()
+_ATOMIC = threading.Lock()
 
 Emitter = Callable[..., Any]
 
@@ -146,6 +148,21 @@ def _copy_bytes(context: Any, builder: Any, target: Any, to: Any, source: Any, s
     copy([0, 1, 2, 4, 8, 16, 32, 64, 129])
 
 
+def stream_16(target: Bytes, to: int, source: Bytes, start: int) -> None:
+    """Copy 16 bytes to an address that is a multiple of 16, past the caches. `increment` completes such writes."""
+    target[to : to + 16] = source[start : start + 16]
+
+
+@emits(stream_16)
+def _stream_16(context: Any, builder: Any, target: Any, to: Any, source: Any, start: Any) -> None:
+    vector = ir.VectorType(WORD, 2).as_pointer()
+    value = builder.load(builder.bitcast(item_pointer(context, builder, source, start, WORD(16)), vector), align=1)
+    store = builder.store(
+        value, builder.bitcast(item_pointer(context, builder, target, to, WORD(16)), vector), align=16
+    )
+    store.set_metadata("nontemporal", builder.module.add_metadata([_INT32(1)]))
+
+
 def equal_bytes(a: Bytes, b: Bytes, count: int) -> bool:
     return a[:count].tobytes() == b[:count].tobytes()
 
@@ -197,14 +214,16 @@ def _store_release(context: Any, builder: Any, words: Any, index: Any, value: An
     builder.store_atomic(value, item_pointer(context, builder, words, index), "release", 8)
 
 
-def increment(words: Ints, index: int) -> None:
-    """Add one to a word atomically, after all earlier writes and before all later ones."""
-    words[index] += 1
+def increment(words: Ints, index: int) -> int:
+    """Add one to a word atomically, after all earlier writes and before all later ones. Returns its old value."""
+    with _ATOMIC:
+        words[index] += 1
+        return words[index] - 1
 
 
 @emits(increment)
-def _increment(context: Any, builder: Any, words: Any, index: Any) -> None:
-    builder.atomic_rmw("add", item_pointer(context, builder, words, index), WORD(1), "seq_cst")
+def _increment(context: Any, builder: Any, words: Any, index: Any) -> Any:
+    return builder.atomic_rmw("add", item_pointer(context, builder, words, index), WORD(1), "seq_cst")
 
 
 def finish_reads() -> None:
@@ -232,6 +251,16 @@ def from_bits(bits: int) -> float:
 @emits(from_bits)
 def _from_bits(context: Any, builder: Any, bits: Any) -> Any:
     return builder.bitcast(bits, _DOUBLE)
+
+
+def from_low_bits(bits: int) -> float:
+    """The float32 in a word's low half."""
+    return float(np.int64(bits).astype(np.int32).view(np.float32))
+
+
+@emits(from_low_bits)
+def _from_low_bits(context: Any, builder: Any, bits: Any) -> Any:
+    return builder.fpext(builder.bitcast(builder.trunc(bits, _INT32), ir.FloatType()), _DOUBLE)
 
 
 def shift_right(bits: int, count: int) -> int:

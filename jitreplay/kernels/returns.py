@@ -5,10 +5,19 @@ from typing import Any
 
 from jitreplay.kernels.arguments import Bytes, Floats, Ints, Singles, Struct
 from jitreplay.kernels.compiler import helper, kernel
-from jitreplay.kernels.primitives import floats_at, from_bits, prefetch, singles_at, wrapping_product
-from jitreplay.kernels.ring import ENDED, TERMINATED, Snapshot, env_of, slot_of
+from jitreplay.kernels.primitives import (
+    floats_at,
+    from_bits,
+    from_low_bits,
+    load_word,
+    prefetch,
+    prefetch_once,
+    singles_at,
+)
+from jitreplay.kernels.ring import ENDED, TERMINATED, Snapshot, env_of, slot_after, slot_of
 from jitreplay.kernels.rows import Rows
 
+_AHEAD = 8  # returns between a prefetch and its use
 _INFINITY = 0x7FF << 52
 
 
@@ -23,32 +32,32 @@ class Numbers(Struct):
     scale: float  # 2 ** (1023 - the exponent's bias)
 
 
-class Horizon(Struct):
+class Returns(Struct):
+    """How to sum one field of rewards, and where in a block the results go."""
+
     rows: Rows
     seen: Snapshot
     n: int
     gamma: float
+    rewards: Numbers
     discounts: Numbers  # a stored discount, if `count` isn't 0
+    sums_at: int
+    wide_sums: bool  # float64, not float32
+    discounts_at: int
+    wide_discounts: bool
 
 
 @helper
 def _number(rows: Rows, field: Numbers, slot: int, index: int) -> float:
-    at, bits, top = slot * rows.width + field.offset + index * field.size, 0, 8 * field.size - 1
-    for byte in range(field.size):
-        bits |= wrapping_product(rows.data[at + byte], 1 << (8 * byte))
+    bits, top = load_word(rows.data, slot * rows.width + field.offset + index * field.size), 8 * field.size - 1
+    if field.mantissa == 23:
+        return from_low_bits(bits)
     sign, rest = (bits >> top) & 1, bits & ~(-1 << top)
     if field.mantissa == 0:
         return float(rest + (-sign << top)) if field.signed else rest - float(-sign << top)
     wide = rest << (52 - field.mantissa)  # the same bits in a float64, whose exponent has a larger bias
     is_finite = rest >> field.mantissa != (1 << (top - field.mantissa)) - 1
     return (from_bits(wide) * field.scale if is_finite else from_bits(wide | _INFINITY)) * (1 - 2 * sign)
-
-
-@helper
-def _factor(horizon: Horizon, slot: int) -> float:
-    if horizon.discounts.count == 0:
-        return horizon.gamma
-    return horizon.gamma * _number(horizon.rows, horizon.discounts, slot, 0)
 
 
 @helper
@@ -60,50 +69,41 @@ def _store(address: int, wide: bool, count: int, index: int, value: float) -> No
 
 
 @kernel
-def reach(
-    horizon: Horizon, firsts: Ints, lasts: Ints, discounts_at: int, wide: bool, swapped: Bytes, ends: Bytes
+def sum_returns(
+    job: Returns, block: int, firsts: Ints, lasts: Ints, swapped: Bytes, rewards: Floats, ends: Bytes
 ) -> None:
-    """Find the last step of each return, and the discount for what follows it. An id of -1 gives -1 and 0.
+    """Find each return, its last step, and the discount for what follows it. An id of -1 gives 0, -1 and 0.
 
-    `swapped` may be empty. Where it is set, `ends` has n flags for that return, which replace the stored `terminated`.
+    Where `swapped` is set, n of `rewards` replace the stored ones, and n of `ends`, unless that is empty, `terminated`.
     """
-    ring = horizon.seen.ring
-    for i in range(len(firsts)):
-        prefetch(ring.marks, slot_of(ring, firsts[i]))
-    for i in range(len(firsts)):
-        step, discount = firsts[i], 0.0
-        if step >= 0:
-            newest, discount = horizon.seen.ends[env_of(ring, step)] - ring.envs, 1.0
-            for k in range(horizon.n):
-                slot = slot_of(ring, step)
-                mark = ring.marks[slot]
-                terminated = ends[i * horizon.n + k] if len(swapped) > 0 and swapped[i] else mark & TERMINATED
-                discount = 0.0 if terminated else discount * _factor(horizon, slot)
-                if terminated or mark & ENDED or step >= newest or k == horizon.n - 1:
-                    break
-                step += ring.envs
-        lasts[i] = step
-        _store(discounts_at, wide, len(firsts), i, discount)
-
-
-@kernel
-def sum_rewards(
-    horizon: Horizon, field: Numbers, firsts: Ints, lasts: Ints, out_at: int, wide: bool, swapped: Bytes, new: Floats
-) -> None:
-    """Sum the discounted rewards from each first step to its last. Where `swapped` is set, they come from `new`."""
-    ring, rows = horizon.seen.ring, horizon.rows
-    for i in range(len(firsts)):
-        if i + 8 < len(firsts):
-            for step in range(firsts[i + 8], lasts[i + 8] + 1, ring.envs):
-                prefetch(rows.data, slot_of(ring, step) * rows.width + field.offset)
-        for item in range(field.count):
-            total, weight, at = 0.0, 1.0, i * horizon.n * field.count + item
-            for step in range(max(firsts[i], 0), lasts[i] + 1, ring.envs):
-                slot = slot_of(ring, step)
-                total += weight * (new[at] if len(swapped) > 0 and swapped[i] else _number(rows, field, slot, item))
-                weight *= _factor(horizon, slot)
-                at += field.count
-            _store(out_at, wide, len(firsts) * field.count, i * field.count + item, total)
+    ring, rows, field, count = job.seen.ring, job.rows, job.rewards, len(firsts)
+    for i in range(-_AHEAD, count):
+        if i + _AHEAD < count:
+            slot = slot_of(ring, firsts[i + _AHEAD])
+            prefetch(ring.marks, slot)
+            for k in range(min(job.n, _AHEAD)):
+                prefetch_once(rows.data, (slot + k * ring.envs) * rows.width + field.offset)
+        for item in range(field.count if i >= 0 else 0):
+            step, total, weight = firsts[i], 0.0, 0.0
+            if step >= 0:
+                slot, newest, weight = slot_of(ring, step), job.seen.ends[env_of(ring, step)] - ring.envs, 1.0
+                is_swapped = len(swapped) > 0 and swapped[i] != 0
+                for link in range(i * job.n, (i + 1) * job.n):
+                    mark = ring.marks[slot]
+                    if is_swapped:
+                        total += weight * rewards[link * field.count + item]
+                    else:
+                        total += weight * _number(rows, field, slot, item)
+                    weight *= job.gamma * _number(rows, job.discounts, slot, 0) if job.discounts.count else job.gamma
+                    if ends[link] if is_swapped and len(ends) > 0 else mark & TERMINATED:
+                        weight = 0.0
+                        break
+                    if mark & ENDED or step >= newest or link == (i + 1) * job.n - 1:
+                        break
+                    step, slot = step + ring.envs, slot_after(ring, slot)
+            lasts[i] = step
+            _store(block + job.sums_at, job.wide_sums, count * field.count, i * field.count + item, total)
+            _store(block + job.discounts_at, job.wide_discounts, count, i, weight)
 
 
 def _advantages(name: str, reals: Any) -> Callable[..., None]:

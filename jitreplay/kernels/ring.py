@@ -59,6 +59,12 @@ def slot_of(ring: Ring, step: int) -> int:
 
 
 @helper
+def slot_after(ring: Ring, slot: int) -> int:
+    """The slot of the same env's next step."""
+    return slot + ring.envs - pick(ring.slots, slot + ring.envs >= ring.slots, 0)
+
+
+@helper
 def env_of(ring: Ring, step_or_slot: int) -> int:
     return 0 if ring.envs == 1 else _remainder(step_or_slot, ring.envs, ring.per_env)
 
@@ -73,8 +79,7 @@ def oldest_before(ring: Ring, env: int, end: int) -> int:
 def publish(ring: Ring, env: int, slot: int) -> None:
     """Make the spare row, which is at `slot`, the env's newest step. Raise the version afterwards."""
     end = ring.ends[env] + ring.envs
-    evicted = slot + ring.envs - pick(ring.slots, slot + ring.envs >= ring.slots, 0)
-    if end - ring.slots >= ring.floors[env] and ring.marks[evicted] & ENDED:
+    if end - ring.slots >= ring.floors[env] and ring.marks[slot_after(ring, slot)] & ENDED:
         ring.origins[env] = end - ring.slots + ring.envs
     store_release(ring.ends, env, end)
 

@@ -12,7 +12,7 @@ _MOST_PREFETCHED = 512  # bytes of a row; the processor follows a longer one by 
 
 class Rows(Struct):
     ring: Ring
-    data: Bytes  # a row per slot, and one of zeros after them
+    data: Bytes  # a row per slot, one of zeros, and 8 bytes so that a word can be read anywhere
     width: int
 
 

@@ -9,8 +9,8 @@ import numpy as np
 from jitreplay import nests
 from jitreplay.checks import real, settle, whole
 from jitreplay.fields import Ends, Layout, Leaf, is_flag
-from jitreplay.kernels.returns import Horizon, Numbers, reach, sum_rewards
-from jitreplay.plan import Block, Part, Plan
+from jitreplay.kernels.returns import Numbers, Returns, sum_returns
+from jitreplay.plan import Block, Plan
 from jitreplay.ring import Held, Ids
 from jitreplay.views.base import View, ViewState, require_real
 
@@ -39,8 +39,9 @@ class NStep(View):
         return self.n
 
     def rewrites(self, layout: Layout, ends: Ends) -> set[str]:
-        for path, spec in nests.leaves(layout.nest.get("reward"), ("reward",)):
-            require_real("NStep", nests.dotted(path), spec)
+        for path, spec in list(nests.leaves(layout.nest.get("reward"), ("reward",))) or [(("reward",), None)]:
+            if require_real("NStep", nests.dotted(path), spec).nbytes == 0:
+                raise ValueError(f"NStep needs rewards, but {nests.label(path)} is empty")
         if "discount" in layout.nest and not is_flag(layout.nest["discount"]):
             raise ValueError(f"NStep needs field 'discount' to be one number a step, not {layout.nest['discount']}")
         return {"reward", "discount", *_from_the_last_step(layout, ends)}
@@ -79,25 +80,34 @@ class _NStepState(ViewState):
         leaves, shape = plan.layout.leaves, plan.positions.shape
         rewards = [leaf for path, leaf in leaves.items() if path[0] == "reward"]
         stored = leaves.get(("discount",))
-        horizon = Horizon(
-            rows=plan.table.rows, seen=plan.held.seen, n=plan.horizon, gamma=self._gamma, discounts=_numbers(stored)
-        )
-        plan.lasts = plan.part(shape, np.int64)
-        plan.read_from(plan.lasts, _from_the_last_step(plan.layout, plan.table.ends))
+        if plan.horizon > 1:
+            plan.lasts = plan.part(shape, np.int64)
+            plan.read_from(plan.lasts, _from_the_last_step(plan.layout, plan.table.ends))
         discount = plan.compute(("discount",), shape + (stored.field.shape if stored else ()), _dtype(stored, *rewards))
-        sums = [(_numbers(leaf), plan.compute(leaf.path, shape + leaf.field.shape, _dtype(leaf))) for leaf in rewards]
-        first, last, swapped, new_ends, new_rewards = plan.positions, plan.lasts, *plan.swaps
-
-        def flat(block: Block, part: Part | None, otherwise: Any) -> Any:
-            return otherwise if part is None else block.flat[part.number].view(otherwise.dtype)
+        jobs = [
+            Returns(
+                rows=plan.table.rows,
+                seen=plan.held.seen,
+                n=plan.horizon,
+                gamma=self._gamma,
+                rewards=_numbers(leaf),
+                discounts=_numbers(stored),
+                sums_at=plan.compute(leaf.path, shape + leaf.field.shape, _dtype(leaf)).offset,
+                wide_sums=_dtype(leaf) is np.float64,
+                discounts_at=discount.offset,
+                wide_discounts=discount.dtype == np.float64,
+            )
+            for leaf in rewards
+        ]
+        first, last, swaps = plan.positions.number, plan.lasts.number, plan.swaps
 
         def step(block: Block) -> int:
-            firsts, lasts, at = block.flat[first.number], block.flat[last.number], block.address
-            ends, wide = flat(block, new_ends, _NONE), discount.dtype.itemsize == 8
-            reach(horizon, firsts, lasts, at + discount.offset, wide, flat(block, new_ends and swapped, _NONE), ends)
-            for field, out in sums:
-                swaps = flat(block, swapped, _NONE), flat(block, new_rewards, _NO_REWARDS)
-                sum_rewards(horizon, field, firsts, lasts, at + out.offset, out.dtype.itemsize == 8, *swaps)
+            flat, swapped, new_rewards, new_ends = block.flat, _NONE, _NO_REWARDS, _NONE
+            if swaps is not None:
+                swapped, new_rewards = flat[swaps.swapped.number].view(np.uint8), flat[swaps.rewards.number]
+                new_ends = _NONE if swaps.ends is None else flat[swaps.ends.number].view(np.uint8)
+            for job in jobs:
+                sum_returns(job, block.address, flat[first], flat[last], swapped, new_rewards, new_ends)
             return 0
 
         plan.steps.append(step)

@@ -24,6 +24,8 @@ class MassState(SamplerState):
         self._taken = arrays.new("masses.taken", held.ring.envs)
         self._opened = arrays.new("masses.opened", held.ring.envs)
         self._touched = np.empty(held.ring.slots // 32 + 1, np.int64)  # past this, recomputing every sum is as fast
+        # The mass for new steps, if it follows the tree. A sample or an update zeroes it, for "not read off yet".
+        self._first_mass = arrays.new("masses.first", 1, np.float64).data
         self._points = np.empty(0)
         self._bind(self._new_kept() if held.gated else self.tree.leaves)
 
@@ -71,6 +73,7 @@ class MassState(SamplerState):
         else:
             raise self.too_few(size, 0)
         slots_to_ids(self.held.seen, ids)
+        self._first_mass[0] = 0
         return len(ids)
 
     def _draw_distinct(self, slots: Ids, masses: Floats, size: int) -> None:

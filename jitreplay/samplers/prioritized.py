@@ -75,8 +75,6 @@ class _PrioritizedState(MassState):
         stratified = config.stratified is not False
         super().__init__(held, arrays, rng, replace=config.replace, stratified=stratified, lows=self._by_buffer)
         self._alpha, self._beta, self._eps, self._floor = config.alpha, config.beta, config.eps, config.floor
-        # The mass for new steps. A sample or an update zeroes it, and it is read off the tree before that next changes.
-        self._first_mass = arrays.new("masses.first", 1, np.float64).data
 
     def _settle_first_mass(self) -> float:
         if not self._first_mass[0]:
@@ -93,11 +91,6 @@ class _PrioritizedState(MassState):
     def clear(self) -> None:
         super().clear()
         self._first_mass[0] = 0
-
-    def draw(self, ids: Ids, masses: Floats, size: int) -> int:
-        count = MassState.draw(self, ids, masses, size)
-        self._first_mass[0] = 0
-        return count
 
     def weigh(self, masses: Floats, weights: NDArray[np.float32], size: int, beta: float | None) -> None:
         smallest = tree.extreme(self.tree, self.tree.lows, -1.0) if self._by_buffer else math.inf

@@ -16,6 +16,9 @@ from jitreplay.nests import Path
 from jitreplay.ring import Held
 from jitreplay.storage import CACHE_LINE, aligned_zeros
 from jitreplay.table import Table, columns_of
+from jitreplay.threads import share
+
+_LARGE_GATHER = 2**19  # bytes of scattered rows; below this, waking a second thread costs more than it saves
 
 
 class Part(NamedTuple):
@@ -113,7 +116,18 @@ class Plan:
     def _read_rows(self, at: Part, reads: list[tuple[Leaf, Part]]) -> None:
         columns = columns_of([leaf for leaf, _ in reads], np.array([out.offset for _, out in reads], np.int64))
         rows, seen, number = self.table.rows, self.held.seen, at.number
-        self.steps.append(lambda block: gather(rows, seen, columns, block.flat[number], block.memory))
+        count = math.prod(at.shape)
+
+        def in_halves(block: Block) -> int:
+            halves, ids = iter([(0, count // 2), (count // 2, count)]), block.flat[number]
+            lost: tuple[list[int], list[int]] = [], []
+            share(lambda found: found.extend(gather(rows, seen, columns, ids, block.memory, *h) for h in halves), *lost)
+            return sum(lost[0] + lost[1])
+
+        if count * int(columns.sizes.sum()) >= _LARGE_GATHER:
+            self.steps.append(in_halves)
+        else:
+            self.steps.append(lambda block: gather(rows, seen, columns, block.flat[number], block.memory, 0, count))
         self.read_at.add(at)
 
     def finish(self) -> "Plan":

@@ -28,6 +28,8 @@ def share(work: Callable[[T], None], own: T, other: T) -> None:
     except RuntimeError:  # no thread can be started, or the interpreter is exiting
         work(own)
         return
-    work(own)
-    if not helper.cancel():
-        helper.result()
+    try:
+        work(own)
+    finally:
+        if not helper.cancel():
+            helper.result()

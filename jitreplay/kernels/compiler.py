@@ -16,7 +16,7 @@ from jitreplay.kernels.arguments import check_argument, numba_type
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Kernels allocate nothing, so they need no reference counts, and they never divide by zero.
-_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True, "no_rewrites": True}
 
 
 def _annotations(function: Callable[..., Any]) -> list[Any]:

@@ -69,20 +69,20 @@ def append(rows: Rows, columns: Columns, flags: Flags, steps: int, envs: Ints, p
 
 
 @nogil_kernel
-def gather(rows: Rows, seen: Snapshot, columns: Columns, ids: Ints, out: Bytes) -> int:
-    """Copy the columns of each id into `out`, or zeros for an id of -1.
+def gather(rows: Rows, seen: Snapshot, columns: Columns, ids: Ints, out: Bytes, start: int, stop: int) -> int:
+    """Copy the columns of `ids[start:stop]` into `out`, or zeros for an id of -1.
 
     Returns how many of the steps a writer has evicted since the snapshot: their copies may be torn.
     """
     ring, data = rows.ring, rows.data
     reach = min(columns.stop - columns.start, _MOST_PREFETCHED)
-    for i in range(-_AHEAD, len(ids)):
-        if i + _AHEAD < len(ids):
+    for i in range(start - _AHEAD, stop):
+        if i + _AHEAD < stop:
             ahead = slot_of(ring, ids[i + _AHEAD]) * rows.width + columns.start
             for at in range(0, reach, _LINE):
                 prefetch_once(data, ahead + at)
             prefetch_once(data, ahead + reach - 1)
-        if i >= 0:
+        if i >= start:
             row = (slot_of(ring, ids[i]) if ids[i] >= 0 else ring.slots) * rows.width
             for c in range(len(columns.sizes)):
                 size = columns.sizes[c]
@@ -90,7 +90,7 @@ def gather(rows: Rows, seen: Snapshot, columns: Columns, ids: Ints, out: Bytes) 
     finish_reads()
     lost = 0
     if load_acquire(ring.version, 0) != seen.version[0]:
-        for i in range(len(ids)):
+        for i in range(start, stop):
             if ids[i] >= 0:
                 env = env_of(ring, ids[i])
                 lost += ids[i] < oldest_before(ring, env, load_acquire(ring.ends, env))

@@ -157,21 +157,13 @@ class VectorRecorder(VectorWrapper):
         return due & (before != self._game_starts)
 
 
-def _put(target: Any, source: Any, envs: Any) -> None:
-    """Copy these envs' items from one batched nest into another, whose keys may be in another order."""
+def _put(target: Any, source: Any, env: int, batched: bool) -> None:
+    """Copy one env's item into a batched nest. The source's keys may be in another order."""
     if nests.is_container(target):
         for key, child in nests.children(target):
-            _put(child, source[key], envs)
+            _put(child, source[key], env, batched)
     else:
-        target[envs] = to_array("an observation", source)[envs]
-
-
-def _put_one(target: Any, source: Any, env: int) -> None:
-    if nests.is_container(target):
-        for key, child in nests.children(target):
-            _put_one(child, source[key], env)
-    else:
-        target[env] = to_array("a final observation", source)
+        target[env] = to_array("a final observation", source[env] if batched else source)
 
 
 def _with_final_observations(obs: Any, info: Any, envs: Any) -> Any:
@@ -182,11 +174,9 @@ def _with_final_observations(obs: Any, info: Any, envs: Any) -> Any:
             "the env resets in the same step, but its info has no 'final_obs', so the step can't be stored"
         )
     obs, final = _copy(obs), info["final_obs"]
-    if nests.is_container(final):
-        _put(obs, final, envs)
-    else:
-        for env in envs:
-            _put_one(obs, final[env], env)
+    batched = nests.is_container(final)  # otherwise it is an array or a list, with an item for each env
+    for env in envs:
+        _put(obs, final if batched else final[env], env, batched)
     return obs
 
 

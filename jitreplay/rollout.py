@@ -147,7 +147,7 @@ class RolloutBuffer:
                 raise ValueError("the rollout is empty: add steps before finish()")
             slots, shape = ids % table.ring.slots, self._reward_shape()
             rewards, values = (table.column(table.layout.leaves[(name,)])[slots] for name in ("reward", "value"))
-            values = values.reshape(rewards.shape).astype(np.float64)
+            values = values.astype(np.float64)
             marks, lasts = table.ring.marks[slots], np.cumsum(counts)[counts > 0] - 1
             terminated, broken = marks & TERMINATED != 0, marks & ENDED != 0
             broken[lasts] = True

@@ -109,7 +109,7 @@ class Writer:
 
     def _infer_layout(self, values: dict[str, Any], lead: int) -> Layout:
         layout = Layout(infer(self._table.declared, values, lead))
-        casting.match(layout.nest, values)
+        casting.match(layout.nest, values)  # a `Frames` that got no value has no leaf, so refuse that first
         if not layout.leaves:
             raise ValueError("a step needs at least one field, as in add(obs=obs, reward=reward)")
         self._accept(layout)

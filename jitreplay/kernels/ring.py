@@ -70,6 +70,11 @@ def env_of(ring: Ring, step_or_slot: int) -> int:
 
 
 @helper
+def ends_episode(ring: Ring, step: int) -> bool:
+    return ring.marks[slot_of(ring, step)] & ENDED != 0
+
+
+@helper
 def oldest_before(ring: Ring, env: int, end: int) -> int:
     """The oldest id that an env holds when `end` is its end."""
     return max(ring.floors[env], end - ring.slots + ring.envs)
@@ -89,7 +94,7 @@ def cut(ring: Ring, envs: Ints) -> None:
     """End the open episode of each of these envs at its newest step."""
     for i in range(len(envs)):
         newest = ring.ends[envs[i]] - ring.envs
-        if newest >= ring.floors[envs[i]] and not ring.marks[slot_of(ring, newest)] & ENDED:
+        if newest >= ring.floors[envs[i]] and not ends_episode(ring, newest):
             ring.marks[slot_of(ring, newest)] |= CUT
     increment(ring.version, 0)
 
@@ -124,4 +129,4 @@ def begins_episode(seen: Snapshot, env: int, step: int) -> bool:
     """Whether a held step is the first of its episode."""
     if step <= seen.oldest[env]:
         return step == seen.origins[env]
-    return seen.ring.marks[slot_of(seen.ring, step - seen.ring.envs)] & ENDED != 0
+    return ends_episode(seen.ring, step - seen.ring.envs)

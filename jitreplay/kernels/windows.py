@@ -1,9 +1,9 @@
 """Windows of consecutive steps: which can be served, and which steps they show."""
 
 from jitreplay.kernels.arguments import Bytes, Ints, Struct
-from jitreplay.kernels.compiler import helper, kernel
+from jitreplay.kernels.compiler import kernel
 from jitreplay.kernels.primitives import part
-from jitreplay.kernels.ring import ENDED, Snapshot, begins_episode, env_of, slot_of
+from jitreplay.kernels.ring import Snapshot, begins_episode, ends_episode, env_of, slot_of
 
 
 class Windows(Struct):
@@ -21,11 +21,6 @@ class Windows(Struct):
     starts: Ints  # where strides are counted from, for the last step decided
 
 
-@helper
-def _ended(seen: Snapshot, step: int) -> bool:
-    return seen.ring.marks[slot_of(seen.ring, step)] & ENDED != 0
-
-
 @kernel
 def settle_windows(windows: Windows) -> None:
     """Decide, once for each step, whether a window starts there. That waits for its last step or its episode's end."""
@@ -38,7 +33,7 @@ def settle_windows(windows: Windows) -> None:
         while step < end:
             last = step + (windows.length - 1) * ring.envs
             unbroken = last if windows.cross else max(unbroken, step)
-            while unbroken < min(last, end) and not _ended(seen, unbroken):
+            while unbroken < min(last, end) and not ends_episode(ring, unbroken):
                 unbroken += ring.envs
             if unbroken >= end:
                 break
@@ -56,16 +51,17 @@ def settle_windows(windows: Windows) -> None:
 @kernel
 def expand(windows: Windows, ids: Ints, steps: Ints, mask: Bytes, firsts: Ints, is_first: Bytes) -> None:
     """Fill in each window's steps, with -1 at padding, and its first real step. `is_first` may be empty."""
-    seen, envs, span = windows.seen, windows.seen.ring.envs, windows.burn_in + windows.length
+    seen, ring = windows.seen, windows.seen.ring
+    envs, span = ring.envs, windows.burn_in + windows.length
     for i in range(len(ids)):
-        env, row = env_of(seen.ring, ids[i]), part(steps, i * span, span)
+        env, row = env_of(ring, ids[i]), part(steps, i * span, span)
         first, last = ids[i], ids[i] + (windows.length - 1) * envs
         limit = max(seen.oldest[env], ids[i] - windows.burn_in * envs)
-        while first > limit and (windows.cross or not _ended(seen, first - envs)):
+        while first > limit and (windows.cross or not ends_episode(ring, first - envs)):
             first -= envs
         if windows.pad:
             for step in range(ids[i], last, envs):
-                if _ended(seen, step):
+                if ends_episode(ring, step):
                     last = step
                     break
         firsts[i] = first

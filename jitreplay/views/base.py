@@ -51,7 +51,7 @@ class ViewState(ABC):
 
     @abstractmethod
     def edit(self, plan: Plan) -> None:
-        """Add its parts and steps to a plan. This also compiles its kernels."""
+        """Add its parts and steps to a plan."""
 
     def stats(self) -> dict[str, Any]:
         return {}

@@ -4,11 +4,14 @@ from jitreplay import classic
 from jitreplay.adapters.recording import record
 from jitreplay.advantages import gae
 from jitreplay.batch import Batch
-from jitreplay.buffer import ReplayBuffer
+from jitreplay.buffer import ReplayBuffer, load
+from jitreplay.checks import CheckpointError
 from jitreplay.fields import Ends, Field, Frames
+from jitreplay.handles import BufferReader, BufferWriter
+from jitreplay.pacing import RateLimit, RateLimitError
 from jitreplay.rollout import RolloutBuffer
 from jitreplay.samplers import Epochs, Prioritized, Ranked, Uniform
-from jitreplay.storage import Heap
+from jitreplay.storage import Heap, Mapped, Shared
 from jitreplay.sumtree import SumTree
 from jitreplay.views import Hindsight, NStep, Sequence, sequence_priority
 
@@ -16,22 +19,30 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Batch",
+    "BufferReader",
+    "BufferWriter",
+    "CheckpointError",
     "Ends",
     "Epochs",
     "Field",
     "Frames",
     "Heap",
     "Hindsight",
+    "Mapped",
     "NStep",
     "Prioritized",
     "Ranked",
+    "RateLimit",
+    "RateLimitError",
     "ReplayBuffer",
     "RolloutBuffer",
     "Sequence",
+    "Shared",
     "SumTree",
     "Uniform",
     "classic",
     "gae",
+    "load",
     "record",
     "sequence_priority",
 ]

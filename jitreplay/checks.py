@@ -9,6 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 
+class CheckpointError(ValueError):
+    """A checkpoint, a state dict or a mapped folder is damaged, or is of a format that this version can't read."""
+
+
 def show(value: object) -> str:
     """A short form of a value, for an error message."""
     if isinstance(value, np.generic):
@@ -50,6 +54,11 @@ def choice(name: str, value: Any, *options: str) -> str:
     if not isinstance(value, str) or value not in options:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, not {show(value)}")
     return value
+
+
+def require(name: str, value: object, kind: type, example: str) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be an instance such as {example}, not {show(value)}")
 
 
 def settle(config: object, **values: object) -> None:
@@ -135,3 +144,10 @@ def names(name: str, value: Any) -> tuple[str, ...]:
     if not isinstance(value, tuple | list) or not all(isinstance(item, str) for item in value):
         raise TypeError(f"{name} must be a list of field names, not {show(value)}")
     return tuple(value)
+
+
+def check_range(name: str, array: NDArray[Any], lowest: Any, highest: Any) -> None:
+    """Refuse a stored array unless it lies within the bounds, each of which is a number or an array. NaN never does."""
+    if np.ndim(lowest) or np.ndim(highest) or (array.size and not lowest <= array.min() <= array.max() <= highest):
+        for value in array[~((array >= lowest) & (array <= highest))][:1]:
+            raise CheckpointError(f"the array {name!r} holds {show(value)}, which is out of range")

@@ -166,6 +166,20 @@ def infer(declared: dict[str, Any], values: dict[str, Any], lead: int) -> dict[s
     return nests.fill(nest, iter(specs.values()))
 
 
+def complete(declared: dict[str, Any]) -> dict[str, Any]:
+    """`declared` as all the fields that there are, with the `next_` twins that its `Frames` cover."""
+    nest = dict(declared)
+    for path, spec in nests.leaves(declared):
+        if isinstance(spec, Frames):
+            if spec.field is None:
+                raise ValueError(
+                    f"{label(path)} needs its shape and dtype, as in Frames(shape=(4, 84, 84), dtype='uint8')"
+                )
+            if not str(path[0]).startswith("next_"):
+                nest.setdefault(str(twin_of(path)[0]), declared[str(path[0])])
+    return nest
+
+
 def _infer(declared: Any, values: Any, lead: int, path: Path) -> Any:
     if isinstance(declared, Field):
         return declared

@@ -8,12 +8,12 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
+from jitreplay.checks import CheckpointError, check_range
 from jitreplay.fields import Leaf
 from jitreplay.kernels import frames as kernels
 from jitreplay.kernels.codec import HASH_BITS, SLACK
 from jitreplay.kernels.frames import FOLLOWERS, HEADER, STATE_WORDS, STRANGERS, TOUCHED, Pool, Scratch, Stacks
 from jitreplay.kernels.rows import Rows
-from jitreplay.memory import claim_memory
 from jitreplay.nests import label
 from jitreplay.storage import Arrays, aligned_zeros
 from jitreplay.threads import share
@@ -35,13 +35,13 @@ class FramePool:
     def __init__(self, arrays: Arrays, name: str, rows: Rows, leaves: list[Leaf]) -> None:
         frames, field, envs = leaves[0].frames, leaves[0].field, rows.ring.envs
         assert frames is not None
-        self.leaves = leaves
+        self.name, self.leaves, self._grant = name, leaves, arrays.grant
         self._compress = frames.compress
         self._count = count = len(leaves) * frames.stack
         size, runs = field.nbytes // frames.stack, math.prod(field.shape[: frames.axis]) if frames.stack > 1 else 1
-        most = (rows.ring.slots // envs + 2) * count  # frames that one ring's rows can refer to during a write
-        # A compressed chunk holds at least two records, and those older than the oldest row pin one chunk each.
-        chunk, chunks = (2 * (size + HEADER), most // 2 + count + 3) if frames.compress else (size, most + 1)
+        # Each reference of a ring's rows, and of the step being written, may pin a chunk of its own.
+        chunks = (rows.ring.slots // envs + 1) * count + 1
+        chunk = 2 * (size + HEADER) if frames.compress else size
         is_huge = expected_bytes(leaves) * rows.ring.slots // envs >= _HUGE_RING
         self.pool = Pool(
             rows=rows,
@@ -52,14 +52,15 @@ class FramePool:
             size=size,
             chunk=chunk,
             chunks=chunks,
-            data=arrays.reserve(f"{name}.data", envs * chunks * chunk + size + 2 * SLACK, np.uint8, huge=is_huge),
-            users=arrays.reserve(f"{name}.users", envs * chunks, np.int64),
-            free=arrays.reserve(f"{name}.free", envs * chunks, np.int64),
-            state=arrays.new(f"{name}.state", envs * STATE_WORDS),
-            previous=arrays.new(f"{name}.previous", envs * count),
-            recent=arrays.new(f"{name}.recent", envs * (count + 1) * (size + SLACK) * frames.compress, np.uint8),
+            data=arrays.reserve(f"{name}.data", envs * chunks * chunk + size + 2 * SLACK, huge=is_huge),
+            used=arrays.new(f"{name}.used", envs),
+            users=arrays.scratch(f"{name}.users", envs * chunks, sparse=True),
+            free=arrays.scratch(f"{name}.free", envs * chunks, sparse=True),
+            state=arrays.scratch(f"{name}.state", envs * STATE_WORDS),
+            previous=arrays.scratch(f"{name}.previous", envs * count),
+            recent=arrays.scratch(f"{name}.recent", envs * (count + 1) * (size + SLACK) * frames.compress, np.uint8),
             zeros=aligned_zeros(size + SLACK),
-            totals=arrays.new(f"{name}.totals", 3),
+            totals=arrays.scratch(f"{name}.totals", 3),
         )
         self._totals = self.pool.totals.data
         self._scratch = self._new_scratch(count + 1)
@@ -77,7 +78,7 @@ class FramePool:
 
     @property
     def nbytes(self) -> int:
-        return self._totals[TOUCHED] + self._totals[TOUCHED] // self.pool.chunk * 8
+        return int(self.pool.used.sum()) * (self.pool.chunk + 8)
 
     def require_room(self, steps: int) -> None:
         """Refuse these steps if there might not be the memory for their frames."""
@@ -85,7 +86,25 @@ class FramePool:
         most = touched + steps * self._count * (self.pool.size + HEADER) + self.pool.chunk
         if most > self._granted:
             needed = min(most, len(self.pool.data)) - touched
-            self._granted = most + claim_memory(f"adding to {label(self.leaves[0].path)}", needed, _GRANT)
+            self._granted = most + self._grant(f"adding to {label(self.leaves[0].path)}", needed, _GRANT)
+
+    def check(self) -> None:
+        """Refuse counts, from a file, that would lead outside the pool."""
+        check_range(f"{self.name}.used", self.pool.used, 0, self.pool.chunks - 1)
+
+    def recount(self, envs: NDArray[np.int64]) -> None:
+        """Take over these rings' chunks from whoever wrote them."""
+        for env in envs.tolist():
+            if not kernels.recount(self.pool, env):
+                raise CheckpointError(f"a step of env {env} refers to a frame that '{self.name}.data' doesn't hold")
+
+    def chunks_of(self, slots: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The chunks that these rows refer to, in order. A row that is being overwritten may add others."""
+        pool, rows = self.pool, self.pool.rows
+        shape, strides = (rows.ring.slots, pool.stack), (rows.width, 8)
+        refs = [np.ndarray(shape, np.int64, rows.data, leaf.offset, strides)[slots] for leaf in self.leaves]
+        chunks = np.sort(np.concatenate(refs, axis=1) // pool.chunk, axis=None)
+        return chunks[(np.diff(chunks, prepend=0) > 0) & (chunks > 0) & (chunks < len(pool.users))]
 
     def store(self, stacks: NDArray[np.int64], envs: NDArray[np.int64]) -> None:
         self._store(self.pool, self._scratch, stacks, envs)

@@ -1,5 +1,7 @@
 """Nests: dicts and tuples, to any depth, around leaves. A leaf's path is the keys and positions that lead to it."""
 
+import collections
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -49,3 +51,15 @@ def label(path: Path) -> str:
 
 def dotted(path: Path) -> str:
     return ".".join(map(str, path))
+
+
+@functools.cache
+def named_tuple(name: str, keys: tuple[str, ...]) -> Any:
+    """A class for a named tuple whose own class is unknown here. Its instances pickle."""
+    base: Any = collections.namedtuple(name, keys, rename=True)  # type: ignore[misc]
+    members = {"__slots__": (), "__reduce__": lambda self: (_new_named_tuple, (name, keys, tuple(self)))}
+    return type(base.__name__, (base,), members)
+
+
+def _new_named_tuple(name: str, keys: tuple[str, ...], items: tuple[Any, ...]) -> Any:
+    return named_tuple(name, keys)(*items)

@@ -140,6 +140,10 @@ class Plan:
         self.names = None if any(map(nests.is_container, self.nest.values())) else tuple(self.nest)
         return self
 
+    def fill(self, block: "Block") -> int:
+        """Read the steps of a block's ids. Returns how many may have been overwritten meanwhile."""
+        return sum(step(block) for step in self.steps)
+
     def _require_memory(self) -> None:
         require_memory(f"a batch of shape {self.shape}", self.nbytes, "Ask for fewer steps at a time.")
 
@@ -174,3 +178,15 @@ class Block:
     def items(self, part: Part, at: Part) -> NDArray[Any]:
         """A part with one leading axis, along which it has an item for each of the ids in `at`."""
         return self.flat[part.number].reshape(len(self.flat[at.number]), *part.shape[len(at.shape) :])
+
+
+def read_steps(table: Table, leaves: list[Leaf], ids: NDArray[np.int64]) -> list[NDArray[Any]]:
+    """These fields of held steps, which no writer is overwriting."""
+    assert table.layout is not None
+    plan = Plan(table, table.layout, Held(table.ring), ids.shape, 1)
+    parts = plan.read(leaves, plan.ids)
+    plan.shown = parts
+    block = Block(plan)
+    block.ids[:] = ids
+    plan.fill(block)
+    return block.shown

@@ -2,23 +2,23 @@
 
 import math
 import threading
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jitreplay import casting
 from jitreplay.batch import Batch
-from jitreplay.checks import floats, integers, real, seed_word, show, to_array, whole, within
+from jitreplay.checks import check_range, floats, integers, real, seed_word, show, to_array, whole, within
+from jitreplay.coverage import Coverage
 from jitreplay.delivery import Delivery, Pool, Pools
 from jitreplay.episodes import episode_bounds, episode_table
 from jitreplay.fields import Layout
 from jitreplay.intake import address
 from jitreplay.kernels.priorities import Update, read_update
-from jitreplay.nests import label
 from jitreplay.plan import Block, Plan
 from jitreplay.ring import Held, Ids
 from jitreplay.samplers import Sampler
+from jitreplay.storage import Arrays
 from jitreplay.table import Table
 from jitreplay.views import View, ViewState, check_views
 
@@ -26,24 +26,59 @@ MAX_REDRAWS = 64
 
 
 class Reader:
-    """Owns a sampler's state and its random stream. It takes `lock`, and after that sometimes the table's."""
+    """Owns a sampler's state and its random stream. It takes `lock`, and after that sometimes the table's.
 
-    def __init__(self, table: Table, sampler: Sampler, views: Any, delivery: Delivery, seed: int | None) -> None:
-        self.lock = table.lock if sampler.exclusive else threading.RLock()
+    Attributes:
+        sampler_arrays: The names of the sampler's own among the kept arrays.
+    """
+
+    def __init__(
+        self,
+        table: Table,
+        arrays: Arrays,
+        sampler: Sampler,
+        views: Any,
+        delivery: Delivery,
+        seed: int | None,
+        track_coverage: bool,
+    ) -> None:
+        self.lock: Any = table.lock if sampler.exclusive else threading.RLock()
         self.table = table
+        self.arrays = arrays
         self.sampler = sampler
         self.delivery = delivery
         self.held = Held(table.ring)
         self.largest_priority = sampler.largest_priority(table.capacity)
-        self._rng = table.arrays.new("reader.rng", 1)
-        self._rng[0] = seed_word(seed)
+        self._rng = arrays.new("reader.rng", 1, fill=seed_word(seed))
+        self._sampled = arrays.new("reader.sampled", 1).data
+        self._update = self._new_update(arrays.new("reader.stale", 1), 0)
+        self.coverage = Coverage(self.held, arrays) if track_coverage else None
         self._start_views(check_views(views, table, table.layout))
-        self._state = sampler.start(self.held, table.arrays, self._rng)
+        others = set(arrays.kept)
+        self.state = sampler.start(self.held, arrays, self._rng)
+        self.sampler_arrays = set(arrays.kept) - others
         self._weighted = sampler.prioritized
-        self._sampled = table.arrays.new("reader.sampled", 1).data
-        self._update = self._new_update(table.arrays.new("reader.stale", 1), 0)
         self._version = table.ring.version.data
         self._followed = -1
+        table.arrays.claims.watchers.add(self)
+
+    def after_fork(self) -> None:
+        if self.arrays.lasting:
+            self.lock = _NotInAFork()
+        elif not self.sampler.exclusive:
+            self.lock = threading.RLock()
+
+    def restore(self, *, sampler: bool, exact: bool) -> None:
+        """Check the arrays that came from a file, which include the sampler's if `sampler` is set."""
+        for name in ("reader.sampled", "reader.stale"):
+            check_range(name, self.arrays.kept[name], 0, 2**62)
+        if self.coverage is not None:
+            self.coverage.restore()
+        if sampler:
+            self.state.restore(exact)
+
+    def reseed(self, seed: int) -> None:
+        self._rng[0] = seed_word(seed)
 
     def accept(self, layout: Layout) -> None:
         self.delivery.accept(layout)
@@ -51,7 +86,7 @@ class Reader:
 
     def _start_views(self, views: tuple[View, ...]) -> None:
         self.views = views
-        self._pools = Pools()
+        self._pools, self._patches = Pools(), Pools()
         self.held.serve_all()
         self._view_states = [view.start(self.held, self._rng) for view in sorted(views, key=lambda view: view.stage)]
 
@@ -61,19 +96,21 @@ class Reader:
             self.catch_up()
             self._start_views(views)
             self._look()
-            self._state.regate()
+            self.state.regate()
 
     def _look(self) -> None:
         with self.table.lock:
             self.held.look()
             for view in self._view_states:
                 view.catch_up()
+            if self.coverage is not None:
+                self.coverage.catch_up()
 
     def catch_up(self) -> None:
         version = self._version[0]
         if version != self._followed:
             self._look()
-            self._state.catch_up()
+            self.state.catch_up()
             self._followed = version
 
     def sample(self, n: Any, beta: Any) -> Batch:
@@ -87,17 +124,19 @@ class Reader:
             pool = (type(n) is int and self._pools.get(n)) or self._pool_for(n)
             plan, block = pool.plan, pool.take()
             size = plan.shape[-1]
-            count = self._state.draw(block.ids, block.masses, size)
+            count = self.state.draw(block.ids, block.masses, size)
             if count < size:
                 plan, block = self._block_of(block.ids[:count], block.masses[:count])
                 size = count
-            lost = 0
+            lost, edits = 0, self._version[1]
             for step in plan.steps:
                 lost += step(block)
-            if lost:
-                self._redraw(plan, block)
+            if lost or self._version[1] != edits & -2:
+                self._redraw(plan, block, edits)
+            if self.coverage is not None:
+                self.coverage.count(block.flat[plan.positions.number])
             if self._weighted:
-                self._state.weigh(block.masses, block.weights, size, beta)
+                self.state.weigh(block.masses, block.weights, size, beta)
             self._sampled[0] += count
             return self.delivery.deliver(plan, block, self._weighted)
 
@@ -109,9 +148,9 @@ class Reader:
         key = shape if len(shape) > 1 else shape[0]
         if key in self._pools:
             return self._pools[key]
-        self._state.check_shape(shape)
+        self.state.check_shape(shape)
         if self.table.layout is None:
-            raise self._state.too_few(shape[-1])
+            raise self.state.too_few(shape[-1])
         return self._pools.make(key, self._plan(shape, self._view_states))
 
     def _plan(self, shape: tuple[int, ...], views: list[ViewState]) -> Plan:
@@ -128,22 +167,30 @@ class Reader:
         block.ids[:], block.masses[:] = ids, masses
         return plan, block
 
-    def _redraw(self, plan: Plan, block: Block) -> None:
-        """Replace the rows whose steps a writer overwrote during the gather. This process's writers wait meanwhile."""
-        with self.table.lock:
+    def _redraw(self, plan: Plan, block: Block, edits: int) -> None:
+        """Replace the rows that were overwritten during the gather. Edits and this process's writers wait meanwhile."""
+        with self.table.arrays.claims.editing(shared=True):
+            if self._version[1] != edits & -2:
+                plan.fill(block)
             self.catch_up()
             rows = np.flatnonzero(plan.overwritten(block))
             for _ in range(MAX_REDRAWS):
                 if not len(rows):
                     return
-                patch_plan, patch = self._block_of(*self._replacements(block.ids, rows, plan.shape[-1]))
-                for step in patch_plan.steps:
-                    step(patch)
+                size = min(4 ** -(-(len(rows) - 1).bit_length() // 2), len(block.ids))  # few sizes, so few plans
+                pool = self._patches.get(size) or self._patches.make(size, self._plan((size,), self._view_states))
+                patch = pool.take()
                 self.catch_up()
-                count = len(patch.ids)
+                ids, masses = self._replacements(block.ids, rows, plan.shape[-1])
+                count = len(ids)
+                patch.ids[:count], patch.ids[count:], patch.masses[:count] = ids, ids[0], masses
+                torn = pool.plan.fill(patch)
+                if torn:
+                    self.catch_up()
+                again = pool.plan.overwritten(patch)[:count] if torn else np.zeros(count, bool)
                 for whole_part, patch_part in zip(block.flat, patch.flat, strict=True):
-                    whole_part.reshape(len(block.ids), -1)[rows[:count]] = patch_part.reshape(count, -1)
-                rows = np.concatenate([rows[:count][patch_plan.overwritten(patch)], rows[count:]])
+                    whole_part.reshape(len(block.ids), -1)[rows[:count]] = patch_part.reshape(size, -1)[:count]
+                rows = np.concatenate([rows[:count][again], rows[count:]])
         if len(rows):
             raise RuntimeError(
                 f"writers overwrote the drawn steps {MAX_REDRAWS} times in a row. Use a larger capacity."
@@ -154,10 +201,10 @@ class Reader:
         if not self.sampler.distinct:
             count = min(len(rows), size) if self.sampler.exclusive else len(rows)
             ids, masses = np.empty(count, np.int64), np.empty(count)
-            count = self._state.draw(ids, masses, count)
+            count = self.state.draw(ids, masses, count)
             return ids[:count], masses[:count]
         ids, masses = np.empty(size, np.int64), np.empty(size)
-        self._state.draw(ids, masses, size)
+        self.state.draw(ids, masses, size)
         found = []
         for start in np.unique(rows // size * size):
             here = rows[(rows >= start) & (rows < start + size)] - start
@@ -187,7 +234,7 @@ class Reader:
                     raise ValueError(f"errors must be finite, but holds {value}")
                 within("errors", np.abs(given), self.largest_priority)
                 raise RuntimeError("ids or errors changed while update_priorities was reading them")
-            self._state.update(update.slots, update.values, kept)
+            self.state.update(update.slots, update.values, kept)
 
     def _new_update(self, stale: Ids, count: int) -> Update:
         return Update(slots=np.empty(count, np.int64), values=np.empty(count), stale=stale, limit=self.largest_priority)
@@ -197,7 +244,7 @@ class Reader:
             self.catch_up()
             ids = self.held.issued(ids)
             masses, servable = np.zeros(ids.shape), self.held.can_serve(ids)
-            masses[servable] = self._state.masses(ids[servable])
+            masses[servable] = self.state.masses(ids[servable])
             return masses
 
     def ids(self, grid: bool) -> Ids:
@@ -210,59 +257,42 @@ class Reader:
             raise ValueError(f"grid=True needs every env to hold as many steps, but they hold {show(counts.tolist())}")
         return ids.reshape(len(counts), counts[0]).T.copy()
 
+    def sample_counts(self, ids: Any) -> Ids:
+        if self.coverage is None:
+            raise ValueError("sample_counts() needs a buffer made with track_coverage=True")
+        with self.lock:
+            self.catch_up()
+            return self.coverage.counts(self.held.issued(ids))
+
     def get(self, ids: Any) -> Batch:
-        with self.lock, self.table.lock:
+        with self.lock, self.table.arrays.claims.editing(shared=True):
             self.catch_up()
             ids = self.held.issued(ids)
-            if not (held := self.held.holds(ids)).all():
-                missing = ids[~held].flat[0]
-                raise ValueError(
-                    "the id -1 is no step" if missing < 0 else f"the step with id {missing} has left the buffer"
-                )
+            self._require_held(ids)
             if self.table.layout is None:
-                raise self._state.too_few(0)
+                raise self.state.too_few(0)
             plan = self._plan(ids.shape, [])
             block = Block(plan)
             block.ids[:] = ids.ravel()
-            for step in plan.steps:
-                step(block)
+            if plan.fill(block):
+                self.catch_up()
+                self._require_held(ids)
             return self.delivery.deliver(plan, block, False)
 
-    def assign(self, ids: Any, values: dict[str, Any]) -> None:
-        table = self.table
-        with self.lock, table.lock:
-            self.catch_up()
-            ids = self.held.issued(ids)
-            if table.layout is None:
-                raise ValueError("the buffer is empty: there is nothing to assign to")
-            for name in (table.ends.terminated, table.ends.truncated):
-                if name in values and name in table.layout.nest:
-                    raise ValueError(f"field {name!r} is an episode flag, which can't be assigned. See end_episode().")
-            held, leaves = np.asarray(self.held.holds(ids)), table.layout.leaves
-            found = casting.match(table.layout.nest, values, partial=True)
-            for path, _ in found:
-                if leaves[path].frames:
-                    raise ValueError(
-                        f"{label(path)} is Frames, whose frames other steps share, so it can't be assigned"
-                    )
-            arrays = [casting.cast(path, leaves[path].field, value, ids.shape, held) for path, value in found]
-            slots, last = np.unique(ids[held][::-1] % table.ring.slots, return_index=True)
-            for (path, _), array in zip(found, arrays, strict=True):
-                table.column(leaves[path])[slots] = array[::-1][last]
+    def _require_held(self, ids: Ids) -> None:
+        for missing in ids[~self.held.holds(ids)][:1]:
+            raise ValueError(
+                "the id -1 is no step" if missing < 0 else f"the step with id {missing} has left the buffer"
+            )
 
     def restart_sampler(self) -> None:
         """Drop what is left of a pass."""
         with self.lock:
-            self._state.clear()
+            self.state.clear()
 
-    def clear(self, floors: Ids | None = None) -> None:
-        """Drop every step, or under a sampler with no priorities, those before each env's id in `floors`."""
-        ring = self.table.ring
-        with self.lock, self.table.lock:
-            ring.floors[:] = ring.origins[:] = ring.ends if floors is None else floors
-            ring.version[0] += 1
-            self._look()
-            self._state.clear()
+    def after_clear(self) -> None:
+        self._look()
+        self.state.clear()
 
     def stats(self) -> dict[str, Any]:
         with self.lock:
@@ -271,7 +301,7 @@ class Reader:
             stats |= {"servable": len(self.held), "unservable_steps": 0}
             for view in self._view_states:
                 stats |= view.stats()
-            return stats | self._state.stats()
+            return stats | self.state.stats() | ({} if self.coverage is None else self.coverage.stats())
 
     def episodes(self) -> NDArray[Any]:
         with self.lock, self.table.lock:
@@ -285,6 +315,16 @@ class Reader:
             if not -len(starts) <= (index := whole("an episode's number", index, -(2**62), 2**62)) < len(starts):
                 raise IndexError(f"there is no episode {index}: the buffer holds {len(starts):,}")
             return self.get(ids[starts[index] : stops[index]])
+
+
+class _NotInAFork:
+    """Stands in for the lock of a reader whose state lies in files that its parent still uses."""
+
+    def __enter__(self) -> NoReturn:
+        raise ValueError("a forked child can't use its parent's Mapped buffer. Give it buffer.reader() instead.")
+
+    def __exit__(self, *_: object) -> None:
+        pass
 
 
 def _normal_update(ids: Any, errors: Any) -> tuple[Ids, NDArray[Any]]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from jitreplay import editing
 from jitreplay.advantages import gae
 from jitreplay.batch import Batch
 from jitreplay.buffer import ReplayBuffer
@@ -107,7 +108,7 @@ class RolloutBuffer:
             self._restart(None)
 
     def _restart(self, floors: Ids | None) -> None:
-        self._buffer._reader.clear(floors)
+        editing.clear(self._buffer._reader, floors)
         self._finished, self._in_step = False, True
         self._pass += 1
 

@@ -21,22 +21,33 @@ def largest_mass(count: int) -> float:
     return sys.float_info.max / count * (1 - 2**-40)
 
 
-def new_tree(arrays: Arrays, capacity: int, *, lows: bool = False) -> Tree:
-    """An empty tree, which can find its smallest mass too if `lows` is set."""
+def _levels(capacity: int) -> tuple[list[int], list[int]]:
+    """From the root down: each level's real nodes, and the room that it takes."""
     counts = [capacity]
     while counts[0] > 1 or len(counts) == 1:
         counts.insert(0, -(-counts[0] // FAN))
-    sizes = [FAN, *(FAN * (parents + 1) for parents in counts[:-1])]
-    starts = np.cumsum([0, *sizes], dtype=np.int64)
-    nodes = arrays.new("tree.nodes", int(starts[-1]), np.float64, per_step=True)
+    return counts, [FAN, *(FAN * (parents + 1) for parents in counts[:-1])]
+
+
+def tree_size(capacity: int) -> int:
+    return sum(_levels(capacity)[1])
+
+
+def new_tree(arrays: Arrays, capacity: int, nodes: NDArray[np.float64] | None = None, *, lows: bool = False) -> Tree:
+    """A tree in `nodes` or new ones, which can find its smallest mass too if `lows` is set. Its bounds are empty."""
+    counts, sizes = _levels(capacity)
+    if nodes is None:
+        nodes = arrays.scratch("tree.nodes", sum(sizes), np.float64, per_step=True)
+    starts = sum(sizes) - np.cumsum(sizes, dtype=np.int64)
     heap = 2 << ((capacity - 1) // BLOCK).bit_length()
     tree = Tree(
         nodes=nodes,
-        starts=starts[:-1],
+        starts=starts,
         counts=np.array(counts, np.int64),
-        leaves=nodes[starts[-2] :][:capacity],
-        highs=arrays.new("tree.highs", heap, np.float64),
-        lows=arrays.new("tree.lows", heap if lows else 0, np.float64),
+        leaves=nodes[:capacity],
+        total=nodes[starts[0] :][:1],
+        highs=arrays.scratch("tree.highs", heap, np.float64),
+        lows=arrays.scratch("tree.lows", heap if lows else 0, np.float64),
         at=aligned_zeros(8 * GROUP).view(np.int64),
         rests=aligned_zeros(8 * GROUP).view(np.float64),
     )
@@ -68,7 +79,7 @@ class SumTree:
     @property
     def total(self) -> float:
         """The sum of all masses."""
-        return float(self._tree.nodes[0])
+        return float(self._tree.total[0])
 
     @property
     def max(self) -> float:

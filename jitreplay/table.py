@@ -1,6 +1,7 @@
 """The steps themselves: the rings, and their rows once the first add has completed the fields."""
 
-import threading
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -8,33 +9,67 @@ from numpy.typing import NDArray
 
 from jitreplay.fields import Ends, Layout, Leaf
 from jitreplay.frames import FramePool, expected_bytes
+from jitreplay.kernels.ring import bump
 from jitreplay.kernels.rows import Columns, Rows
-from jitreplay.ring import new_ring
+from jitreplay.ring import Ids, new_ring, restore_ring
 from jitreplay.storage import Arrays
+
+# The words of `Table.pace`: the rows sampled under a rate limit, and whether a handle has ever written.
+SAMPLED, HANDLES = range(2)
+
+_EDIT_BYTES = 2**14  # of rows, that share one stamp of their last edit
+_MOST_STAMPS = 2**20
 
 
 class Table:
-    """What a buffer's writer and reader share. Whoever changes rows or cursors holds `lock`."""
+    """What a buffer's writers and readers share. Whoever changes rows or cursors in this process holds `lock`.
+
+    Args:
+        bookkeeping: The bytes that a step takes beside its values, for the check that the buffer fits.
+
+    Attributes:
+        doubted: For each env, whether its next step continues its episode only if the observations match.
+        restored: Whether its steps came from a file.
+    """
 
     def __init__(
-        self, arrays: Arrays, capacity: int, envs: int, declared: dict[str, Any], ends: Ends, *, priorities: bool
+        self,
+        arrays: Arrays,
+        capacity: int,
+        envs: int,
+        declared: dict[str, Any],
+        ends: Ends,
+        *,
+        priorities: bool,
+        bookkeeping: int,
     ) -> None:
         self.arrays = arrays
         self.capacity = capacity
         self.declared = declared
         self.ends = ends
         self.ring = new_ring(arrays, capacity, envs, priorities=priorities)
-        self.lock = threading.RLock()
+        self.doubted = arrays.new("ring.doubted", envs, np.uint8)
+        self.pace = arrays.new("pace", 2, kept=0)
+        self.lock = arrays.claims.lock
         self.layout: Layout | None = None
         self.pools: list[FramePool] = []
+        self.restored = False
+        self._bookkeeping = bookkeeping
 
     rows: Rows
 
+    @property
+    def nest(self) -> dict[str, Any]:
+        return self.declared if self.layout is None else self.layout.nest
+
     def allocate(self, layout: Layout) -> None:
-        each = step_bytes(layout)
-        self.arrays.require(f"a buffer of {self.capacity:,} steps of {each:,} bytes", self.ring.slots * each)
-        data = self.arrays.new("rows", (self.ring.slots + 1) * layout.width + 8, np.uint8, per_step=True)
-        self.rows = Rows(ring=self.ring, data=data, width=layout.width)
+        each, slots, width = step_bytes(layout), self.ring.slots, layout.width
+        what = f"a buffer of {self.capacity:,} steps of {each:,} bytes"
+        self.arrays.require(what, slots * each, slots * self._bookkeeping)
+        data = self.arrays.new("rows", (slots + 1) * width + 8, np.uint8, per_step=True, kept=slots * width)
+        self.rows = Rows(ring=self.ring, data=data, width=width)
+        self._group = max(_EDIT_BYTES // (width + 1), slots // _MOST_STAMPS) + 1
+        self._stamps = self.arrays.new("rows.stamps", -(-slots // self._group), kept=0)
         self.pools = [FramePool(self.arrays, f"frames.{i}", self.rows, leaves) for i, leaves in enumerate(layout.pools)]
         self.layout = layout
 
@@ -43,6 +78,29 @@ class Table:
         self.layout, self.pools = None, []
         for name in [name for name in self.arrays.named if name.split(".")[0] in ("rows", "frames")]:
             self.arrays.drop(name)
+
+    def restore(self) -> None:
+        """Check what came from a file, except the rows' references to frames, which their first writer checks."""
+        restore_ring(self.ring)
+        for pool in self.pools:
+            pool.check()
+        self.restored = True
+
+    @contextlib.contextmanager
+    def editing(self, slots: Ids) -> Iterator[None]:
+        """Overwrite these held rows in such a way that other readers and the next save notice."""
+        version = self.ring.version
+        bump(version, 1, 1 + int(version[1]) % 2)
+        self._stamps[slots // self._group] = version[1]
+        try:
+            yield
+        finally:
+            bump(version, 1, 1)
+
+    def edited_since(self, edits: int) -> tuple[Ids, Ids]:
+        """The starts and stops of ranges of slots, which hold all that were edited since the count was `edits`."""
+        starts = np.flatnonzero(self._stamps > edits) * self._group
+        return starts, np.minimum(starts + self._group, self.ring.slots)
 
     def nbytes(self, filled: float) -> int:
         return self.arrays.nbytes(filled) + sum(pool.nbytes for pool in self.pools)

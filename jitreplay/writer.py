@@ -16,27 +16,38 @@ from jitreplay.kernels.intake import Intake, collect
 from jitreplay.kernels.rows import Flags, append
 from jitreplay.ring import Ids
 from jitreplay.table import Table, columns_of
+from jitreplay.tenure import Tenure
 
 _NO_PRIORITIES = np.zeros(0)
 
 
 class Writer:
-    """Adds to a table's rings.
+    """Adds to some of a table's rings.
 
     Args:
+        tenure: Its hold on them. `where=` and `envs=` choose among the tenure's envs, by position.
         batched: Whether values have an axis for envs.
         largest_priority: Larger ones are refused.
         accept: Raises if the rest of the buffer can't work with the fields that the first add brings.
+        announce: Is called once those fields are fixed.
     """
 
-    def __init__(self, table: Table, batched: bool, largest_priority: float, accept: Callable[[Layout], None]) -> None:
-        self._table = table
+    def __init__(
+        self,
+        tenure: Tenure,
+        batched: bool,
+        largest_priority: float,
+        accept: Callable[[Layout], None],
+        announce: Callable[[], None],
+    ) -> None:
+        self.tenure = tenure
+        self._table = table = tenure.table
         self._lock = table.lock
-        self._every_env = np.arange(table.ring.envs, dtype=np.int64)
-        self._lead: tuple[int, ...] = (table.ring.envs,) if batched else ()
+        self._every_env = tenure.envs
+        self._lead: tuple[int, ...] = (len(tenure.envs),) if batched else ()
         self._largest_priority = largest_priority
         self._version = table.ring.version.data
-        self._accept = accept
+        self._accept, self._announce = accept, announce
         self._intake: Intake | None = None
 
     def add(self, values: dict[str, Any], where: Any, envs: Any, priority: Any) -> None:
@@ -63,21 +74,28 @@ class Writer:
         with self._lock:
             if envs is not None and self._lead and to_array("envs", envs).dtype == bool:
                 envs = np.flatnonzero(self._mask(envs, None))  # type: ignore[arg-type]
-            ring.cut(self._table.ring, self._choose(envs)[0])
+            lanes = self._choose(envs)[0]
+            self.tenure.take(lanes)
+            ring.cut(self._table.ring, lanes)
 
     def _append(self, steps: int, lanes: Ids, priorities: NDArray[np.float64]) -> None:
         if self._pools:
             self._append_with_frames(steps, lanes, priorities)
-        elif not append(self._rows, self._columns, self._flags, steps, lanes, priorities):
+            return
+        if not self.tenure.settled and steps:
+            self.tenure.settle(lanes, self._columns.places)
+        if not append(self._rows, self._columns, self._flags, steps, lanes, priorities):
             raise _out_of_ids()
 
     def _append_with_frames(self, steps: int, lanes: Ids, priorities: NDArray[np.float64]) -> None:
         """A step's frames go into its spare row before the rest does, so this takes one step at a time."""
-        if (self._version[0] + steps + 1) * len(self._every_env) > ring.ID_LIMIT:
+        if (self._version[0] + steps + 1) * self._table.ring.envs > ring.ID_LIMIT:
             raise _out_of_ids()
         sources, width = self._columns.places, len(lanes)
         for pool, _ in self._pools:
             pool.require_room(steps * width)
+        if not self.tenure.settled and steps:
+            self.tenure.settle(lanes, sources)
         for step in range(steps):
             if step:
                 sources += width * self._item_bytes
@@ -99,7 +117,7 @@ class Writer:
             for path, value in casting.match(layout.nest, values)
         ]
         if self._table.layout is None:
-            self._allocate(layout, steps * len(lanes))
+            self.allocate(layout, steps * len(lanes))
         if self._intake is None:
             self._bind(layout)
         if keep is not None:
@@ -115,17 +133,18 @@ class Writer:
         self._accept(layout)
         return layout
 
-    def _allocate(self, layout: Layout, steps: int) -> None:
+    def allocate(self, layout: Layout, steps: int) -> None:
         try:
             self._table.allocate(layout)
             for pool in self._table.pools:
                 pool.require_room(steps)
-        except MemoryError:
+            self._announce()
+        except BaseException:
             self._table.discard()
             raise
 
     def _bind(self, layout: Layout) -> None:
-        checker = new_intake(layout, self._table.ring.envs)
+        checker = new_intake(layout, len(self._every_env))
         self._rows = self._table.rows
         self._columns = columns_of(list(layout.leaves.values()), checker.sources)
         self._item_bytes = np.array([leaf.field.nbytes for leaf in layout.leaves.values()], np.int64)
@@ -139,7 +158,7 @@ class Writer:
     def _count_steps(self, columns: dict[str, Any]) -> int:
         """The length of the time axis, read off the first field."""
         layout = self._table.layout
-        nest = layout.nest if layout else self._table.declared
+        nest = self._table.nest
         known = {name: value for name, value in columns.items() if name in nest}
         for path, value in casting.match(nest, known, partial=True) if layout and known else nests.leaves(columns):
             shape = value.shape if hasattr(value, "shape") else to_array(nests.label(path), value).shape
@@ -162,14 +181,8 @@ class Writer:
             return self._every_env, self._lead
         if not self._lead:
             raise ValueError("envs= needs a buffer made with num_envs=")
-        if to_array("envs", envs).dtype == bool:
-            raise TypeError(f"envs= takes the numbers of envs, not {show(envs)}. For a mask, use add(..., where=).")
-        chosen, count = integers("envs", envs).copy(), len(self._every_env)
-        if chosen.ndim > 1 or (chosen.size and not 0 <= chosen.min() <= chosen.max() < count):
-            raise ValueError(f"envs must list numbers from 0 to {count - 1}, not {show(envs)}")
-        if len(set(chosen.ravel().tolist())) < chosen.size:
-            raise ValueError(f"envs names an env twice: {show(envs)}. A mask must hold bools.")
-        return chosen.ravel(), chosen.shape
+        chosen = env_numbers(envs, len(self._every_env))
+        return self._every_env[chosen.ravel()], chosen.shape
 
     def _mask(self, where: Any, envs: Any) -> NDArray[np.bool_] | None:
         if where is None:
@@ -194,6 +207,18 @@ class Writer:
         given = given.ravel() if given.ndim else np.full(lead, given).ravel()
         within("priority", given if keep is None else given[keep], self._largest_priority)
         return given if len(self._table.ring.priorities) else _NO_PRIORITIES
+
+
+def env_numbers(envs: Any, count: int) -> Ids:
+    """One of `count` envs, or a list of distinct ones."""
+    if to_array("envs", envs).dtype == bool:
+        raise TypeError(f"envs= takes the numbers of envs, not {show(envs)}. For a mask, use add(..., where=).")
+    chosen = integers("envs", envs).copy()
+    if chosen.ndim > 1 or (chosen.size and not 0 <= chosen.min() <= chosen.max() < count):
+        raise ValueError(f"envs must list numbers from 0 to {count - 1}, not {show(envs)}")
+    if len(set(chosen.ravel().tolist())) < chosen.size:
+        raise ValueError(f"envs names an env twice: {show(envs)}. A mask must hold bools.")
+    return chosen
 
 
 def _out_of_ids() -> OverflowError:

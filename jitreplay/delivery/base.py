@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from jitreplay import nests
 from jitreplay.batch import Batch, lazy_batch
@@ -27,6 +28,10 @@ class Delivery:
         else:
             fields = dict(zip(plan.names, map(convert, block.shown)))  # noqa: B905 (the keyword costs more than the zip)
         return lazy_batch(fields, block.shown_ids, block.shown_weights if weighted else None, convert)
+
+    def hand_over(self, data: NDArray[np.uint8]) -> Any:
+        """New bytes in a form that `torch.load` accepts by default."""
+        return data.tobytes()
 
     def locate(self, ids: Any, errors: Any) -> tuple[int, int, int] | None:
         """The addresses and length of int64 ids and float32 errors, if they can be read where they lie."""

@@ -36,6 +36,11 @@ class TensorDelivery(Delivery):
         self._int64, self._float32, self._tensor = torch.int64, torch.float32, torch.Tensor
         return convert(array)
 
+    def hand_over(self, data: Any) -> Any:
+        import torch
+
+        return torch.from_numpy(data)
+
     def locate(self, ids: Any, errors: Any) -> tuple[int, int, int] | None:
         if not type(ids) is type(errors) is self._tensor or ids.dtype is not self._int64:
             return None

@@ -14,14 +14,15 @@ from jitreplay.kernels.primitives import (
     bytes_at,
     copy_bytes,
     equal_bytes,
-    increment,
+    fetch_add,
+    finish_writes,
     load_word,
     part,
     prefetch,
     start_of,
     stream_16,
 )
-from jitreplay.kernels.ring import slot_of
+from jitreplay.kernels.ring import oldest_before, slot_of
 from jitreplay.kernels.rows import Rows
 
 HEADER = 4
@@ -29,7 +30,7 @@ _TICKET = 16  # items that a thread takes at a time
 _LENGTH = 2**32 - 1
 
 # The words of a ring's state.
-FRESH, FREE, CURSOR, STATE_WORDS = 0, 1, 2, 3
+FREE, CURSOR, STATE_WORDS = 0, 1, 2
 # The pool's running totals.
 TOUCHED, FOLLOWERS, STRANGERS = range(3)
 
@@ -46,13 +47,15 @@ class Pool(Struct):
     chunk: int  # bytes
     chunks: int  # per ring; the first of each is never used
     data: Bytes
+    used: Ints  # per ring: the chunks ever used
+    # The rest is the writing process's own, and `recount` rebuilds it from the rows.
     users: Ints  # per chunk: the references to it
     free: Ints  # per ring: a stack of chunks
-    state: Ints  # per ring: the chunks ever used, the free ones, and where the next record goes
+    state: Ints  # per ring: the number of free chunks, and where the next record goes
     previous: Ints  # per ring: the references of the last step written
     recent: Bytes  # per ring, if compressed: that step's frames, then the current key frame
     zeros: Bytes  # a frame's worth
-    totals: Ints  # bytes ever touched; steps that followed another; those that brought several new frames
+    totals: Ints  # bytes of new chunks taken; steps that followed another; those that brought several new frames
 
 
 class Scratch(Struct):
@@ -93,9 +96,9 @@ def _take_chunk(pool: Pool, env: int) -> int:
     if state[FREE] > 0:
         state[FREE] -= 1
         return pool.free[env * pool.chunks + state[FREE]]
-    state[FRESH] += 1
+    pool.used[env] += 1
     pool.totals[TOUCHED] += pool.chunk
-    return env * pool.chunks + state[FRESH]
+    return env * pool.chunks + pool.used[env]
 
 
 @helper
@@ -136,6 +139,7 @@ def _storer(name: str, compressed: bool) -> Callable[..., None]:
         """
         ring, size, count = pool.rows.ring, pool.size, len(pool.offsets) * pool.stack
         refs, old, places = part(scratch.refs, 0, count), part(scratch.refs, count, count), scratch.labels
+        finish_writes()  # as in `append`
         for lane in range(len(envs)):
             env = envs[lane]
             if env < 0:
@@ -192,6 +196,40 @@ def _storer(name: str, compressed: bool) -> Callable[..., None]:
 
 store_plain = _storer("store_plain", False)
 store_compressed = _storer("store_compressed", True)
+
+
+@kernel
+def recount(pool: Pool, env: int) -> bool:
+    """Rebuild a ring's free list from its held rows, and wipe the references of its other rows.
+
+    Returns False if a held row refers to anything but a chunk that the ring has used.
+    """
+    rows, ring, first = pool.rows, pool.rows.ring, env * pool.chunks
+    state, count = part(pool.state, STATE_WORDS * env, STATE_WORDS), len(pool.offsets) * pool.stack
+    for chunk in range(first, first + pool.used[env] + 1):
+        pool.users[chunk] = 0
+    end = ring.ends[env]
+    oldest = oldest_before(ring, env, end)
+    for step in range(oldest, oldest + ring.slots, ring.envs):
+        for j in range(count):
+            at = slot_of(ring, step) * rows.width + pool.offsets[j // pool.stack] + 8 * (j % pool.stack)
+            ref = load_word(rows.data, at)
+            if step < end:
+                if not first < ref // pool.chunk <= first + pool.used[env] or (
+                    pool.chunk == pool.size and ref % pool.size
+                ):
+                    return False
+                pool.users[ref // pool.chunk] += 1
+            elif ref:
+                copy_bytes(rows.data, at, pool.zeros, 0, 8)
+    state[FREE] = state[CURSOR] = 0
+    for chunk in range(first + pool.used[env], first, -1):
+        if pool.users[chunk] == 0:
+            pool.free[first + state[FREE]] = chunk
+            state[FREE] += 1
+    for j in range(count):
+        pool.previous[env * count + j] = 0
+    return True
 
 
 @helper
@@ -278,7 +316,7 @@ def _gatherer(name: str, compressed: bool) -> Callable[..., None]:
         places = part(scratch.refs, 1, pool.stack)
         for i in range(len(scratch.labels)):
             scratch.labels[i] = 0  # a chunk may have been reused since the last call
-        i = _TICKET * increment(tickets, 0)
+        i = _TICKET * fetch_add(tickets, 0, 1)
         while i < stacks.count:
             for s in range(len(stacks.offsets)):
                 if i + 1 < stacks.count:
@@ -295,7 +333,7 @@ def _gatherer(name: str, compressed: bool) -> Callable[..., None]:
                 _join(pool, places, part(block, stacks.outs[s] + i * whole, whole), stacks.streaming)
             i += 1
             if i % _TICKET == 0 or i == stacks.count:
-                i = _TICKET * increment(tickets, 0)
+                i = _TICKET * fetch_add(tickets, 0, 1)
 
     gather.__name__ = name
     return nogil_kernel(gather)

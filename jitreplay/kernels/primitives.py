@@ -149,7 +149,7 @@ def _copy_bytes(context: Any, builder: Any, target: Any, to: Any, source: Any, s
 
 
 def stream_16(target: Bytes, to: int, source: Bytes, start: int) -> None:
-    """Copy 16 bytes to an address that is a multiple of 16, past the caches. `increment` completes such writes."""
+    """Copy 16 bytes to an address that is a multiple of 16, past the caches. `fetch_add` completes such writes."""
     target[to : to + 16] = source[start : start + 16]
 
 
@@ -214,16 +214,16 @@ def _store_release(context: Any, builder: Any, words: Any, index: Any, value: An
     builder.store_atomic(value, item_pointer(context, builder, words, index), "release", 8)
 
 
-def increment(words: Ints, index: int) -> int:
-    """Add one to a word atomically, after all earlier writes and before all later ones. Returns its old value."""
+def fetch_add(words: Ints, index: int, amount: int) -> int:
+    """Add to a word atomically, after all earlier writes. Returns its old value."""
     with _ATOMIC:
-        words[index] += 1
-        return words[index] - 1
+        words[index] += amount
+        return words[index] - amount
 
 
-@emits(increment)
-def _increment(context: Any, builder: Any, words: Any, index: Any) -> Any:
-    return builder.atomic_rmw("add", item_pointer(context, builder, words, index), WORD(1), "seq_cst")
+@emits(fetch_add)
+def _fetch_add(context: Any, builder: Any, words: Any, index: Any, amount: Any) -> Any:
+    return builder.atomic_rmw("add", item_pointer(context, builder, words, index), amount, "seq_cst")
 
 
 def finish_reads() -> None:
@@ -233,6 +233,15 @@ def finish_reads() -> None:
 @emits(finish_reads)
 def _finish_reads(context: Any, builder: Any) -> None:
     builder.fence("acquire")
+
+
+def finish_writes() -> None:
+    """Complete all earlier writes before any later one."""
+
+
+@emits(finish_writes)
+def _finish_writes(context: Any, builder: Any) -> None:
+    builder.fence("release")
 
 
 def bits_of(value: float) -> int:

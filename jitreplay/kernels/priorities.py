@@ -6,7 +6,7 @@ from jitreplay.kernels.arguments import Bytes, Floats, Ints, Singles, Struct
 from jitreplay.kernels.compiler import helper, kernel
 from jitreplay.kernels.power import exp2, log2
 from jitreplay.kernels.primitives import bits_of, floats_at, from_bits, ints_at, part, pick, singles_at
-from jitreplay.kernels.ring import HAS_PRIORITY, ID_LIMIT, Snapshot, env_of, slot_of
+from jitreplay.kernels.ring import HAS_PRIORITY, ID_LIMIT, Snapshot, env_of, id_in, slot_of
 from jitreplay.kernels.tree import Tree, refresh, set_leaf
 
 
@@ -33,6 +33,7 @@ class Masses(Struct):
     settled: Ints  # per env: the first id that may yet become servable
     taken: Ints  # per env: the first id that has no mass yet
     opened: Ints  # per env: `settled`, when the tree last followed it
+    dropped: Ints  # per env: its oldest id, when the tree last followed it
     touched: Ints  # scratch for `refresh`
 
 
@@ -88,23 +89,28 @@ def set_masses(masses: Masses, slots: Ints, values: Floats, count: int) -> None:
 
 
 @kernel
-def follow(masses: Masses, first_mass: float, alpha: float, eps: float, floor: float) -> None:
-    """Catch up with the snapshot. A new step that came without a priority gets `first_mass`."""
+def follow(masses: Masses, first_mass: float, alpha: float, eps: float, floor: float, limit: float) -> None:
+    """Catch up with the snapshot. A new step gets the mass of its priority, up to `limit`, or else `first_mass`."""
     seen, ring, touched = masses.seen, masses.seen.ring, masses.touched
     gated, count = len(masses.servable) > 0, 0
     for env in range(ring.envs):
         end, oldest = seen.ends[env], seen.oldest[env]
-        if masses.taken[env] < end:
-            for step in range(max(masses.taken[env], oldest), end + 1, ring.envs):
+        if masses.taken[env] < end or masses.dropped[env] < oldest:
+            # First the steps that left and whose slots no held step has, such as the spare row's. Then the new ones.
+            step, fresh = max(masses.dropped[env], end - ring.slots), max(masses.taken[env], oldest)
+            while (step := fresh if step == oldest else step) < end:
                 slot, mass = slot_of(ring, step), first_mass
-                if step == end:  # the spare row, whose step was evicted
+                if step < oldest:
                     mass = 0.0
                 elif len(ring.priorities) > 0 and ring.marks[slot] & HAS_PRIORITY:
-                    mass = _mass(ring.priorities[slot], alpha, eps, floor)
+                    priority = abs(ring.priorities[slot])
+                    mass = _mass(pick(priority, priority <= limit, limit), alpha, eps, floor)
                 masses.kept[slot] = mass
                 set_leaf(masses.tree, slot, 0.0 if gated else mass)
                 touched[min(count, len(touched) - 1)] = slot
                 count += 1
+                step += ring.envs
+            masses.dropped[env] = oldest
             masses.taken[env] = end
         if gated:
             for step in range(max(masses.opened[env], oldest), masses.settled[env], ring.envs):
@@ -115,6 +121,25 @@ def follow(masses: Masses, first_mass: float, alpha: float, eps: float, floor: f
                     count += 1
             masses.opened[env] = masses.settled[env]
     refresh(masses.tree, touched, count)
+
+
+@kernel
+def replant(masses: Masses) -> None:
+    """Fill a tree that has no sums or bounds from `kept`, in which only steps that are held and taken keep a mass.
+
+    The leaves of a gated tree are left for `follow`.
+    """
+    seen, ring = masses.seen, masses.seen.ring
+    for slot in range(ring.slots):
+        if masses.kept[slot] != 0:
+            env = env_of(ring, slot)
+            if id_in(seen, env, slot) >= masses.taken[env]:
+                masses.kept[slot] = 0.0
+            elif len(masses.servable) == 0:
+                set_leaf(masses.tree, slot, masses.kept[slot])
+    for env in range(ring.envs):
+        masses.dropped[env], masses.opened[env] = seen.oldest[env], 0
+    refresh(masses.tree, masses.touched, len(masses.touched) + 1)
 
 
 @kernel

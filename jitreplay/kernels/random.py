@@ -4,20 +4,25 @@ from jitreplay.kernels.arguments import Ints
 from jitreplay.kernels.compiler import helper
 from jitreplay.kernels.primitives import shift_right, wrapping_product
 
-_STRIDE = 0x9E3779B97F4A7C15 - 2**64
+STRIDE = 0x9E3779B97F4A7C15 - 2**64
 _FIRST_MIXER = 0xBF58476D1CE4E5B9 - 2**64
 _SECOND_MIXER = 0x94D049BB133111EB - 2**64
 _UNIT = 2.0**-53
 
 
 @helper
-def fraction(rng: Ints) -> float:
-    """A number in [0, 1), with 53 random bits."""
-    bits = rng[0] + _STRIDE
-    rng[0] = bits
+def scramble(bits: int) -> int:
+    """A one-to-one mapping of words, under which each bit depends on all."""
     bits = wrapping_product(bits ^ shift_right(bits, 30), _FIRST_MIXER)
     bits = wrapping_product(bits ^ shift_right(bits, 27), _SECOND_MIXER)
-    return shift_right(bits ^ shift_right(bits, 31), 11) * _UNIT
+    return bits ^ shift_right(bits, 31)
+
+
+@helper
+def fraction(rng: Ints) -> float:
+    """A number in [0, 1), with 53 random bits."""
+    rng[0] += STRIDE
+    return shift_right(scramble(rng[0]), 11) * _UNIT
 
 
 @helper

@@ -7,7 +7,7 @@ writer fills that spare row, and publishes it by moving the ring's end.
 
 from jitreplay.kernels.arguments import Bytes, Floats, Ints, Struct
 from jitreplay.kernels.compiler import helper, kernel
-from jitreplay.kernels.primitives import increment, load_acquire, pick, store_release
+from jitreplay.kernels.primitives import fetch_add, finish_reads, finish_writes, load_acquire, pick, store_release
 
 ID_LIMIT = 2**48  # the bits above are free for a mix's source, a shard and its restarts
 
@@ -18,13 +18,15 @@ CUT = 4
 HAS_PRIORITY = 8
 ENDED = TERMINATED | TRUNCATED | CUT
 
+_LOOKS = 8
+
 
 class Ring(Struct):
     envs: int
     slots: int
     per_env: float  # 1 / envs
     per_slot: float  # 1 / slots
-    version: Ints  # one word, which rises after every change
+    version: Ints  # a word that rises after every change, and one that is odd while held rows are being edited
     ends: Ints  # per env: the id that its next step will get
     floors: Ints  # per env: its first id since the last clear
     origins: Ints  # per env: the id that began its oldest step's episode, held or not
@@ -81,11 +83,17 @@ def oldest_before(ring: Ring, env: int, end: int) -> int:
 
 
 @helper
+def is_evicted(ring: Ring, env: int, step: int) -> bool:
+    """Whether a step has left by now. If not, whatever was read of it before `finish_reads` is whole."""
+    return step < oldest_before(ring, env, load_acquire(ring.ends, env))
+
+
+@helper
 def publish(ring: Ring, env: int, slot: int) -> None:
     """Make the spare row, which is at `slot`, the env's newest step. Raise the version afterwards."""
     end = ring.ends[env] + ring.envs
     if end - ring.slots >= ring.floors[env] and ring.marks[slot_after(ring, slot)] & ENDED:
-        ring.origins[env] = end - ring.slots + ring.envs
+        store_release(ring.origins, env, end - ring.slots + ring.envs)
     store_release(ring.ends, env, end)
 
 
@@ -96,32 +104,50 @@ def cut(ring: Ring, envs: Ints) -> None:
         newest = ring.ends[envs[i]] - ring.envs
         if newest >= ring.floors[envs[i]] and not ends_episode(ring, newest):
             ring.marks[slot_of(ring, newest)] |= CUT
-    increment(ring.version, 0)
+    fetch_add(ring.version, 0, 1)
+
+
+@kernel
+def bump(words: Ints, index: int, amount: int) -> None:
+    """Add to a word that other processes read, after all earlier writes and before all later ones."""
+    fetch_add(words, index, amount)
+    finish_writes()
 
 
 @kernel
 def look(seen: Snapshot) -> None:
     """Bring a snapshot up to date."""
     ring = seen.ring
+    finish_reads()
     seen.version[0] = load_acquire(ring.version, 0)
     level = True
     for env in range(ring.envs):
-        end = load_acquire(ring.ends, env)
-        oldest = oldest_before(ring, env, end)
-        seen.ends[env], seen.oldest[env], seen.origins[env] = end, oldest, ring.origins[env]
+        end = origin = oldest = 0
+        for _ in range(_LOOKS):
+            end = load_acquire(ring.ends, env)
+            origin, oldest = load_acquire(ring.origins, env), oldest_before(ring, env, end)
+            if origin <= oldest + ring.envs:
+                break
+        oldest = min(max(oldest, origin), end)  # an origin moves just before the steps behind it are evicted
+        seen.ends[env], seen.oldest[env], seen.origins[env] = end, oldest, origin
         seen.laps[env] = oldest - slot_of(ring, oldest)
         seen.before[env + 1] = seen.before[env] + int((end - oldest) * ring.per_env + 0.5)
         level &= (end == seen.ends[0] + env) & (oldest == seen.oldest[0] + env)
     seen.level[0] = level
 
 
+@helper
+def id_in(seen: Snapshot, env: int, slot: int) -> int:
+    """The id of the step that a slot holds, or will hold next."""
+    step = seen.laps[env] + slot
+    return step + pick(seen.ring.slots, step < seen.oldest[env], 0)
+
+
 @kernel
 def slots_to_ids(seen: Snapshot, steps: Ints) -> None:
     """Replace held slots by their ids."""
     for i in range(len(steps)):
-        env = env_of(seen.ring, steps[i])
-        step = seen.laps[env] + steps[i]
-        steps[i] = step + pick(seen.ring.slots, step < seen.oldest[env], 0)
+        steps[i] = id_in(seen, env_of(seen.ring, steps[i]), steps[i])
 
 
 @helper
@@ -129,4 +155,6 @@ def begins_episode(seen: Snapshot, env: int, step: int) -> bool:
     """Whether a held step is the first of its episode."""
     if step <= seen.oldest[env]:
         return step == seen.origins[env]
-    return ends_episode(seen.ring, step - seen.ring.envs)
+    begins = ends_episode(seen.ring, step - seen.ring.envs)
+    finish_reads()
+    return step == load_acquire(seen.ring.origins, env) if is_evicted(seen.ring, env, step - seen.ring.envs) else begins

@@ -2,8 +2,16 @@
 
 from jitreplay.kernels.arguments import Bytes, Floats, Ints, Struct
 from jitreplay.kernels.compiler import kernel, nogil_kernel
-from jitreplay.kernels.primitives import bytes_at, copy_bytes, finish_reads, increment, load_acquire, prefetch_once
-from jitreplay.kernels.ring import HAS_PRIORITY, ID_LIMIT, Ring, Snapshot, env_of, oldest_before, publish, slot_of
+from jitreplay.kernels.primitives import (
+    bytes_at,
+    copy_bytes,
+    fetch_add,
+    finish_reads,
+    finish_writes,
+    load_acquire,
+    prefetch_once,
+)
+from jitreplay.kernels.ring import HAS_PRIORITY, ID_LIMIT, Ring, Snapshot, env_of, is_evicted, publish, slot_of
 
 _LINE = 64
 _AHEAD = 12  # rows between a prefetch and its use
@@ -44,6 +52,7 @@ def append(rows: Rows, columns: Columns, flags: Flags, steps: int, envs: Ints, p
     if (ring.version[0] + steps + 1) * ring.envs > ID_LIMIT:
         return False
     for step in range(steps):
+        finish_writes()  # a reader that sees any of a row's new bytes must also see that its old step has left
         for lane in range(len(envs)):
             env, item = envs[lane], step * len(envs) + lane
             if env < 0:
@@ -64,7 +73,7 @@ def append(rows: Rows, columns: Columns, flags: Flags, steps: int, envs: Ints, p
                 mark |= HAS_PRIORITY
             ring.marks[slot] = mark
             publish(ring, env, slot)
-        increment(ring.version, 0)
+        fetch_add(ring.version, 0, 1)
     return True
 
 
@@ -92,6 +101,5 @@ def gather(rows: Rows, seen: Snapshot, columns: Columns, ids: Ints, out: Bytes, 
     if load_acquire(ring.version, 0) != seen.version[0]:
         for i in range(start, stop):
             if ids[i] >= 0:
-                env = env_of(ring, ids[i])
-                lost += ids[i] < oldest_before(ring, env, load_acquire(ring.ends, env))
+                lost += is_evicted(ring, env_of(ring, ids[i]), ids[i])
     return lost

@@ -21,6 +21,8 @@ NOTHING = -math.inf
 class Tree(Struct):
     """Level 0 is the root. Every level is followed by at least one node of zero, whose children exist too.
 
+    The levels lie from the leaves up, so the start of `nodes` is all that needs saving.
+
     `highs` and `lows` are binary heaps over blocks of leaves, each entry an upper bound on the masses (or the
     negated positive masses) beneath it. A write only ever loosens a bound, and `extreme` tightens those in its
     way. `lows` is empty where nobody asks for the smallest mass.
@@ -30,6 +32,7 @@ class Tree(Struct):
     starts: Ints  # where each level starts in `nodes`
     counts: Ints  # its real nodes
     leaves: Floats  # the last level's real nodes
+    total: Floats  # the root
     highs: Floats
     lows: Floats
     at: Ints  # scratch for `GROUP` searches: the node that each has reached
@@ -140,9 +143,9 @@ def scatter_points(tree: Tree, rng: Ints, points: Floats, strata: int) -> bool:
 
     Returns False, with nothing drawn, if the tree has no mass.
     """
-    if tree.nodes[0] == 0:
+    if tree.total[0] == 0:
         return False
-    width = tree.nodes[0] / strata
+    width = tree.total[0] / strata
     for start in range(0, len(points), strata):
         for i in range(strata):
             j = below(rng, i + 1) if i else 0

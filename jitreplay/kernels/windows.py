@@ -2,8 +2,8 @@
 
 from jitreplay.kernels.arguments import Bytes, Ints, Struct
 from jitreplay.kernels.compiler import kernel
-from jitreplay.kernels.primitives import part
-from jitreplay.kernels.ring import Snapshot, begins_episode, ends_episode, env_of, slot_of
+from jitreplay.kernels.primitives import load_acquire, part
+from jitreplay.kernels.ring import Snapshot, begins_episode, ends_episode, env_of, is_evicted, slot_of
 
 
 class Windows(Struct):
@@ -39,8 +39,10 @@ def settle_windows(windows: Windows) -> None:
                 break
             if windows.cross:
                 start = ring.floors[env]
-            elif step == oldest or begins_episode(seen, env, step):
-                start = seen.origins[env] if step == oldest else step
+            elif windows.stride > 1:
+                start = seen.origins[env] if step == oldest else step if begins_episode(seen, env, step) else start
+                if is_evicted(ring, env, step - ring.envs):  # so a mark that said where it starts may have been missed
+                    start = load_acquire(ring.origins, env)
             on_stride = windows.stride == 1 or (step - start) % (windows.stride * ring.envs) == 0
             windows.servable[slot_of(ring, step)] = on_stride and (unbroken == last or windows.pad)
             step += ring.envs

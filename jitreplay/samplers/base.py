@@ -31,6 +31,10 @@ class Sampler(ABC):
     def largest_priority(self, capacity: int) -> float:
         return sys.float_info.max
 
+    def continues(self, other: "Sampler") -> bool:
+        """Whether it can go on from the arrays that another sampler left."""
+        return type(other) is type(self)
+
     @abstractmethod
     def start(self, held: Held, arrays: Arrays, rng: Ids) -> "SamplerState":
         """Make the state for one buffer. Whatever must outlive a save goes in `arrays`."""
@@ -63,6 +67,26 @@ class SamplerState(ABC):
 
     def clear(self) -> None:  # noqa: B027
         """The buffer was emptied."""
+
+    def before_save(self) -> None:  # noqa: B027
+        """Put into the arrays whatever can't be rebuilt from them. This has no effect on the draws."""
+
+    def restore(self, exact: bool) -> None:  # noqa: B027
+        """The arrays were filled from a file, and `held` isn't current yet. Raise `CheckpointError` if they are unsafe.
+
+        Unless `exact`, the views may have changed, or the last owner may have been killed in the middle of a call.
+        """
+
+    def priorities(self, ids: Ids) -> Floats:
+        """The priorities of held steps, with NaN for those that have none."""
+        return np.full(len(ids), np.nan)
+
+    def inherit(self, other: "SamplerState", ids: Ids, limit: float) -> None:
+        """Take these held steps' priorities, up to `limit`, from the state of another sampler or another capacity."""
+        priorities = other.priorities(ids)
+        known = ~np.isnan(priorities)
+        if known.any():
+            self.update(ids[known] % self.held.ring.slots, np.minimum(priorities[known], limit), int(known.sum()))
 
     def weigh(self, masses: Floats, weights: NDArray[np.float32], size: int, beta: float | None) -> None:
         """Fill in the importance weights of batches of `size`, if the sampler is prioritized."""

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from jitreplay.checks import flag, settle
+from jitreplay.checks import check_range, flag, settle
 from jitreplay.kernels.uniform import permute
 from jitreplay.ring import Held, Ids
 from jitreplay.samplers.base import Floats, Sampler, SamplerState
@@ -79,6 +79,13 @@ class _EpochsState(SamplerState):
 
     def clear(self) -> None:
         self._cursor[:_PASSES] = 0
+
+    def restore(self, exact: bool) -> None:
+        check_range("epochs.cursor", self._cursor, 0, np.array([self._cursor[_LENGTH], self.held.capacity, 2**62]))
+        ring, order = self.held.ring, self._order[: self._cursor[_LENGTH]]
+        for start in range(0, len(order), 2**20):
+            ids = order[start : start + 2**20]
+            check_range("epochs.order", ids, 0, ring.ends[ids % ring.envs if ring.envs > 1 else 0] - 1)
 
     def stats(self) -> dict[str, float]:
         return {"passes": int(self._cursor[_PASSES])}

@@ -2,65 +2,76 @@
 
 import numpy as np
 
+from jitreplay.checks import check_range
 from jitreplay.kernels import priorities, tree
 from jitreplay.kernels.priorities import Masses
 from jitreplay.kernels.ring import slots_to_ids
-from jitreplay.ring import Held, Ids
+from jitreplay.ring import Held, Ids, check_cursors
 from jitreplay.samplers.base import Floats, SamplerState
 from jitreplay.storage import Arrays
-from jitreplay.sumtree import new_tree
+from jitreplay.sumtree import largest_mass, new_tree, tree_size
 
 
 class MassState(SamplerState):
-    """As it stands, this gives each servable step a mass of 1."""
+    """As it stands, this gives each servable step a mass of 1.
+
+    The masses are the tree's own leaves where every step can be served. Otherwise the tree has a copy of some.
+    """
 
     def __init__(
         self, held: Held, arrays: Arrays, rng: Ids, *, replace: bool, stratified: bool, lows: bool = False
     ) -> None:
         super().__init__(held, arrays, rng)
-        self._replace = replace
-        self._stratified = stratified
-        self.tree = new_tree(arrays, held.ring.slots, lows=lows)
+        self._replace, self._stratified, self._lows = replace, stratified, lows
+        slots = held.ring.slots
+        self._nodes = arrays.new("masses.values", tree_size(slots), np.float64, per_step=True, kept=slots)
         self._taken = arrays.new("masses.taken", held.ring.envs)
-        self._opened = arrays.new("masses.opened", held.ring.envs)
-        self._touched = np.empty(held.ring.slots // 32 + 1, np.int64)  # past this, recomputing every sum is as fast
+        self._touched = np.empty(slots // 32 + 1, np.int64)  # past this, recomputing every sum is as fast
         # The mass for new steps, if it follows the tree. A sample or an update zeroes it, for "not read off yet".
         self._first_mass = arrays.new("masses.first", 1, np.float64).data
         self._points = np.empty(0)
-        self._bind(self._new_kept() if held.gated else self.tree.leaves)
+        self._planted = True  # whether the tree follows from the masses
+        self._bind()
 
-    def _new_kept(self) -> Floats:
-        return self.arrays.new("masses.kept", self.held.ring.slots, np.float64, per_step=True)
-
-    def _bind(self, kept: Floats) -> None:
-        held = self.held
+    def _bind(self) -> None:
+        held, ring = self.held, self.held.ring
+        self.arrays.drop("tree.nodes")
+        self.tree = new_tree(self.arrays, ring.slots, None if held.gated else self._nodes, lows=self._lows)
         self.state = Masses(
             seen=held.seen,
             tree=self.tree,
-            kept=kept,
+            kept=self._nodes[: ring.slots],
             servable=held.servable,
             settled=held.settled,
             taken=self._taken,
-            opened=self._opened,
+            opened=np.zeros(ring.envs, np.int64),
+            dropped=np.arange(ring.envs, dtype=np.int64),
             touched=self._touched,
         )
 
+    def _replant(self) -> None:
+        priorities.replant(self.state)
+        self._planted = True
+
     def catch_up(self) -> None:
-        priorities.follow(self.state, 1.0, 0.0, 1.0, 0.0)
+        if not self._planted:
+            self._replant()
+        priorities.follow(self.state, 1.0, 0.0, 1.0, 0.0, 0.0)
 
     def regate(self) -> None:
-        slots = self.held.ids() % self.held.ring.slots
-        masses = self.state.kept[slots]
-        self.arrays.drop("masses.kept")
-        self._bind(self._new_kept() if self.held.gated else self.tree.leaves)
-        self._opened[:] = self.held.settled
-        self.tree.leaves[slots] = 0
-        priorities.set_masses(self.state, slots, masses, len(slots))
+        self._bind()
+        self._planted = False
+        self.catch_up()
 
     def clear(self) -> None:
-        written = self.tree.leaves[: self.held.seen.ends.max()]
-        slots = np.flatnonzero(written)
-        tree.set_leaves(self.tree, slots, np.zeros(len(slots)))
+        self.catch_up()
+
+    def restore(self, exact: bool) -> None:
+        largest = largest_mass(self.held.capacity)
+        check_cursors("masses.taken", self._taken, self.held.ring.ends, or_zero=True)
+        check_range("masses.values", self.state.kept, 0, largest)
+        check_range("masses.first", np.asarray(self._first_mass), 0, largest)
+        self._planted = False
 
     def draw(self, ids: Ids, masses: Floats, size: int) -> int:
         points = self._points

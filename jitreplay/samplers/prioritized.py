@@ -65,6 +65,13 @@ class Prioritized(Sampler):
             raise ValueError(f"under {self}, the masses of {capacity:,} steps would overflow at any priority")
         return largest - self.eps
 
+    def continues(self, other: Sampler) -> bool:
+        return isinstance(other, Prioritized) and (other.alpha, other.eps, other.floor) == (
+            self.alpha,
+            self.eps,
+            self.floor,
+        )
+
     def start(self, held: Held, arrays: Arrays, rng: Ids) -> SamplerState:
         return _PrioritizedState(held, arrays, rng, self)
 
@@ -75,6 +82,7 @@ class _PrioritizedState(MassState):
         stratified = config.stratified is not False
         super().__init__(held, arrays, rng, replace=config.replace, stratified=stratified, lows=self._by_buffer)
         self._alpha, self._beta, self._eps, self._floor = config.alpha, config.beta, config.eps, config.floor
+        self._config, self._limit = config, config.largest_priority(held.capacity)
 
     def _settle_first_mass(self) -> float:
         if not self._first_mass[0]:
@@ -82,7 +90,9 @@ class _PrioritizedState(MassState):
         return self._first_mass[0]
 
     def catch_up(self) -> None:
-        priorities.follow(self.state, self._settle_first_mass(), self._alpha, self._eps, self._floor)
+        if not self._planted:
+            self._replant()
+        priorities.follow(self.state, self._settle_first_mass(), self._alpha, self._eps, self._floor, self._limit)
 
     def regate(self) -> None:
         self._settle_first_mass()
@@ -90,6 +100,27 @@ class _PrioritizedState(MassState):
 
     def clear(self) -> None:
         super().clear()
+        self._first_mass[0] = 0
+
+    def before_save(self) -> None:
+        if self.held.gated and self._taken.any():  # otherwise `restore` can read it off the masses
+            self._settle_first_mass()
+
+    def restore(self, exact: bool) -> None:
+        super().restore(exact)
+        self._first_mass[0] = self._first_mass[0] or self.state.kept.max() or 1.0  # type: ignore[assignment]
+
+    def priorities(self, ids: Ids) -> Floats:
+        if self._alpha == 0:
+            return super().priorities(ids)
+        with np.errstate(over="ignore"):
+            return np.maximum(self.state.kept[ids % self.held.ring.slots] ** (1 / self._alpha) - self._eps, 0)
+
+    def inherit(self, other: SamplerState, ids: Ids, limit: float) -> None:
+        if not isinstance(other, _PrioritizedState) or not self._config.continues(other._config):
+            return super().inherit(other, ids, limit)
+        masses = np.minimum(other.state.kept[ids % other.held.ring.slots], largest_mass(self.held.capacity))
+        priorities.set_masses(self.state, ids % self.held.ring.slots, masses, len(ids))
         self._first_mass[0] = 0
 
     def weigh(self, masses: Floats, weights: NDArray[np.float32], size: int, beta: float | None) -> None:
@@ -102,4 +133,4 @@ class _PrioritizedState(MassState):
         priorities.set_masses(self.state, slots, values, count)
 
     def stats(self) -> dict[str, float]:
-        return {"total_mass": float(self.tree.nodes[0]), "max_mass": tree.extreme(self.tree, self.tree.highs, 1.0)}
+        return {"total_mass": float(self.tree.total[0]), "max_mass": tree.extreme(self.tree, self.tree.highs, 1.0)}

@@ -7,10 +7,10 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from jitreplay.checks import real, settle, whole
+from jitreplay.checks import check_range, real, settle, whole
 from jitreplay.kernels import priorities
 from jitreplay.kernels.ring import HAS_PRIORITY
-from jitreplay.ring import Held, Ids, id_ranges
+from jitreplay.ring import Held, Ids, check_cursors, id_ranges
 from jitreplay.samplers.base import Floats, Sampler, SamplerState
 from jitreplay.samplers.masses import MassState
 from jitreplay.storage import Arrays
@@ -65,7 +65,7 @@ class _RankedState(MassState):
         self._keys = arrays.new("ranked.keys", held.ring.slots, np.float64, per_step=True)
         self._sorted = arrays.new("ranked.sorted", held.ring.slots, np.float64, per_step=True)
         self._bands = arrays.new("ranked.bands", held.ring.slots, np.uint8, per_step=True)  # 0 is none
-        self._band_sizes = arrays.new("ranked.band_sizes", _BANDS)
+        self._band_sizes = arrays.scratch("ranked.band_sizes", _BANDS)
         self._counts = arrays.new("ranked.counts", 2)
         self._keyed = arrays.new("ranked.keyed", held.ring.envs)
         self._placed = arrays.new("ranked.placed", held.ring.envs)
@@ -78,7 +78,10 @@ class _RankedState(MassState):
             changes += int(((held.settled - self._placed) // ring.envs).sum())
         if changes:
             slots = id_ranges(np.maximum(self._keyed, seen.oldest), seen.ends) % ring.slots
-            self._keys[slots] = np.where(ring.marks[slots] & HAS_PRIORITY, -ring.priorities[slots], -math.inf)
+            self._keys[slots] = -math.inf
+            if len(ring.priorities):
+                given = slots[ring.marks[slots] & HAS_PRIORITY != 0]
+                self._keys[given] = np.fmax(-np.abs(ring.priorities[given]), -math.inf)
             if held.gated:
                 slots = id_ranges(np.maximum(self._placed, seen.oldest), held.settled) % ring.slots
             self._place(slots, changes)
@@ -91,6 +94,24 @@ class _RankedState(MassState):
     def clear(self) -> None:
         super().clear()
         self._counts[_SORTED] = 0
+
+    def restore(self, exact: bool) -> None:
+        super().restore(exact)
+        if not exact:
+            self._placed[:] = self._counts[:] = 0
+        check_cursors("ranked.keyed", self._keyed, self.held.ring.ends, or_zero=True)
+        check_cursors("ranked.placed", self._placed, self.held.ring.ends, or_zero=True)
+        check_range("ranked.counts", self._counts, 0, np.array([2**62, self.held.capacity]))
+        check_range("ranked.keys", self._keys, -math.inf, 0)
+        check_range("ranked.sorted", self._sorted, -math.inf, 0)
+        check_range("ranked.bands", self._bands, 0, _BANDS - 1)
+        for start in range(0, len(self._bands), 2**20):
+            self._band_sizes += np.bincount(self._bands[start : start + 2**20], minlength=_BANDS)
+
+    def priorities(self, ids: Ids) -> Floats:
+        self._take_arrivals()
+        keys = self._keys[ids % self.held.ring.slots]
+        return np.where(keys == -math.inf, math.nan, -keys)
 
     def update(self, slots: Ids, values: Floats, count: int) -> None:
         self._take_arrivals()

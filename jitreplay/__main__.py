@@ -1,0 +1,5 @@
+import sys
+
+from jitreplay.cli import main
+
+sys.exit(main())

@@ -1,0 +1,8 @@
+"""Checkpoints: a manifest, and pieces of a buffer's kept arrays, in a folder or in memory."""
+
+from jitreplay.checkpoint.folders import open_folder
+from jitreplay.checkpoint.restoring import peek, replace_content, restore
+from jitreplay.checkpoint.saving import save
+from jitreplay.checkpoint.states import State, capture
+
+__all__ = ["State", "capture", "open_folder", "peek", "replace_content", "restore", "save"]

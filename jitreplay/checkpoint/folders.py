@@ -1,0 +1,124 @@
+"""Read a checkpoint's folder, or map its steps copy-on-write."""
+
+import contextlib
+import ctypes
+import functools
+import mmap
+import os
+import zlib
+from collections.abc import Collection, Iterator
+from io import FileIO
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jitreplay.checkpoint.changes import Journal, mark_of
+from jitreplay.checkpoint.manifest import MANIFEST, Bytes, Piece, Source, read_manifest, require_checksum
+from jitreplay.checks import CheckpointError
+from jitreplay.disk import open_plain, read_document
+from jitreplay.parts import Parts
+from jitreplay.progress import Progress
+from jitreplay.storage.arrays import HUGE_PAGE, NO_RESERVE
+from jitreplay.storage.mapped import NOTE
+
+_SLICE = 2**20  # bytes that are checked while they are still in the caches
+_MOST_MAPS = 2**13  # a process may have about 65,000 in all, and each of these can make two
+_FIXED = 0x10
+_ATTEMPTS = 8
+
+
+class Folder(Source):
+    def __init__(self, path: Path, stack: contextlib.ExitStack) -> None:
+        self.path, self.name = path, str(path / MANIFEST)
+        for _ in range(_ATTEMPTS):  # a save may replace the files between the manifest's reading and their opening
+            content, self._text = read_document(path / MANIFEST)
+            self.manifest, self.format = read_manifest(content, self.name), content["format"]
+            try:
+                self._files = [stack.enter_context(open_plain(path / file.name)) for file in self.manifest.files]
+                break
+            except FileNotFoundError as error:
+                missing = error.filename
+        else:
+            raise CheckpointError(f"{missing} is missing")
+        for opened, file in zip(self._files, self.manifest.files, strict=True):
+            if (size := os.fstat(opened.fileno()).st_size) != file.size:
+                fault = "cut short" if size < file.size else "too long"
+                raise CheckpointError(f"{path / file.name} is {fault}: it has {size:,} bytes instead of {file.size:,}")
+
+    def fill(self, arrays: dict[str, Bytes], mapped: Collection[str], progress: Progress, *, check_all: bool) -> None:
+        pieces = [piece for file in self.manifest.files for piece in file.pieces]
+        lengths = sorted((piece.length for piece in pieces if piece.array in mapped), reverse=True)
+        too_short = max(lengths[_MOST_MAPS] if len(lengths) > _MOST_MAPS else 0, 2 * mmap.PAGESIZE)
+        checked = set(self.manifest.arrays) if check_all else arrays.keys() - mapped
+        progress.expect(sum(piece.length for piece in pieces if piece.array in checked))
+        for opened, file in zip(self._files, self.manifest.files, strict=True):
+            for piece, position in file.placed():
+                target = arrays[piece.array][piece.offset :][: piece.length] if piece.array in arrays else None
+                is_mapped = piece.array in mapped and len(arrays[piece.array]) >= HUGE_PAGE and piece.length > too_short
+                if piece.array in checked:
+                    _read_checked(opened, piece, position, None if is_mapped else target, progress)
+                if target is not None and is_mapped:
+                    _map(opened, position, target)
+                elif target is not None and piece.array not in checked:
+                    _read(opened, position, target)
+
+    def remember(self, parts: Parts, *, digest: bool) -> None:
+        mark = mark_of(parts, parts.table.ring.ends.copy(), digest=digest)
+        parts.journals[self.path] = Journal(mark, self._text, self.manifest.files)
+
+
+@contextlib.contextmanager
+def open_folder(path: Path) -> Iterator[Folder]:
+    if not (path / MANIFEST).exists():
+        if (path / NOTE).exists():
+            raise ValueError(f"{path} holds Mapped storage, not a checkpoint. Open it with Mapped(path, mode='open').")
+        if path.is_file():
+            raise NotADirectoryError(f"a checkpoint is a folder, but {path} is a file")
+        raise FileNotFoundError(f"there is no checkpoint at {path}: it has no {MANIFEST}")
+    with contextlib.ExitStack() as stack:
+        yield Folder(path, stack)
+
+
+def _read(file: FileIO, position: int, target: Bytes) -> None:
+    file.seek(position)
+    while len(target):
+        if not (count := file.readinto(target.data)):
+            raise CheckpointError(f"{file.name} was cut short while it was being read")
+        target = target[count:]
+
+
+def _read_checked(file: FileIO, piece: Piece, position: int, target: Bytes | None, progress: Progress) -> None:
+    scratch = np.empty(max(piece.padding, min(piece.length, _SLICE) if target is None else 0), np.uint8)
+    _read(file, position - piece.padding, scratch[: piece.padding])
+    checksum = zlib.crc32(scratch[: piece.padding].data)
+    for start in range(0, piece.length, _SLICE):
+        part = (scratch if target is None else target[start:])[: min(_SLICE, piece.length - start)]
+        _read(file, position + start, part)
+        checksum = zlib.crc32(part.data, checksum)
+        progress.advance(len(part))
+    require_checksum(piece, checksum, file.name)
+
+
+@functools.cache
+def _system_mmap() -> Any:
+    """Python's own can't map at a given address."""
+    call = ctypes.CDLL(None, use_errno=True).mmap
+    call.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
+    call.restype = ctypes.c_void_p
+    return call
+
+
+def _map(file: FileIO, position: int, target: Bytes) -> None:
+    """Lay the file's whole pages over `target`, which lies in an anonymous mapping, and read the ragged ends."""
+    head = -target.ctypes.data % mmap.PAGESIZE
+    size = 0 if (position + head) % mmap.PAGESIZE else (len(target) - head) // mmap.PAGESIZE * mmap.PAGESIZE
+    if size:
+        address, flags = target.ctypes.data + head, mmap.MAP_PRIVATE | _FIXED | NO_RESERVE
+        if (
+            _system_mmap()(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, file.fileno(), position + head)
+            != address
+        ):
+            raise OSError(ctypes.get_errno(), f"{file.name} can't be mapped: {os.strerror(ctypes.get_errno())}")
+    _read(file, position, target[:head])
+    _read(file, position + head + size, target[head + size :])

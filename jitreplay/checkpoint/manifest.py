@@ -1,0 +1,125 @@
+"""What a manifest holds, and the checks on all of it that need no other file."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitreplay.checks import CheckpointError, show
+from jitreplay.description import Description, blaming, describe, listed, read_description, text
+from jitreplay.parts import Parts
+from jitreplay.progress import Progress
+
+MANIFEST = "manifest.json"
+FILE_NAME = re.compile(r"[0-9]{6,12}-[0-9a-f]{8}\.bin")
+MAX_FILES = 64
+MAX_PADDING = 2**16
+
+Bytes = NDArray[np.uint8]
+
+
+class Piece(NamedTuple):
+    """`padding` zeros and then `length` bytes of a file, which belong at `offset` in an array."""
+
+    array: str
+    offset: int
+    length: int
+    padding: int
+    checksum: int  # the CRC-32 of both
+
+
+class File(NamedTuple):
+    """Its pieces lie end to end, and replace what earlier files said of the same bytes."""
+
+    name: str
+    pieces: list[Piece]
+
+    @property
+    def size(self) -> int:
+        return sum(piece.padding + piece.length for piece in self.pieces)
+
+    def placed(self) -> Iterator[tuple[Piece, int]]:
+        """Each piece, and where its bytes start."""
+        position = 0
+        for piece in self.pieces:
+            yield piece, position + piece.padding
+            position += piece.padding + piece.length
+
+
+@dataclass(frozen=True)
+class Manifest:
+    description: Description
+    arrays: dict[str, tuple[str, int]]  # each one's dtype and size in bytes
+    files: list[File]
+
+
+def shapes_of(arrays: dict[str, NDArray[Any]]) -> dict[str, tuple[str, int]]:
+    return {name: (array.dtype.str, array.nbytes) for name, array in arrays.items()}
+
+
+def write_manifest(parts: Parts, files: list[File]) -> dict[str, Any]:
+    return {
+        "buffer": describe(parts.config, parts.table, parts.reader.views),
+        "arrays": {name: {"dtype": dtype, "bytes": size} for name, (dtype, size) in shapes_of(parts.kept).items()},
+        "files": [{"name": file.name, "pieces": file.pieces} for file in files],
+    }
+
+
+def read_manifest(content: dict[str, Any], name: object) -> Manifest:
+    with blaming(name):
+        arrays = {text(key): (text(each["dtype"]), _count(each["bytes"])) for key, each in content["arrays"].items()}
+        files = [_read_file(file, arrays) for file in listed(content["files"], MAX_FILES)]
+        if not 0 < len(files) == len({file.name for file in files}):
+            raise ValueError("it must list at least one file, and none twice")
+        return Manifest(read_description(content["buffer"]), arrays, files)
+
+
+def _count(value: Any, highest: int = 2**62) -> int:
+    if type(value) is not int or not 0 <= value <= highest:
+        raise ValueError(f"a whole number from 0 to {highest:,} is needed, not {show(value)}")
+    return value
+
+
+def _read_file(stored: Any, arrays: dict[str, tuple[str, int]]) -> File:
+    if not FILE_NAME.fullmatch(stored["name"]):
+        raise ValueError(f"{show(stored['name'])} isn't the name of one of its files")
+    pieces = [Piece(*listed(piece, 5)) for piece in listed(stored["pieces"], 2**23)]
+    for piece in pieces:
+        _count(piece.padding, MAX_PADDING)
+        _count(piece.checksum, 2**32 - 1)
+        if _count(piece.offset) + _count(piece.length) > arrays[piece.array][1]:
+            raise ValueError(f"a piece of {stored['name']} ends outside the array {piece.array!r}")
+    return File(stored["name"], pieces)
+
+
+class Source(ABC):
+    """A manifest, and a way to the bytes of its pieces.
+
+    Attributes:
+        name: What errors call it.
+    """
+
+    name: str
+    manifest: Manifest
+
+    @abstractmethod
+    def fill(self, arrays: dict[str, Bytes], mapped: Collection[str], progress: Progress, *, check_all: bool) -> None:
+        """Put the pieces in these arrays, checking each one that is read.
+
+        Those of the arrays named in `mapped` may be mapped instead. With `check_all`, every piece is checked.
+        """
+
+    def remember(self, parts: Parts, *, digest: bool) -> None:  # noqa: B027
+        """Let parts that were just filled save only their changes here."""
+
+
+def require_checksum(piece: Piece, found: int, name: object) -> None:
+    if found != piece.checksum:
+        raise CheckpointError(
+            f"{name} is damaged: the checksum of bytes {piece.offset:,} to {piece.offset + piece.length:,} of the "
+            f"array {piece.array!r} doesn't match"
+        )

@@ -1,0 +1,60 @@
+"""Carry steps and priorities over to a buffer of another capacity or another sampler. Ids stay as they were."""
+
+import numpy as np
+
+from jitreplay import nests
+from jitreplay.kernels.ring import ENDED
+from jitreplay.parts import Parts
+from jitreplay.plan import read_steps
+from jitreplay.reader import Reader
+from jitreplay.ring import Held, Ids, restore_ring
+from jitreplay.writer import Writer
+
+_CHUNK = 2**24  # bytes of steps that move at a time
+
+
+def move_steps(old: Parts, new: Parts) -> None:
+    """Fill empty parts with each env's newest steps, as many as fit."""
+    old.reader.catch_up()
+    held, ring, layout = old.reader.held, new.table.ring, old.table.layout
+    ends = held.seen.ends
+    firsts = np.maximum(held.seen.oldest, ends - new.table.capacity)
+    ring.ends[:] = ring.floors[:] = firsts
+    ring.origins[:] = [_origin(held, env, int(first)) for env, first in enumerate(firsts)]
+    new.writer.tenure.resume()
+    leaves = [] if layout is None else list(layout.leaves.values())
+    span = (_CHUNK // (sum(leaf.field.nbytes for leaf in leaves) + 64) + 1) * ring.envs
+    for env in range(ring.envs):
+        for start in range(firsts[env], ends[env], span):
+            ids = np.arange(start, min(start + span, ends[env]), ring.envs)
+            columns = nests.fill(new.table.nest, iter(read_steps(old.table, leaves, ids)))
+            Writer.extend(new.writer, columns, None if new.config.num_envs is None else env, None)  # past a rate limit
+            ring.marks[ids % ring.slots] = held.ring.marks[ids % held.ring.slots] & ENDED
+    new.writer.tenure.release()
+    np.copyto(ring.floors, held.ring.floors, where=firsts == ends - new.table.capacity)  # strides count from there
+    restore_ring(ring)
+    new.table.doubted[:] = old.table.doubted
+
+    for name in ("reader.rng", "reader.sampled", "reader.stale"):
+        new.kept[name][:] = old.kept[name]
+    inherit_priorities(old.reader, new.reader)
+    if new.reader.coverage is not None and old.reader.coverage is not None:
+        new.reader.coverage.inherit(old.reader.coverage)
+    elif new.reader.coverage is not None:
+        new.reader.coverage.begin_late()
+
+
+def _origin(held: Held, env: int, step: int) -> int:
+    """The id that began a held step's episode."""
+    ring = held.ring
+    before: Ids = np.arange(held.seen.oldest[env], step, ring.envs)
+    lasts = before[ring.marks[before % ring.slots] & ENDED != 0]
+    return int(lasts[-1] + ring.envs if len(lasts) else held.seen.origins[env])
+
+
+def inherit_priorities(old: Reader, new: Reader) -> None:
+    old.catch_up()
+    new.catch_up()
+    if old.sampler.prioritized and new.sampler.prioritized:
+        for ids in new.held.slices():
+            new.state.inherit(old.state, ids, new.largest_priority)

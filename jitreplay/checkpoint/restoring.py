@@ -1,0 +1,152 @@
+"""Make a buffer's parts from a checkpoint: as they were, or with other arguments."""
+
+import sys
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+
+from jitreplay.checkpoint.changes import is_bulk
+from jitreplay.checkpoint.manifest import Source, shapes_of
+from jitreplay.checkpoint.moving import inherit_priorities, move_steps
+from jitreplay.checks import CheckpointError, choice, flag
+from jitreplay.config import Config
+from jitreplay.description import Description, Foreign, blaming
+from jitreplay.fields import declare
+from jitreplay.kernels.ring import ENDED
+from jitreplay.memory import require_memory
+from jitreplay.parts import Parts, opening
+from jitreplay.progress import Progress
+from jitreplay.samplers import Uniform
+from jitreplay.storage import Arrays, Heap, Mapped, Storage
+from jitreplay.storage.files import require_posix
+
+
+class _BorrowedArrays(Arrays):
+    def require(self, what: str, steps: int, bookkeeping: int) -> None:
+        require_memory(f"the bookkeeping of {what}", bookkeeping, "Load it with sampler=Uniform().")
+
+
+@dataclass(frozen=True)
+class _Borrowed(Storage):
+    """The heap, for a buffer whose steps stay in a checkpoint's files."""
+
+    def open(self) -> Arrays:
+        return _BorrowedArrays()
+
+
+def restore(source: Source, overrides: dict[str, Any], progress: Progress, *, mmap: bool, open_episodes: str) -> Parts:
+    choice("open_episodes", open_episodes, "auto", "continue", "cut")
+    stored = source.manifest.description
+    config = _overridden(stored, overrides)
+    if flag("mmap", mmap):
+        require_posix("mmap=True")
+        if config.capacity != stored.config.capacity or config.storage != Heap():
+            raise ValueError("mmap=True leaves the steps in the checkpoint, so it takes no other capacity or storage")
+        config = replace(config, storage=_Borrowed())
+    with opening(config) as arrays:
+        parts = Parts(config, arrays, is_complete=stored.complete)
+        if config.capacity != stored.config.capacity:
+            move_steps(peek(source, config, progress, check_all=True), parts)
+        else:
+            _fill(source, parts, progress, mapped=mmap, check_all=not mmap)
+            if config.sampler.prioritized and not stored.is_continued_by(config.sampler):
+                inherit_priorities(peek(source, config, Progress(), check_all=False).reader, parts.reader)
+        if config.seed is not None:
+            parts.reader.reseed(config.seed)
+        return parts.begin(open_episodes)
+
+
+def replace_content(parts: Parts, source: Source, open_episodes: str) -> Parts:
+    """New parts with the arguments of these, which are closed once the source has proved sound."""
+    if parts.lent:
+        raise ValueError(
+            "load_state_dict() would leave this buffer's writers and readers behind, so call it before them"
+        )
+    own = vars(parts.config) | {"fields": parts.table.nest, "views": parts.reader.views, "seed": None}
+    storage = Heap() if isinstance(parts.config.storage, _Borrowed) else parts.config.storage
+
+    def into(storage: Storage) -> Parts:
+        return restore(source, own | {"storage": storage}, Progress(), mmap=False, open_episodes=open_episodes)
+
+    if isinstance(storage, Mapped):  # its folder has room for one buffer only
+        into(Heap())
+        parts.table.arrays.erase()
+        parts.close()
+        storage = Mapped(storage.path)
+    new = into(storage)
+    parts.close()
+    return new
+
+
+def peek(source: Source, like: Config | None, progress: Progress, *, check_all: bool) -> Parts:
+    """The stored buffer with no views and with numpy output, mapped if it can be. `like` may have a sampler for it."""
+    stored = source.manifest.description
+    sampler = stored.config.sampler
+    if isinstance(sampler, Foreign):
+        sampler = like.sampler if like is not None and stored.is_continued_by(like.sampler) else Uniform()
+    mapped = sys.platform != "win32"
+    plain = {"views": (), "device": "cpu", "transfer": "auto", "output": "numpy", "rate_limit": None}
+    config = replace(stored.config, sampler=sampler, storage=_Borrowed() if mapped else Heap(), **plain)  # type: ignore[arg-type]
+    parts = Parts(config, config.storage.open(), is_complete=stored.complete)
+    _fill(source, parts, progress, mapped=mapped, check_all=check_all)
+    return parts.begin()
+
+
+def _overridden(stored: Description, overrides: dict[str, Any]) -> Config:
+    names = [field.name for field in fields(Config)]
+    for name in overrides.keys() - set(names):
+        raise TypeError(
+            f"load() has no argument {name!r}. It takes mmap, open_episodes, progress and {', '.join(names)}."
+        )
+    for name in ("num_envs", "ends"):
+        if overrides.get(name, saved := getattr(stored.config, name)) != saved:
+            raise ValueError(
+                f"the buffer was saved with {name}={saved!r}, which can't be changed to {overrides[name]!r}"
+            )
+    if "views" not in overrides and any(isinstance(view, Foreign) for view in stored.config.views):
+        views = ", ".join(map(repr, stored.config.views))
+        raise ValueError(f"a checkpoint holds no code, so pass the views again: views=[{views}], or views=[] for none")
+    given = declare(overrides.get("fields") or {})
+    nest = stored.fields_under(given) if stored.complete else stored.config.fields | given
+    if overrides.get("output") == "numpy":
+        overrides = {"device": "cpu", "transfer": "auto"} | overrides
+    config = replace(replace(stored.config, **overrides), fields=nest)
+    if isinstance(config.storage, Mapped) and config.storage.mode == "open":
+        raise ValueError("a checkpoint is loaded into new storage, so Mapped needs mode='create'")
+    return config
+
+
+def _fill(source: Source, parts: Parts, progress: Progress, *, mapped: bool, check_all: bool) -> None:
+    """Fill the arrays of empty parts that have the stored capacity, and check them."""
+    manifest, table, reader = source.manifest, parts.table, parts.reader
+    stored = manifest.description
+    continues = stored.is_continued_by(reader.sampler)
+    absent = set() if continues else set(reader.sampler_arrays)
+    if not stored.config.track_coverage:
+        absent |= {name for name in parts.kept if name.startswith("coverage.")}
+    if not continues and "ring.priorities" not in manifest.arrays:
+        absent.add("ring.priorities")
+    wanted = {name: array for name, array in parts.kept.items() if name not in absent}
+    for name, shape in shapes_of(wanted).items():
+        if manifest.arrays.get(name) != shape:
+            raise CheckpointError(
+                f"{source.name} is invalid: the dtype and bytes of the array {name!r} must be {shape}, "
+                f"not {manifest.arrays.get(name)}"
+            )
+    bulk = [name for name in wanted if is_bulk(name)] if mapped else []
+    source.fill({name: array.view(np.uint8) for name, array in wanted.items()}, bulk, progress, check_all=check_all)
+
+    with blaming(source.name):
+        table.restore()
+        if not stored.complete and (table.ring.ends > table.ring.floors).any():
+            raise ValueError("it has steps, but no fields")
+        if continues and shapes_of(parts.kept) == manifest.arrays:
+            source.remember(parts, digest=not mapped)
+        reader.restore(sampler=continues, exact=stored.has_views(reader.views))
+        for pool in table.pools if check_all else ():
+            pool.recount(parts.writer.tenure.envs)
+    if "ring.priorities" in manifest.arrays and "ring.priorities" not in wanted:
+        table.ring.marks[: table.ring.ends.max()] &= ENDED
+    if reader.coverage is not None and not stored.config.track_coverage:
+        reader.coverage.begin_late()

@@ -1,0 +1,196 @@
+"""Save into a folder. Files are only ever added, and the one step that commits them is the manifest's renaming."""
+
+import contextlib
+import errno
+import functools
+import os
+import re
+import shutil
+import sys
+import zlib
+from collections.abc import Iterator
+from io import FileIO
+from pathlib import Path
+
+import numpy as np
+
+from jitreplay.checkpoint.changes import Changes, Journal, is_bulk, still
+from jitreplay.checkpoint.manifest import (
+    FILE_NAME,
+    MANIFEST,
+    MAX_FILES,
+    MAX_PADDING,
+    Bytes,
+    File,
+    Piece,
+    write_manifest,
+)
+from jitreplay.disk import DOCUMENT_DRAFT, open_plain, sync, sync_folder, write_all, write_document
+from jitreplay.parts import Parts
+from jitreplay.progress import Progress
+from jitreplay.threads import Background
+
+if sys.platform != "win32":
+    import fcntl
+
+_STAGE = 2**22  # bytes
+_GROWTH = 1.5  # a new base is written once the files would hold this many times what it takes
+_MOST_PIECES = 2**15
+_MOST_JOURNALS = 8
+
+
+def save(parts: Parts, folder: Path, progress: Progress) -> None:
+    # A first save is built beside its place, so that a folder at `path` always holds a whole checkpoint.
+    place = folder if folder.exists() else folder.with_name(f".{folder.name}.saving")
+    if not folder.is_dir() and place is folder:
+        raise NotADirectoryError(f"a checkpoint is a folder, but {folder} is a file")
+    place.mkdir(parents=True, exist_ok=True)
+    with still(parts), _only_saver(place):
+        _require_ours(place)
+        try:
+            journal = _commit(parts, place, parts.journals.get(folder), progress)
+            if place is not folder:
+                place.rename(folder)
+                sync_folder(folder.parent)
+        except BaseException:
+            if place is not folder:
+                shutil.rmtree(place, ignore_errors=True)
+            raise
+        parts.journals.pop(folder, None)
+        parts.journals = dict([*parts.journals.items(), (folder, journal)][-_MOST_JOURNALS:])
+        _tidy(folder)
+
+
+def _commit(parts: Parts, folder: Path, journal: Journal | None, progress: Progress) -> Journal:
+    _tidy(folder)
+    files = journal.files if journal is not None and _is_intact(folder, journal) else []
+    changes = Changes(parts, journal.mark if journal and files else None)
+    if files and (
+        len(files) == MAX_FILES
+        or sum(file.size for file in files) + changes.nbytes > _GROWTH * changes.whole_size
+        or sum(len(file.pieces) for file in files[1:]) + changes.count > _MOST_PIECES
+    ):
+        files, changes = [], Changes(parts, None)
+    serial = max((int(path.name.split("-")[0]) for path in _data_files(folder)), default=0) % 10**11 + 1
+    name = f"{serial:06}-{os.urandom(4).hex()}.bin"
+    progress.expect(changes.nbytes)
+    try:
+        with open_plain(folder / name, "xb") as file:
+            files = [*files, File(name, _write_pieces(file, changes, progress))]
+        return Journal(changes.mark, write_document(folder / MANIFEST, write_manifest(parts, files)), files)
+    except BaseException:
+        _tidy(folder)
+        raise
+
+
+def _write_pieces(file: FileIO, changes: Changes, progress: Progress) -> list[Piece]:
+    pieces, position = [], 0
+    with contextlib.closing(_Output(file, changes.nbytes)) as output:
+        for name, offset, data in changes:
+            # A piece can be mapped where it has the same place in a page as in its array.
+            padding = (
+                (offset - position) % min(MAX_PADDING, 1 << (len(data) // 32).bit_length()) if is_bulk(name) else 0
+            )
+            checksum = output.put(np.zeros(padding, np.uint8), 0)
+            for start in range(0, len(data), _STAGE):
+                checksum = output.put(data[start : start + _STAGE], checksum)
+                progress.advance(min(_STAGE, len(data) - start))
+            pieces.append(Piece(name, offset, len(data), padding, checksum))
+            position += padding + len(data)
+        output.finish()
+    return pieces
+
+
+class _Output:
+    """Bytes are copied before their checksum is taken, since other processes may be changing them.
+
+    One stage is filled while the other is written.
+    """
+
+    def __init__(self, file: FileIO, expected: int) -> None:
+        self._file = file
+        self._stage, self._other = np.empty((2, min(_STAGE, 2 * expected + 1)), np.uint8)
+        self._used = self._position = 0
+        self._background = Background()
+
+    def put(self, data: Bytes, checksum: int) -> int:
+        while len(data):
+            room = self._stage[self._used :][: len(data)]
+            room[:], data = data[: len(room)], data[len(room) :]
+            checksum = zlib.crc32(room.data, checksum)
+            self._used += len(room)
+            if self._used == len(self._stage):
+                self._background.start(functools.partial(self._write, self._stage))
+                self._stage, self._other, self._used = self._other, self._stage, 0
+        return checksum
+
+    def _write(self, data: Bytes) -> None:
+        write_all(self._file, data)
+        if hasattr(os, "posix_fadvise"):  # this sends them on their way, which leaves less for the sync
+            with contextlib.suppress(OSError):
+                os.posix_fadvise(self._file.fileno(), self._position, len(data), os.POSIX_FADV_DONTNEED)
+        self._position += len(data)
+
+    def finish(self) -> None:
+        self._background.wait()
+        write_all(self._file, self._stage[: self._used])
+        sync(self._file.fileno())
+
+    def close(self) -> None:
+        self._background.close()
+
+
+@contextlib.contextmanager
+def _only_saver(folder: Path) -> Iterator[None]:
+    if sys.platform == "win32":
+        yield
+        return
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:  # any other means that the file system has no such locks
+            if error.errno == errno.EWOULDBLOCK:
+                raise BlockingIOError(f"another buffer is being saved to {folder} right now") from None
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # a child that was forked meanwhile shares the descriptor
+        os.close(descriptor)
+
+
+def _data_files(folder: Path) -> list[Path]:
+    return [path for path in folder.iterdir() if FILE_NAME.fullmatch(path.name)]
+
+
+def _manifest_text(folder: Path) -> bytes:
+    try:
+        with open_plain(folder / MANIFEST) as file:
+            return file.readall()
+    except FileNotFoundError:
+        return b""
+
+
+def _require_ours(folder: Path) -> None:
+    """Refuse a folder of other things. Those that were put beside a checkpoint are left alone."""
+    if not _data_files(folder) and not _manifest_text(folder).startswith(b'{"format":'):
+        for path in folder.iterdir():
+            if path.name != DOCUMENT_DRAFT:
+                raise FileExistsError(
+                    f"{folder} holds {path.name!r} and no checkpoint. Save to a folder of its own, such as "
+                    f"{folder / 'buffer'}."
+                )
+
+
+def _is_intact(folder: Path, journal: Journal) -> bool:
+    sizes = {path.name: path.stat().st_size for path in _data_files(folder)}
+    return _manifest_text(folder) == journal.text and all(sizes.get(file.name) == file.size for file in journal.files)
+
+
+def _tidy(folder: Path) -> None:
+    """Remove the files that the manifest doesn't name: those that it replaced, and those of failed saves."""
+    with contextlib.suppress(OSError):
+        named = set(re.findall(FILE_NAME.pattern.encode(), _manifest_text(folder)))
+        for path in [*_data_files(folder), folder / DOCUMENT_DRAFT]:
+            if path.name.encode() not in named:
+                path.unlink(missing_ok=True)

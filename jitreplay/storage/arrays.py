@@ -1,0 +1,168 @@
+"""Named, flat arrays, which hold all of a buffer's state, and the plainest home for them: the process's own memory."""
+
+import contextlib
+import mmap
+import os
+import sys
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from jitreplay.memory import TooLargeError, claim_memory, require_memory, show_bytes
+from jitreplay.storage.claims import Claims
+
+CACHE_LINE = 64
+HUGE_PAGE = 2**21
+NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)  # named from Python 3.13
+
+
+def aligned_zeros(nbytes: int, *, huge: bool = True) -> NDArray[np.uint8]:
+    """Zeros that start on a cache line. Large ones cost no memory until they are written."""
+    if nbytes < HUGE_PAGE:
+        spare = np.zeros(nbytes + CACHE_LINE, np.uint8)
+        start = -spare.ctypes.data % CACHE_LINE
+        return spare[start : start + nbytes]
+    if sys.platform == "win32":
+        return np.frombuffer(mmap.mmap(-1, nbytes), np.uint8)
+    # Huge pages spare most TLB misses of a random read. They need an aligned start, and the ragged end keeps
+    # small pages, so that it wastes nothing.
+    pages = mmap.mmap(-1, nbytes + HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | NO_RESERVE)
+    spare = np.frombuffer(pages, np.uint8)
+    start = -spare.ctypes.data % HUGE_PAGE
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE, start, nbytes - nbytes % HUGE_PAGE)
+    return spare[start : start + nbytes]
+
+
+class Arrays:
+    """The named arrays of a table or a reader, in the process's own memory.
+
+    Attributes:
+        kept: The part of each array that a checkpoint holds. Everything else can be rebuilt from these.
+        claims: Which rings have a live writer.
+        lasting: Whether they outlive their process, and so can't be a forked child's own.
+        reopened: Whether the arrays come with what an earlier owner left in them.
+    """
+
+    lasting = reopened = False
+
+    def __init__(self) -> None:
+        self.named: dict[str, NDArray[Any]] = {}
+        self.kept: dict[str, NDArray[Any]] = {}
+        self.per_step: set[str] = set()
+        self.claims = Claims()
+        self.process = os.getpid()
+        self._reserved: set[str] = set()
+
+    def new(
+        self,
+        name: str,
+        length: int,
+        dtype: DTypeLike = np.int64,
+        *,
+        per_step: bool = False,
+        kept: int | None = None,
+        fill: Any = None,
+    ) -> NDArray[Any]:
+        """Make an array of zeros or `fill`, whose first `kept` items, by default all, outlive the process.
+
+        One that is `per_step` takes its memory as the buffer fills, from its start on.
+        """
+        kept, size = length if kept is None else kept, np.dtype(dtype).itemsize
+        memory, is_new = self._place(name, length * size, kept * size, sparse=False, huge=True)
+        array = self._register(name, memory.view(dtype), kept, per_step)
+        if is_new and fill is not None:
+            array[:] = fill
+        return array
+
+    def reserve(self, name: str, nbytes: int, *, huge: bool) -> NDArray[np.uint8]:
+        """Make zero bytes of which few may ever be written. Their owner accounts for those, and asks `grant` first."""
+        self._reserved.add(name)
+        try:
+            return self._register(name, self._place(name, nbytes, nbytes, sparse=True, huge=huge)[0], nbytes, False)
+        except (OSError, OverflowError) as error:
+            raise TooLargeError(f"{show_bytes(nbytes)} of address space can't be reserved here: {error}") from None
+
+    def scratch(
+        self, name: str, length: int, dtype: DTypeLike = np.int64, *, per_step: bool = False, sparse: bool = False
+    ) -> NDArray[Any]:
+        """Make an array of zeros that is this process's alone, and is never saved. A `sparse` one isn't counted."""
+        if sparse:
+            self._reserved.add(name)
+        memory = aligned_zeros(length * np.dtype(dtype).itemsize, huge=not sparse)
+        return self._register(name, memory.view(dtype), 0, per_step)
+
+    def _place(self, name: str, nbytes: int, kept: int, *, sparse: bool, huge: bool) -> tuple[NDArray[np.uint8], bool]:
+        """An array's memory, and whether it is new."""
+        return aligned_zeros(nbytes, huge=huge), True
+
+    def _register(self, name: str, array: NDArray[Any], kept: int, per_step: bool) -> NDArray[Any]:
+        self.named[name] = array
+        if kept:
+            self.kept[name] = array[:kept]
+        if per_step:
+            self.per_step.add(name)
+        return array
+
+    def drop(self, name: str) -> None:
+        self.named.pop(name, None)
+        self.kept.pop(name, None)
+
+    def for_reader(self) -> "Arrays":
+        """Where the state of the buffer's own reader lives."""
+        return Arrays()
+
+    def require(self, what: str, steps: int, bookkeeping: int) -> None:
+        """Refuse to go on unless these bytes of steps and of bookkeeping fit."""
+        require_memory(what, steps + bookkeeping, "Use a smaller capacity, smaller dtypes or storage=Mapped(path).")
+
+    def grant(self, what: str, nbytes: int, more: int) -> int:
+        """Refuse unless `nbytes` of a reservation can be written now. Returns how many of `more` can be too."""
+        return claim_memory(what, nbytes, more)
+
+    def nbytes(self, filled: float) -> int:
+        """The memory taken when this share of the slots has been written."""
+        arrays = ((name, array) for name, array in self.named.items() if name not in self._reserved)
+        return round(sum(array.nbytes * (filled if name in self.per_step else 1) for name, array in arrays))
+
+    def recall(self) -> Any:
+        """What the last owner had noted, if the arrays are `reopened`."""
+
+    def finish_reopening(self) -> None:
+        """Make any further arrays anew."""
+
+    def note(self, description: Any) -> None:
+        """Leave a description of the buffer for its next owner, if it can have one."""
+
+    def for_guests(self) -> "Storage | None":
+        """The storage through which another process reaches these arrays, if it can."""
+        return None
+
+    def close(self) -> None:
+        """Give up whatever isn't freed with the last reference."""
+
+    def erase(self) -> None:
+        """Leave nothing for a next owner."""
+
+    def abandon(self) -> None:
+        """Close arrays that never came into use, and remove those that are new."""
+        self.close()
+
+
+class Storage(ABC):
+    """A choice of where the arrays live. It holds no state."""
+
+    @abstractmethod
+    def open(self) -> Arrays: ...
+
+
+@dataclass(frozen=True)
+class Heap(Storage):
+    """The process's own memory. A page is only taken when it is first written."""
+
+    def open(self) -> Arrays:
+        return Arrays()

@@ -1,0 +1,187 @@
+"""Who is using a buffer: the one live writer of each ring, and its readers.
+
+Between processes these are POSIX record locks on single bytes of one file. The system drops such a lock when its
+holder dies, and a forked child doesn't inherit it. It also drops all of a process's locks when that process closes
+any descriptor of the file, so each process opens the file once, through `open_claims`.
+"""
+
+import contextlib
+import errno
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+if sys.platform != "win32":
+    import fcntl
+
+# The locked bytes. Ring e has byte `_RINGS + e`.
+OWNER, ALIVE, EDITS, READERS, WRITERS, _RINGS = 0, 2, 4, 6, 8, 16
+
+_EVERY: "weakref.WeakSet[Claims]" = weakref.WeakSet()
+_OPEN: "weakref.WeakValueDictionary[tuple[int, int], FileClaims]" = weakref.WeakValueDictionary()
+_opening = threading.RLock()
+
+
+class Claims:
+    """The claims within one process. A forked child starts with none.
+
+    Attributes:
+        lock: This process's one lock on the buffer's rows and cursors.
+        watchers: Objects whose `after_fork()` is called in a forked child.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.watchers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._forget()
+        _EVERY.add(self)
+
+    def _forget(self) -> None:
+        self._rings: set[int] = set()
+        self._present = dict.fromkeys((OWNER, ALIVE, READERS, WRITERS), 0)
+
+    def _lock(self, start: int, count: int = 1, *, shared: bool = False, wait: bool = False) -> bool:
+        return True
+
+    def _unlock(self, start: int, count: int = 1) -> None:
+        pass
+
+    def take(self, envs: NDArray[np.int64], *, probe: bool = False) -> None:
+        """Claim these rings, or none if any has a live writer. With `probe`, only check that they are free."""
+        with self.lock:
+            busy, locked = sorted(self._rings.intersection(envs.tolist())), []
+            for first, count in [] if busy else _runs(envs):
+                if not self._lock(_RINGS + first, count, wait=False):
+                    busy = list(range(first, first + count))
+                    break
+                locked.append((_RINGS + first, count))
+            for run in locked if busy or probe else ():
+                self._unlock(*run)
+            if busy:
+                which = f"env {busy[0]}" if len(busy) == 1 else f"one of the envs {busy[0]} to {busy[-1]}"
+                raise ValueError(
+                    f"{which} already has a live writer, and a ring can have only one. Close that writer, or give each "
+                    "actor an env of its own with num_envs= and buffer.writer(env)."
+                )
+            if not probe:
+                self._rings.update(envs.tolist())
+
+    def release(self, envs: NDArray[np.int64]) -> None:
+        with self.lock:
+            self._rings.difference_update(envs.tolist())
+            for first, count in _runs(envs):
+                self._unlock(_RINGS + first, count)
+
+    @contextlib.contextmanager
+    def alone(self, call: str, envs: int) -> Iterator[None]:
+        """Refuse `call` if another process writes, and keep it from starting to meanwhile."""
+        with self.lock:
+            if not self._lock(_RINGS, envs):
+                raise ValueError(f"{call} is refused while another process writes. Close its writers first.")
+            try:
+                with self.editing(shared=False):
+                    yield
+            finally:
+                if len(self._rings) < envs:
+                    self.release(np.setdiff1d(np.arange(envs), list(self._rings)))
+
+    @contextlib.contextmanager
+    def editing(self, *, shared: bool) -> Iterator[None]:
+        """Wait for the other processes' edits of held rows, and hold off new ones."""
+        with self.lock:
+            self._lock(EDITS, shared=shared, wait=True)
+            try:
+                yield
+            finally:
+                self._unlock(EDITS)
+
+    def own(self) -> bool:
+        """Become the one owner, unless there is one, or a writer that outlived the last."""
+        with self.lock:
+            if self._present[OWNER] or self._rings or not self._lock(OWNER):
+                return False
+            if not self._lock(_RINGS, 0):
+                self._unlock(OWNER)
+                return False
+            self._unlock(_RINGS, 0)
+            self._present[OWNER] = 1
+            return True
+
+    def join(self, role: int) -> None:
+        with self.lock:
+            self._present[role] += 1
+            self._lock(role, shared=True, wait=True)
+
+    def leave(self, role: int, process: int) -> None:
+        """Undo a `join` or an `own`, if this is the process that made it."""
+        if process == os.getpid():
+            with self.lock:
+                self._present[role] -= 1
+                if not self._present[role]:
+                    self._unlock(role)
+
+    def anyone(self, role: int) -> bool:
+        """Whether any live process, this one included, has joined in that role."""
+        with self.lock:
+            if self._present[role] or not self._lock(role):
+                return True
+            self._unlock(role)
+            return False
+
+
+class FileClaims(Claims):
+    def __init__(self, descriptor: int) -> None:
+        super().__init__()
+        self._descriptor = descriptor
+        weakref.finalize(self, os.close, descriptor).atexit = False
+
+    def _lock(self, start: int, count: int = 1, *, shared: bool = False, wait: bool = False) -> bool:
+        mode = (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB)
+        try:
+            fcntl.lockf(self._descriptor, mode, count, start)
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EAGAIN):
+                raise
+            return False
+        return True
+
+    def _unlock(self, start: int, count: int = 1) -> None:
+        fcntl.lockf(self._descriptor, fcntl.LOCK_UN, count, start)
+
+
+def open_claims(path: Path, *, create: bool = False) -> FileClaims:
+    with _opening:
+        with contextlib.suppress(FileNotFoundError, KeyError):
+            found = os.lstat(path)
+            return _OPEN[found.st_dev, found.st_ino]
+        descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW | (os.O_CREAT if create else 0), 0o666)
+        found = os.fstat(descriptor)
+        claims = _OPEN[found.st_dev, found.st_ino] = FileClaims(descriptor)
+        return claims
+
+
+def _runs(envs: NDArray[np.int64]) -> list[tuple[int, int]]:
+    """The first and the length of each run of consecutive numbers."""
+    runs = np.split(ordered := np.sort(envs), np.flatnonzero(np.diff(ordered) != 1) + 1)
+    return [(int(run[0]), len(run)) for run in runs if len(run)]
+
+
+def _after_fork() -> None:
+    global _opening
+    _opening = threading.RLock()
+    for claims in list(_EVERY):
+        claims.lock._at_fork_reinit()  # type: ignore[attr-defined]
+        claims._forget()
+        for watcher in list(claims.watchers):
+            watcher.after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,94 @@
+"""Storage in files, for buffers that are larger than memory or must outlive a kill."""
+
+import os
+import weakref
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jitreplay.checks import choice, settle
+from jitreplay.disk import DOCUMENT_DRAFT, as_path, read_document, write_document
+from jitreplay.storage.arrays import Arrays, Storage
+from jitreplay.storage.claims import OWNER
+from jitreplay.storage.files import LOCKS, SUFFIX, FileArrays, require_posix
+
+NOTE = "mapped.json"
+_ADVICE = "Use a smaller capacity, or a folder on a larger disk."
+
+
+@dataclass(frozen=True)
+class Mapped(Storage):
+    """Files in the folder `path`, which the system pages in and out as memory allows. It has one owner at a time.
+
+    Args:
+        mode: `"create"` refuses a folder that holds data. `"open"` goes on with the buffer that is there, after a
+            kill too, and cuts its open episodes.
+    """
+
+    path: str | os.PathLike[str]
+    mode: str = "create"
+
+    def __post_init__(self) -> None:
+        choice("mode", self.mode, "create", "open")
+        settle(self, path=os.fspath(as_path(self.path)))
+
+    def open(self) -> Arrays:
+        require_posix("Mapped storage")
+        folder = Path(self.path)
+        if self.mode == "create":
+            folder.mkdir(parents=True, exist_ok=True)
+            _require_empty(folder)
+        elif not (folder / NOTE).exists():
+            raise FileNotFoundError(f"{folder} holds no mapped buffer. To make one, use mode='create'.")
+        arrays = _MappedArrays(folder, reopened=self.mode == "open")
+        arrays.own()
+        if self.mode == "create":
+            _require_empty(folder)  # again, now that nobody else can fill it
+        return arrays
+
+
+def _require_empty(folder: Path) -> None:
+    """Files that a kill left before the first note hold no step, so they don't count."""
+    if (folder / NOTE).exists():
+        raise FileExistsError(f"{folder} already holds a mapped buffer. To go on with it, use mode='open'.")
+    leftovers = (folder / LOCKS).exists()
+    for path in folder.iterdir():
+        if not (leftovers and (path.name in (LOCKS, DOCUMENT_DRAFT) or path.suffix == SUFFIX)):
+            raise FileExistsError(f"Mapped needs an empty folder, but {folder} holds {path.name!r}")
+
+
+class _MappedArrays(FileArrays):
+    in_memory = False
+
+    def __init__(self, folder: Path, *, reopened: bool) -> None:
+        super().__init__(folder, _ADVICE, create=True)
+        self.reopened = self.expected = reopened
+
+    def own(self) -> None:
+        if not self.claims.own():
+            raise ValueError(f"{self.folder} is in use by another buffer or its writers. Close those first.")
+        self._leave = weakref.finalize(self, self.claims.leave, OWNER, os.getpid())
+
+    def for_reader(self) -> Arrays:
+        return _MappedArrays(self.folder, reopened=self.reopened)
+
+    def recall(self) -> Any:
+        return read_document(self.folder / NOTE)[0]
+
+    def finish_reopening(self) -> None:
+        self.reopened = self.expected = False
+
+    def note(self, description: Any) -> None:
+        write_document(self.folder / NOTE, description)
+
+    def close(self) -> None:
+        self._leave()
+
+    def erase(self) -> None:
+        for path in (self.folder / NOTE, *self.folder.glob(f"*{SUFFIX}")):
+            path.unlink(missing_ok=True)
+
+    def abandon(self) -> None:
+        if not (self.folder / NOTE).exists():
+            self.erase()
+        self.close()

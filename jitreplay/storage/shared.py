@@ -1,0 +1,87 @@
+"""Storage in memory that other processes can map."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+import time
+import weakref
+from dataclasses import dataclass
+from pathlib import Path
+
+from jitreplay.checks import settle
+from jitreplay.disk import as_path
+from jitreplay.memory import require_memory
+from jitreplay.storage.arrays import Arrays, Storage
+from jitreplay.storage.claims import ALIVE, open_claims
+from jitreplay.storage.files import LOCKS, FileArrays, require_posix
+
+_PREFIX = "jitreplay-shared-"
+_MOUNT = Path("/dev/shm")
+_BIRTH = 60  # seconds that a new folder may go without its lock
+_ADVICE = (
+    "Use a smaller capacity, enlarge that shared-memory mount (in Docker, with --shm-size), "
+    "or name another with Shared(folder)."
+)
+
+
+@dataclass(frozen=True)
+class Shared(Storage):
+    """Memory that the buffer's writers and readers in other processes map too. It is freed when the buffer closes.
+
+    If every process is killed, the next buffer made in the same `folder` frees it.
+
+    Args:
+        folder: A mount in memory. By default it is /dev/shm, or the temporary folder where there is none.
+    """
+
+    folder: str | os.PathLike[str] | None = None
+
+    def __post_init__(self) -> None:
+        if self.folder is not None:
+            settle(self, folder=os.fspath(as_path(self.folder)))
+
+    def open(self) -> Arrays:
+        require_posix("Shared storage")
+        mount = Path(self.folder or (_MOUNT if _MOUNT.is_dir() else tempfile.gettempdir()))
+        _reclaim(mount)
+        return _SharedArrays(Path(tempfile.mkdtemp(prefix=_PREFIX, dir=mount)))
+
+
+def _reclaim(mount: Path) -> None:
+    """Remove this user's folders that no live process has open."""
+    for folder in mount.glob(f"{_PREFIX}*"):
+        with contextlib.suppress(OSError):
+            found = folder.lstat()
+            if found.st_uid != os.geteuid():
+                continue
+            if (folder / LOCKS).exists():
+                is_dead = not open_claims(folder / LOCKS).anyone(ALIVE)
+            else:
+                is_dead = time.time() - found.st_mtime > _BIRTH
+            if is_dead:
+                shutil.rmtree(folder)
+
+
+def _remove(folder: Path, process: int) -> None:
+    if os.getpid() == process:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+class _SharedArrays(FileArrays):
+    def __init__(self, folder: Path) -> None:
+        self._remove = weakref.finalize(self, _remove, folder, os.getpid())
+        claims = open_claims(folder / "draft", create=True)
+        claims.join(ALIVE)
+        (folder / "draft").rename(folder / LOCKS)  # so that nobody finds it unlocked
+        super().__init__(folder, _ADVICE, create=True)
+
+    def require(self, what: str, steps: int, bookkeeping: int) -> None:
+        require_memory(what, steps + bookkeeping, "Use a smaller capacity or smaller dtypes.")
+        super().require(what, steps, bookkeeping)
+
+    def grant(self, what: str, nbytes: int, more: int) -> int:
+        return min(super().grant(what, nbytes, more), Arrays.grant(self, what, nbytes, more))
+
+    def close(self) -> None:
+        self._remove()

@@ -1,0 +1,71 @@
+"""Steps in bulk, as every format hands them to a buffer: nests of arrays with a leading time axis."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitreplay import nests
+from jitreplay.checks import show
+
+Mask = NDArray[np.bool_]
+
+
+class Chunk(NamedTuple):
+    """One or more steps under the standard names, and those after which an episode ends, whatever its flags say."""
+
+    columns: dict[str, Any]
+    cuts: Mask
+
+
+class Source:
+    """A dataset that can be read from its start any number of times."""
+
+    lacks_final_obs = False  # if so, a terminated step's `next_obs` is only a filler
+
+    def chunks(self) -> Iterator[Chunk]:
+        raise NotImplementedError
+
+    def doubts(self) -> list[str]:
+        """What the user should be warned of, once it has been read through."""
+        return []
+
+
+def rows(nest: Any, index: Any) -> Any:
+    return nests.map_leaves(lambda array: array[index], nest)
+
+
+def as_flags(name: str, array: NDArray[Any], first: int = 0) -> Mask:
+    """Zeros and ones of any dtype, shaped (N,) or (N, 1), as a new mask. `first` is the number of their first row."""
+    if array.shape[1:] not in ((), (1,)) or array.dtype.kind not in "biuf":
+        raise ValueError(f"{name} must hold one 0 or 1 a step, but each step is {array.dtype}{list(array.shape[1:])}")
+    array = array.ravel()
+    for row in np.flatnonzero((array != 0) & (array != 1))[:1]:
+        raise ValueError(f"{name} must hold only 0 and 1, but row {first + row:,} is {show(array[row])}")
+    return array != 0
+
+
+def as_rewards(nest: Any) -> Any:
+    return nests.map_leaves(lambda array: array[:, 0] if array.shape[1:] == (1,) else array, nest)
+
+
+def jumps(obs: Any, next_obs: Any) -> Mask:
+    """For each step but the last, whether its `next_obs` differs from the following step's `obs`. NaN equals NaN."""
+    following, found = dict(nests.leaves(obs)), np.False_
+    for path, array in nests.leaves(next_obs):
+        a, b = array[:-1], following[path][1:]
+        if a.dtype != b.dtype and a.dtype.kind == b.dtype.kind == "f":  # one was rounded when it was saved
+            narrow = min(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
+            with np.errstate(over="ignore"):
+                a, b = a.astype(narrow), b.astype(narrow)
+        differs = a != b
+        if a.dtype.kind in "fc":
+            differs &= (a == a) | (b == b)
+        found = found | differs.any(axis=tuple(range(1, a.ndim)))
+    return np.asarray(found)
+
+
+def shapes(nest: Any) -> dict[nests.Path, tuple[int, ...]]:
+    """The shape of one step of each array."""
+    return {path: tuple(array.shape[1:]) for path, array in nests.leaves(nest)}

@@ -1,0 +1,143 @@
+"""The buffer that a dataset goes into. The data is read twice: to count and check it, and then to add it."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from jitreplay import nests
+from jitreplay.buffer import ReplayBuffer
+from jitreplay.checks import show, whole
+from jitreplay.datasets.steps import Source, rows
+from jitreplay.fields import Ends, Frames
+from jitreplay.ring import MAX_ENVS
+from jitreplay.views import Hindsight
+
+
+class Target:
+    """An existing buffer, or the arguments for a new one."""
+
+    def __init__(self, into: ReplayBuffer | None, capacity: Any, fields: Any, options: dict[str, Any]) -> None:
+        self._into, self._capacity, self._options = into, capacity, options
+        if into is None:
+            if not isinstance(fields := {} if fields is None else fields, Mapping):
+                raise TypeError(f"fields must be a dict, not {show(fields)}")
+            self._fields = dict(fields) | (
+                {"next_obs": fields.get("next_obs", fields["obs"])} if "obs" in fields else {}
+            )
+            self.ends, num_envs = options.get("ends", Ends()), options.get("num_envs")
+            if not isinstance(self.ends, Ends):
+                raise TypeError(f"ends must be an instance such as Ends(), not {show(self.ends)}")
+        else:
+            if not isinstance(into, ReplayBuffer):
+                raise TypeError(f"into must be a ReplayBuffer, not {show(into)}")
+            for name, value in ({"capacity": capacity, "fields": fields} | options).items():
+                if value is not None:
+                    raise TypeError(f"{name}= is for a new buffer, so it can't be given with into=")
+            self._fields, self.ends, num_envs = into.fields, into.ends, into.num_envs
+        self._num_envs = None if num_envs is None else whole("num_envs", num_envs, 1, MAX_ENVS)
+
+    def fill(self, source: Source) -> ReplayBuffer:
+        fullest = self._survey(source)
+        doubts, needed, buffer = source.doubts(), fullest * (self._num_envs or 1), self._into
+        if buffer is not None and needed > buffer.capacity:
+            doubts.append(
+                f"the data needs a capacity of {needed:,} steps, but the buffer has {buffer.capacity:,}, "
+                "so its first steps are overwritten"
+            )
+        for doubt in doubts:
+            warnings.warn(doubt, stacklevel=3)
+        if buffer is None:
+            capacity = needed if self._capacity is None else self._capacity
+            buffer = ReplayBuffer(capacity, _without_none(self._fields), **self._options)
+        buffer.end_episode()
+        try:
+            for env, columns, cut in self._runs(source):
+                envs = None if self._num_envs is None else env
+                buffer.extend(columns, envs=envs)
+                if cut:
+                    buffer.end_episode(envs)
+        finally:
+            buffer.end_episode()
+        return buffer
+
+    def _survey(self, source: Source) -> int:
+        """Offer every step to a stand-in for the buffer. Returns the most steps that one env gets."""
+        counts, trial = [0] * (self._num_envs or 1), None
+        for env, columns, _ in self._runs(source):
+            if trial is None:
+                trial = self._stand_in(columns)
+            trial.extend(columns)
+            counts[env] += len(next(nests.leaves(columns))[1])
+        if trial is None:
+            raise ValueError("the data holds no step whose next observation is known")
+        return max(counts)
+
+    def _stand_in(self, columns: dict[str, Any]) -> ReplayBuffer:
+        """A buffer of one step that refuses what the real one would, and spends no time on frames."""
+        declared = _without_none(self._fields)
+        for path, array in nests.leaves(columns):
+            if array.dtype.kind in "SU" and path not in dict(nests.leaves(declared)):
+                raise TypeError(
+                    f"{nests.label(path)} holds text, such as {show(array[0])}. Leave it out with None in fields=, "
+                    "as in {'obs': {'mission': None}}, or declare its width there and pass output='numpy'."
+                )
+        if self._into is not None:  # once its fields are fixed, it refuses other names even for no steps
+            self._into.extend(rows(columns, slice(0)), envs=None if self._num_envs is None else 0)
+        first = ReplayBuffer(1, declared, output="numpy")
+        first.extend(rows(columns, slice(1)))
+        plain = nests.map_leaves(lambda spec: spec.field if isinstance(spec, Frames) else spec, first.fields)
+        return ReplayBuffer(1, plain, output="numpy")
+
+    def _runs(self, source: Source) -> Iterator[tuple[int, dict[str, Any], bool]]:
+        """Steps for one `extend`, their env, and whether a cut follows. An episode goes to the emptiest env."""
+        counts, env = np.zeros(self._num_envs or 1, np.int64), 0
+        views = self._options.get("views", ()) if self._into is None else self._into.views
+        relabels = isinstance(views, list | tuple) and any(isinstance(view, Hindsight) for view in views)
+        for columns, cuts in source.chunks():
+            terminated, truncated = columns["terminated"], columns["truncated"]
+            if terminated.any():
+                self._check_terminations(relabels and source.lacks_final_obs)
+            if self.ends.truncated is None:
+                cuts = cuts | truncated
+            ended = cuts | terminated | truncated
+            columns, start = self._stored(columns), 0
+            for last in [*np.flatnonzero((cuts if len(counts) == 1 else ended)[:-1]).tolist(), len(cuts) - 1]:
+                yield env, rows(columns, slice(start, last + 1)), bool(cuts[last])
+                counts[env] += last + 1 - start
+                env, start = int(counts.argmin()) if ended[last] else env, last + 1
+
+    def _check_terminations(self, needs_unknown_obs: bool) -> None:
+        if self.ends.terminated is None:
+            raise ValueError(
+                f"the data has terminated steps, but {self.ends} has no field for them, so they would be bootstrapped "
+                "from. Name one in ends=."
+            )
+        if needs_unknown_obs:
+            raise ValueError(
+                "Hindsight reads the goal that a terminated step achieved, but the data has no next observations. "
+                "Save them too, or leave the view out."
+            )
+
+    def _stored(self, columns: dict[str, Any]) -> dict[str, Any]:
+        """The columns under the buffer's names, less those that it leaves out."""
+        names = {"terminated": self.ends.terminated, "truncated": self.ends.truncated}
+        for name in (columns.keys() - names.keys()) & set(names.values()):
+            raise ValueError(f"{self.ends} names {name!r} as a flag, but the data has another field of that name")
+        renamed = {names.get(name, name): value for name, value in columns.items()}
+        renamed.pop(None, None)
+        return _prune(renamed, self._fields)
+
+
+def _prune(nest: Any, fields: Any) -> Any:
+    """A nest without the entries that are None in `fields`."""
+    if isinstance(nest, tuple) and isinstance(fields, tuple) and len(nest) == len(fields):
+        return nests.like(nest, list(map(_prune, nest, fields)))
+    if not isinstance(nest, Mapping) or not isinstance(fields, Mapping):
+        return nest
+    return {key: _prune(child, fields.get(key)) for key, child in nest.items() if fields.get(key, ...) is not None}
+
+
+def _without_none(fields: dict[str, Any]) -> dict[str, Any]:
+    return _prune(fields, fields)

@@ -1,0 +1,97 @@
+"""`from_minari`, which reads an episode at a time."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jitreplay import nests
+from jitreplay.buffer import ReplayBuffer
+from jitreplay.checks import show, to_array
+from jitreplay.datasets import keys
+from jitreplay.datasets.optional import needed_by
+from jitreplay.datasets.steps import Chunk, Source, as_flags, as_rewards, rows
+from jitreplay.datasets.target import Target
+
+
+def from_minari(
+    source: Any,
+    *,
+    capacity: int | float | None = None,
+    fields: Mapping[str, Any] | None = None,
+    into: ReplayBuffer | None = None,
+    extras: str | Sequence[str] = (),
+    **options: Any,
+) -> ReplayBuffer:
+    """A buffer of `obs`, `action`, `reward`, `next_obs` and the two flags, from a Minari dataset.
+
+    Args:
+        source: A `MinariDataset`, the id of a local one, or the path of its folder. Nothing is downloaded.
+        capacity: By default, what the data needs. With less, the newest steps stay.
+        fields: As for `ReplayBuffer`, but `next_obs` follows `obs`, and None leaves an entry out.
+        into: A buffer to add to and return, instead of a new one.
+        extras: Infos to store, such as `"infos/qpos"` or all of `"infos"`. Those with a row for each observation are
+            split as observations are, into `infos` and `next_infos`.
+        options: For the new buffer's constructor.
+    """
+    return Target(into, capacity, fields, options).fill(_Episodes(_open(source), keys.extra_keys(extras)))
+
+
+def _open(source: Any) -> Any:
+    with needed_by("from_minari"):  # Minari imports its storage's libraries only when it opens a dataset
+        import minari
+
+        if isinstance(source, minari.MinariDataset):
+            return source
+        if not isinstance(source, str | os.PathLike):
+            raise TypeError(f"the source must be a MinariDataset, its id or its path, not {show(source)}")
+        folders = [Path(source, "data"), Path(source)]
+        if isinstance(source, str) and not os.path.isabs(source):
+            folders.insert(0, minari.storage.get_dataset_path(source) / "data")
+        for folder in folders:
+            if (folder / "metadata.json").is_file():
+                return minari.MinariDataset(folder)
+    raise FileNotFoundError(
+        f"there is no Minari dataset {os.fspath(source)!r} in {str(folders[0].parent)!r}. "
+        "Nothing is downloaded: fetch it first with minari.download_dataset()."
+    )
+
+
+class _Episodes(Source):
+    def __init__(self, dataset: Any, extras: list[str]) -> None:
+        self._dataset, self._extras = dataset, extras
+
+    def chunks(self) -> Iterator[Chunk]:
+        for episode in self._dataset.iterate_episodes():
+            if steps := len(episode.rewards):
+                yield Chunk(self._columns(episode, steps), np.arange(steps) == steps - 1)
+
+    def _columns(self, episode: Any, steps: int) -> dict[str, Any]:
+        def read(key: str, nest: Any, *lengths: int) -> Any:
+            arrays = []
+            for path, value in nests.leaves(nest, (key,)):
+                name = f"key {keys.key_of(path)!r} of episode {episode.id}"
+                arrays.append(array := to_array(name, value))
+                if not array.shape or len(array) not in lengths:
+                    wanted = " or ".join(map(str, lengths))
+                    raise ValueError(f"{name} has shape {array.shape}, but {steps} steps need {wanted} rows")
+            return nests.fill(nest, iter(arrays))
+
+        obs = read("observations", episode.observations, steps + 1)
+        columns = {
+            "obs": rows(obs, slice(steps)),
+            "action": read("actions", episode.actions, steps),
+            "reward": as_rewards(read("rewards", episode.rewards, steps)),
+            "next_obs": rows(obs, slice(1, None)),
+        }
+        for name, key in (("terminated", "terminations"), ("truncated", "truncations")):
+            columns[name] = as_flags(f"key {key!r} of episode {episode.id}", read(key, getattr(episode, key), steps))
+        for key in self._extras:
+            infos = read(key, keys.find({"infos": episode.infos} if episode.infos else {}, key), steps, steps + 1)
+            for path, array in nests.leaves(infos, (key,)):
+                keys.place(columns, keys.key_of(path), array[:steps])
+                if len(array) > steps:
+                    keys.place(columns, f"next_{keys.key_of(path)}", array[1:])
+        return columns

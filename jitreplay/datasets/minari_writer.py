@@ -1,0 +1,198 @@
+"""`to_minari`, which writes an episode at a time."""
+
+import shutil
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitreplay import nests
+from jitreplay.buffer import ReplayBuffer
+from jitreplay.checks import choice, show
+from jitreplay.datasets.optional import needed_by
+from jitreplay.datasets.steps import jumps
+from jitreplay.fields import Ends, Field, Frames
+
+_NEEDED = ("obs", "action", "reward", "next_obs")
+
+
+def to_minari(buffer: ReplayBuffer, dataset_id: str, *, partial: str | None = None, **metadata: Any) -> Any:
+    """Write a buffer's episodes as a new local Minari dataset, losslessly, and return it.
+
+    Fields beyond the standard six go into `infos`. An episode that ends with no flag is written as truncated.
+
+    Args:
+        dataset_id: Such as `"cartpole/random-v0"`. An existing one is refused.
+        partial: `"keep"` or `"drop"` the episodes that are still open or have lost their first steps. By default they
+            are kept, with a warning.
+        metadata: For `minari.create_dataset_from_buffers`, such as `env`, `author` and `description`. Without `env`,
+            the spaces default to the widest boxes that the fields allow.
+    """
+    with needed_by("to_minari"):
+        import minari
+        import minari.dataset._storages.hdf5_storage  # Minari would miss h5py only after making the folder
+    if not isinstance(buffer, ReplayBuffer):
+        raise TypeError(f"to_minari takes a ReplayBuffer, not {show(buffer)}")
+    if metadata.pop("jpeg_encoding", False):
+        raise ValueError("jpeg_encoding=True would change the images, so it isn't offered")
+    folder = _new_folder(dataset_id)
+    table, ids = _choose_episodes(buffer, partial)
+    fields = nests.map_leaves(lambda spec: spec.field if isinstance(spec, Frames) else spec, buffer.fields)
+    _check_fields(fields)
+
+    def episodes() -> Iterator[Any]:
+        for steps in ids:
+            yield minari.data_collector.EpisodeBuffer(**_episode(dict(buffer.get(steps).numpy()), steps, buffer.ends))
+
+    for _ in episodes():  # whatever is wrong with the steps is found before anything is written
+        pass
+    if metadata.get("env") is None:
+        metadata = {
+            "observation_space": _space_of(fields["obs"]),
+            "action_space": _space_of(fields["action"]),
+        } | metadata
+    try:
+        dataset = minari.create_dataset_from_buffers(dataset_id, [], jpeg_encoding=False, **metadata)
+        _check_space("obs", fields["obs"], dataset.observation_space)
+        _check_space("action", fields["action"], dataset.action_space)
+        dataset.storage.update_episodes(episodes())
+        dataset.storage.update_episode_metadata({"end": str(row["end"]), "whole": bool(row["whole"])} for row in table)
+        return minari.load_dataset(dataset_id)
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+
+
+def _new_folder(dataset_id: Any) -> Any:
+    import minari
+
+    try:
+        minari.dataset.minari_dataset.parse_dataset_id(dataset_id)
+    except (TypeError, ValueError):
+        raise ValueError(f"dataset_id must look like 'name-v0' or 'group/name-v0', not {show(dataset_id)}") from None
+    if (folder := minari.storage.get_dataset_path(dataset_id)).exists():
+        raise FileExistsError(
+            f"the Minari dataset {dataset_id!r} already exists, in {str(folder)!r}. "
+            "Give another version, or remove it with minari.delete_dataset()."
+        )
+    return folder
+
+
+def _choose_episodes(buffer: ReplayBuffer, partial: str | None) -> tuple[NDArray[Any], list[NDArray[np.int64]]]:
+    """The rows of `episodes()` to write, and each one's ids. `episode(i)` would scan the buffer for each."""
+    table, ids = buffer.episodes(), buffer.ids()
+    starts = np.cumsum(table["length"]) - table["length"]
+    if table["length"].sum() != len(ids) or (ids[starts] != table["first_id"]).any():
+        raise ValueError("steps were added while the buffer was being read: pause its writers first")
+    is_partial = ~table["whole"] | (table["end"] == "open")
+    if partial is None and is_partial.any():
+        warnings.warn(
+            f"{is_partial.sum():,} of {len(table):,} episodes are still open or have lost their first steps, so their "
+            "lengths and returns fall short. Pass partial='keep' or partial='drop'.",
+            stacklevel=3,
+        )
+    if partial is not None and choice("partial", partial, "keep", "drop") == "drop":
+        table, starts = table[~is_partial], starts[~is_partial]
+    if not len(table):
+        raise ValueError(f"the buffer holds no {'whole ' * bool(len(ids))}episode to write")
+    return table, [ids[start : start + length] for start, length in zip(starts, table["length"], strict=True)]
+
+
+def _check_fields(fields: dict[str, Any]) -> None:
+    for name in _NEEDED:
+        if name not in fields:
+            raise ValueError(f"Minari needs the fields {list(_NEEDED)}, but {name!r} is not among {list(fields)}")
+    if nests.is_container(fields["reward"]):
+        raise ValueError("Minari needs field 'reward' to be one array, but it holds several")
+    for name in ("obs", "infos"):
+        twin = fields.get(f"next_{name}")
+        for path, field in () if twin is None else nests.leaves(twin, (name,)):
+            if field != (own := dict(nests.leaves(fields)).get(path)):
+                raise ValueError(
+                    f"Minari keeps {name} and next_{name} in one array, but {nests.label(path)} is {own} and its "
+                    f"twin is {field}. Declare them alike."
+                )
+    if dict(nests.leaves(fields["obs"])).keys() != dict(nests.leaves(fields["next_obs"])).keys():
+        raise ValueError("Minari keeps obs and next_obs in one array, but they hold different entries")
+    _check_storable(fields, ())
+
+
+def _check_storable(nest: Any, path: nests.Path) -> None:
+    if isinstance(nest, Field):
+        if nest.dtype.kind not in "biuf":
+            raise TypeError(f"Minari stores real numbers, but {nests.label(path)} is {nest.dtype}")
+        return
+    if isinstance(nest, tuple) and path[0] not in _NEEDED:
+        raise TypeError(f"Minari's infos hold dicts and arrays, but {nests.label(path)} is a tuple")
+    for key, child in nests.children(nest):
+        if isinstance(nest, dict) and (not isinstance(key, str) or "/" in key or key in ("", ".")):
+            raise ValueError(f"Minari's keys must be strings with no '/', but {nests.label((*path, key))} has {key!r}")
+        _check_storable(child, (*path, key))
+
+
+def _episode(steps: dict[str, Any], ids: NDArray[np.int64], ends: Ends) -> dict[str, Any]:
+    """The arguments of Minari's `EpisodeBuffer`."""
+    terminations, truncations = (
+        steps.pop(name).reshape(len(ids)) != 0 if name in steps else np.zeros(len(ids), bool)
+        for name in (ends.terminated, ends.truncated)
+    )
+    truncations[-1] |= not terminations[-1]
+    episode = {
+        "observations": _join("obs", steps.pop("obs"), steps.pop("next_obs"), ids),
+        "actions": steps.pop("action"),
+        "rewards": steps.pop("reward"),
+        "terminations": terminations,
+        "truncations": truncations,
+    }
+    infos = {}
+    if isinstance(steps.get("infos"), dict):
+        infos = _join("infos", steps.pop("infos"), steps.pop("next_infos", {}), ids)
+    for name in infos.keys() & steps.keys():
+        raise ValueError(f"fields {name!r} and 'infos.{name}' would both be written as infos[{name!r}]")
+    return episode | {"infos": infos | steps}
+
+
+def _join(name: str, nest: Any, twin: Any, ids: NDArray[np.int64]) -> Any:
+    """Each array of a nest, with the last row of its `next_` twin after it if it has one."""
+    following, joined = dict(nests.leaves(twin, (name,))), []
+    for path, array in nests.leaves(nest, (name,)):
+        if path in following:
+            for row in np.flatnonzero(jumps(array, following[path]))[:1]:
+                raise ValueError(
+                    f"at the step with id {ids[row]}, field 'next_{nests.dotted(path)}' isn't the following step's "
+                    f"{nests.dotted(path)!r}, and Minari can keep only one of them. If the env was reset there, call "
+                    "end_episode() when collecting."
+                )
+            array = np.concatenate([array, following[path][-1:]])
+        joined.append(array)
+    return nests.fill(nest, iter(joined))
+
+
+def _space_of(nest: Any) -> Any:
+    from gymnasium import spaces
+
+    if isinstance(nest, tuple):
+        return spaces.Tuple(map(_space_of, nest))
+    if isinstance(nest, dict):
+        return spaces.Dict({key: _space_of(child) for key, child in nest.items()})
+    if nest.dtype.kind in "iu":
+        return spaces.Box(np.iinfo(nest.dtype).min, np.iinfo(nest.dtype).max, nest.shape, nest.dtype)
+    low, high = (0, 1) if nest.dtype.kind == "b" else (-np.inf, np.inf)
+    return spaces.Box(low, high, nest.shape, nest.dtype)
+
+
+def _check_space(name: str, fields: Any, space: Any) -> None:
+    """Minari decodes by the space, so one that doesn't fit would leave a dataset that can't be read."""
+
+    def shapes(space: Any) -> Any:
+        if not hasattr(space, "spaces"):
+            return None if space.shape is None else list(space.shape)
+        return nests.like(space.spaces, [shapes(child) for _, child in nests.children(space.spaces)])
+
+    if shapes(space) != (held := nests.map_leaves(lambda field: list(field.shape), fields)):
+        raise ValueError(
+            f"field {name!r} has shape {held}, but its space is {space}. "
+            "Pass the observation_space= and action_space= of what was stored."
+        )

@@ -1,16 +1,19 @@
 """A fast, small and strict experience replay buffer for reinforcement learning."""
 
-from jitreplay import classic
+from jitreplay import classic, datasets
 from jitreplay.adapters.recording import record
 from jitreplay.advantages import gae
+from jitreplay.auditing import Audit, Finding, audit
 from jitreplay.batch import Batch
 from jitreplay.buffer import ReplayBuffer, load
 from jitreplay.checks import CheckpointError
 from jitreplay.fields import Ends, Field, Frames
 from jitreplay.handles import BufferReader, BufferWriter
+from jitreplay.mixing import Mix, mix
 from jitreplay.pacing import RateLimit, RateLimitError
 from jitreplay.rollout import RolloutBuffer
 from jitreplay.samplers import Epochs, Prioritized, Ranked, Uniform
+from jitreplay.scenarios import Scenarios
 from jitreplay.storage import Heap, Mapped, Shared
 from jitreplay.sumtree import SumTree
 from jitreplay.views import Hindsight, NStep, Sequence, sequence_priority
@@ -18,6 +21,7 @@ from jitreplay.views import Hindsight, NStep, Sequence, sequence_priority
 __version__ = "0.1.0"
 
 __all__ = [
+    "Audit",
     "Batch",
     "BufferReader",
     "BufferWriter",
@@ -25,10 +29,12 @@ __all__ = [
     "Ends",
     "Epochs",
     "Field",
+    "Finding",
     "Frames",
     "Heap",
     "Hindsight",
     "Mapped",
+    "Mix",
     "NStep",
     "Prioritized",
     "Ranked",
@@ -36,13 +42,17 @@ __all__ = [
     "RateLimitError",
     "ReplayBuffer",
     "RolloutBuffer",
+    "Scenarios",
     "Sequence",
     "Shared",
     "SumTree",
     "Uniform",
+    "audit",
     "classic",
+    "datasets",
     "gae",
     "load",
+    "mix",
     "record",
     "sequence_priority",
 ]

@@ -1,9 +1,10 @@
 """A buffer's arguments as JSON values, and back. Only jitreplay's own classes are ever made from them."""
 
 import dataclasses
+import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,8 +54,10 @@ class Description:
             return type(sampler) not in _SAMPLERS and type(sampler).__name__ == saved.kind
         return sampler.continues(saved)
 
-    def has_views(self, views: tuple[View, ...]) -> bool:
-        saved, given = (sorted(str(_options(view, _VIEWS)) for view in each) for each in (self.config.views, views))
+    def draws_like(self, sampler: Sampler, views: tuple[View, ...]) -> bool:
+        """Whether these are the stored sampler and views, as far as their options were stored."""
+        both = (self.config.sampler, *self.config.views), (sampler, *views)
+        saved, given = (sorted(str(_options(part, _SAMPLERS + _VIEWS)) for part in each) for each in both)
         return saved == given
 
     def fields_under(self, given: dict[str, Any]) -> dict[str, Any]:
@@ -77,6 +80,18 @@ def describe(config: Config, table: Table, views: tuple[View, ...]) -> dict[str,
         "track_coverage": config.track_coverage,
         "rate_limit": config.rate_limit and dataclasses.asdict(config.rate_limit),
     }
+
+
+def require_describable(nest: dict[str, Any]) -> None:
+    """Refuse a dtype that would come back as another, such as one that a library adds to numpy."""
+    for path, spec in nests.leaves(nest):
+        with suppress(TypeError, ValueError):
+            if spec.dtype is None or _read_dtype(json.loads(json.dumps(_write_dtype(spec.dtype)))) == spec.dtype:
+                continue
+        raise ValueError(
+            f"a checkpoint can't describe {nests.label(path)}, whose dtype is {spec.dtype}. "
+            "Store it as a plain dtype of numpy's own."
+        )
 
 
 @contextmanager
@@ -197,7 +212,7 @@ def _read_dtype(stored: Any) -> np.dtype[Any]:
         "names": [name for name, _, _ in members],
         "formats": [_read_dtype(dtype) for _, dtype, _ in members],
         "offsets": [whole("an offset", offset, 0) for _, _, offset in members],
-        "itemsize": whole("itemsize", stored["itemsize"]),
+        "itemsize": whole("itemsize", stored["itemsize"], 0),
     }
     return np.dtype(layout)
 

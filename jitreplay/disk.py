@@ -23,7 +23,7 @@ _HEAD = re.compile(rb'\{"format":(\d{1,9}),"checksum":"([0-9a-f]{8})",')
 def as_path(path: Any) -> Path:
     if not isinstance(path, str | os.PathLike) or not isinstance(os.fspath(path), str) or not os.fspath(path):
         raise TypeError(f"the path of a folder is needed, not {show(path)}")
-    return Path(path).expanduser().absolute()
+    return Path(os.path.expanduser(path)).absolute()  # Path's own raises for a name such as ~draft
 
 
 def open_plain(path: Path, mode: str = "rb") -> FileIO:

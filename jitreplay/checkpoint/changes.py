@@ -16,7 +16,7 @@ from jitreplay.checkpoint.manifest import Bytes, File
 from jitreplay.frames import FramePool
 from jitreplay.kernels.codec import SLACK
 from jitreplay.kernels.digest import digest_blocks
-from jitreplay.kernels.ring import HAS_PRIORITY
+from jitreplay.kernels.ring import HAS_PRIORITY, Ring
 from jitreplay.parts import Parts
 from jitreplay.ring import Held, Ids, id_slices, oldest_ids
 
@@ -91,16 +91,15 @@ class Changes:
         for name in parts.reader.arrays.kept:
             self._add_blocks(name, since)
         self._last = [name for name in table.arrays.kept if name not in table.arrays.per_step and not is_bulk(name)]
-        self.nbytes = sum(int((stops - starts).sum()) for starts, stops in self._ranges.values())
+        self.nbytes = sum(map(_size, self._ranges.values()))
         self.nbytes += sum(table.arrays.kept[name].nbytes for name in self._last)
         self.count = sum(len(starts) for starts, _ in self._ranges.values())
 
     def _add_steps(self, firsts: Ids, since: Mark | None) -> None:
         table, ring, seen = self._parts.table, self._parts.table.ring, self._held.seen
         starts, stops = _slots_of(firsts, seen.ends, ring.slots)
-        given = np.array([ring.marks[a:b].max() >= HAS_PRIORITY for a, b in zip(starts, stops, strict=True)], bool)
         if len(ring.priorities):
-            self._ranges["ring.priorities"] = _merge(8 * starts[given], 8 * stops[given])
+            self._ranges["ring.priorities"] = _priorities_of(ring, starts, stops)
         if since is not None:
             starts, stops = map(np.concatenate, zip((starts, stops), table.edited_since(since.edits), strict=True))
         if table.rows.width:
@@ -123,7 +122,9 @@ class Changes:
     def whole_size(self) -> int:
         """About the bytes that a save of everything would write."""
         table, kept = self._parts.table, self._parts.reader.arrays.kept
-        steps = len(self._held) * (1 + (table.rows.width if table.layout else 0))
+        slots = _slots_of(self._held.seen.oldest, self.mark.ends, table.ring.slots)  # with those of idle envs
+        steps = _size(slots) * (1 + (table.rows.width if table.layout else 0))
+        steps += _size(_priorities_of(table.ring, *slots))
         bookkeeping = sum(len(_written(self._parts, name, self.mark.ends)) for name in kept)
         return steps + bookkeeping + sum(pool.nbytes for pool in table.pools)
 
@@ -153,6 +154,16 @@ def _slots_of(firsts: Ids, ends: Ids, slots: int) -> Ranges:
     starts = firsts[some] % slots
     stops = starts + (ends - firsts)[some] - len(ends) + 1
     return _merge(np.append(starts, np.zeros_like(starts)), np.append(np.minimum(stops, slots), stops - slots), 0)
+
+
+def _size(ranges: Ranges) -> int:
+    return int((ranges[1] - ranges[0]).sum())
+
+
+def _priorities_of(ring: Ring, starts: Ids, stops: Ids) -> Ranges:
+    """The priorities of those ranges of slots in which a step was given one."""
+    given = np.array([ring.marks[a:b].max() >= HAS_PRIORITY for a, b in zip(starts, stops, strict=True)], bool)
+    return _merge(8 * starts[given], 8 * stops[given])
 
 
 def _frames_of(pool: FramePool, firsts: Ids, ends: Ids) -> Ranges:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from jitreplay.checks import CheckpointError, show
 from jitreplay.description import Description, blaming, describe, listed, read_description, text
+from jitreplay.fields import Layout
 from jitreplay.parts import Parts
 from jitreplay.progress import Progress
 
@@ -75,7 +76,18 @@ def read_manifest(content: dict[str, Any], name: object) -> Manifest:
         files = [_read_file(file, arrays) for file in listed(content["files"], MAX_FILES)]
         if not 0 < len(files) == len({file.name for file in files}):
             raise ValueError("it must list at least one file, and none twice")
-        return Manifest(read_description(content["buffer"]), arrays, files)
+        description = read_description(content["buffer"])
+        _require_sizes(description, arrays)
+        return Manifest(description, arrays, files)
+
+
+def _require_sizes(stored: Description, arrays: dict[str, tuple[str, int]]) -> None:
+    """Check the capacity and the fields against the arrays, before any memory is asked for on their word."""
+    slots = stored.config.capacity + stored.config.envs
+    width = Layout(stored.config.fields).width if stored.complete else 0
+    for name, size in {"ring.marks": slots, "rows": slots * width}.items():
+        if size and arrays[name][1] != size:
+            raise ValueError(f"the array {name!r} must have {size:,} bytes, not {arrays[name][1]:,}")
 
 
 def _count(value: Any, highest: int = 2**62) -> int:

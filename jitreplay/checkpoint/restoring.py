@@ -139,11 +139,9 @@ def _fill(source: Source, parts: Parts, progress: Progress, *, mapped: bool, che
 
     with blaming(source.name):
         table.restore()
-        if not stored.complete and (table.ring.ends > table.ring.floors).any():
-            raise ValueError("it has steps, but no fields")
         if continues and shapes_of(parts.kept) == manifest.arrays:
             source.remember(parts, digest=not mapped)
-        reader.restore(sampler=continues, exact=stored.has_views(reader.views))
+        reader.restore(sampler=continues, exact=stored.draws_like(reader.sampler, reader.views))
         for pool in table.pools if check_all else ():
             pool.recount(parts.writer.tenure.envs)
     if "ring.priorities" in manifest.arrays and "ring.priorities" not in wanted:

@@ -25,6 +25,7 @@ from jitreplay.checkpoint.manifest import (
     Piece,
     write_manifest,
 )
+from jitreplay.description import require_describable
 from jitreplay.disk import DOCUMENT_DRAFT, open_plain, sync, sync_folder, write_all, write_document
 from jitreplay.parts import Parts
 from jitreplay.progress import Progress
@@ -40,6 +41,7 @@ _MOST_JOURNALS = 8
 
 
 def save(parts: Parts, folder: Path, progress: Progress) -> None:
+    require_describable(parts.table.nest)
     # A first save is built beside its place, so that a folder at `path` always holds a whole checkpoint.
     place = folder if folder.exists() else folder.with_name(f".{folder.name}.saving")
     if not folder.is_dir() and place is folder:
@@ -78,8 +80,10 @@ def _commit(parts: Parts, folder: Path, journal: Journal | None, progress: Progr
         with open_plain(folder / name, "xb") as file:
             files = [*files, File(name, _write_pieces(file, changes, progress))]
         return Journal(changes.mark, write_document(folder / MANIFEST, write_manifest(parts, files)), files)
-    except BaseException:
+    except BaseException as error:
         _tidy(folder)
+        if isinstance(error, OSError) and error.errno and error.filename is None:  # a failed write names no file
+            error.filename = str(folder)
         raise
 
 

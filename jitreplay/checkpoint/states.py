@@ -9,6 +9,7 @@ import numpy as np
 from jitreplay.checkpoint.changes import Changes, still
 from jitreplay.checkpoint.manifest import Bytes, File, Piece, Source, read_manifest, require_checksum, write_manifest
 from jitreplay.checks import CheckpointError, show, to_array
+from jitreplay.description import require_describable
 from jitreplay.disk import seal, unseal
 from jitreplay.parts import Parts
 from jitreplay.progress import Progress
@@ -18,6 +19,7 @@ _PIECE = 2**26  # bytes
 
 def capture(parts: Parts, wrap: Callable[[Bytes], Any]) -> dict[str, Any]:
     """`wrap` turns a new array of bytes into what the state holds."""
+    require_describable(parts.table.nest)
     pieces, data = [], []
     with still(parts):
         for name, offset, run in Changes(parts, None):

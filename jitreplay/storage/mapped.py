@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jitreplay.checks import choice, settle
+import numpy as np
+from numpy.typing import NDArray
+
+from jitreplay.checks import CheckpointError, choice, settle
 from jitreplay.disk import DOCUMENT_DRAFT, as_path, read_document, write_document
 from jitreplay.storage.arrays import Arrays, Storage
 from jitreplay.storage.claims import OWNER
@@ -68,6 +71,11 @@ class _MappedArrays(FileArrays):
         if not self.claims.own():
             raise ValueError(f"{self.folder} is in use by another buffer or its writers. Close those first.")
         self._leave = weakref.finalize(self, self.claims.leave, OWNER, os.getpid())
+
+    def _place(self, name: str, nbytes: int, kept: int, *, sparse: bool, huge: bool) -> tuple[NDArray[np.uint8], bool]:
+        if self.reopened and kept and not (path := self.folder / (name + SUFFIX)).exists():
+            raise CheckpointError(f"{path} is missing")
+        return super()._place(name, nbytes, kept, sparse=sparse, huge=huge)
 
     def for_reader(self) -> Arrays:
         return _MappedArrays(self.folder, reopened=self.reopened)

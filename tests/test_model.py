@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import pickle
+import tempfile
 from collections import defaultdict
 from random import Random
 
@@ -183,13 +185,17 @@ def arrange(rows, shape, order=slice(None)):
 class Machine(RuleBasedStateMachine):
     """Hypothesis picks the calls. One seed picks their details, which is faster and spreads them more evenly.
 
-    `buffer` gets every call. `twin` has its views in the opposite order, is never inspected and gets no bad calls.
-    None of that may change what it samples.
+    `buffer` gets every call. `twin` has its views in the opposite order, is never inspected or saved, and gets no bad
+    calls. None of that may change what it samples.
     """
 
     def __init__(self, samplers, kinds):
         super().__init__()
         self.samplers, self.kinds = samplers, kinds
+        self.folder = tempfile.TemporaryDirectory()
+
+    def teardown(self):
+        self.folder.cleanup()
 
     @initialize(seed=st.integers(0, 2**32))
     def build(self, seed):
@@ -318,6 +324,22 @@ class Machine(RuleBasedStateMachine):
         self.model.clear()
         if self.random.random() < 0.6:
             self.extend()
+
+    @rule()
+    def save_and_load(self):
+        """The buffer that saved goes on as often as the loaded one, so both save again what has changed since."""
+        self.buffer.save(self.folder.name)
+        if self.random.random() < 0.5:
+            options = {"mmap": self.random.random() < 0.3, "open_episodes": "continue"}
+            options |= {"views": self.buffer.views} if self.model.view("Hindsight") else {}
+            self.buffer = jr.load(self.folder.name, **options)
+
+    @rule()
+    def copy(self):
+        if self.random.random() < 0.5:
+            self.buffer = pickle.loads(pickle.dumps(self.buffer))
+        else:
+            self.buffer.load_state_dict(self.buffer.state_dict())
 
     @precondition(has_fields)
     @rule()

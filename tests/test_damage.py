@@ -213,6 +213,11 @@ def places(node, place=()):
 def mutate_document(random, document):
     part = document.get("buffer", document) if random.random() < 0.6 else document
     found = list(places(part)) or list(places(document))
+    options = [(place, node) for place, node in found if "options" in place[:-1]]
+    if options and random.random() < 0.4:  # most other changes are refused at once, and these reach the kernels
+        (*_, key), parent = random.choice(options)
+        parent[key] = random.choice({bool: [True, False], int: NUMBERS[1:11]}.get(type(parent[key]), FLOATS[:7]))
+        return
     (*_, key), parent = random.choice(found)
     (*_, other_key), other = random.choice(found)
     way = random.random()

@@ -44,5 +44,6 @@ def episode_table(table: Table, held: Held) -> NDArray[Any]:
     kinds = [marks[stops - 1] & bit != 0 for bit in (TERMINATED, TRUNCATED, CUT)]
     rows["end"] = np.select(kinds, ["terminated", "truncated", "cut"], "open")
     if len(rows):
-        rows["return"] = np.add.reduceat(rewards.astype(np.float64), starts)
+        with np.errstate(all="ignore"):  # rewards may be NaN or infinite
+            rows["return"] = np.add.reduceat(rewards.astype(np.float64), starts)
     return rows

@@ -82,6 +82,8 @@ class Table:
     def restore(self) -> None:
         """Check what came from a file, except the rows' references to frames, which their first writer checks."""
         restore_ring(self.ring)
+        if self.layout is None and (self.ring.ends > self.ring.floors).any():
+            raise ValueError("it has steps, but no fields")
         for pool in self.pools:
             pool.check()
         self.restored = True

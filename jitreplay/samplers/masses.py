@@ -36,7 +36,9 @@ class MassState(SamplerState):
     def _bind(self) -> None:
         held, ring = self.held, self.held.ring
         self.arrays.drop("tree.nodes")
-        self.tree = new_tree(self.arrays, ring.slots, None if held.gated else self._nodes, lows=self._lows)
+        # A draw without replacement zeroes leaves for a while, which a kill must not leave in the masses.
+        is_copy = held.gated or (self.arrays.lasting and not self._replace)
+        self.tree = new_tree(self.arrays, ring.slots, None if is_copy else self._nodes, lows=self._lows)
         self.state = Masses(
             seen=held.seen,
             tree=self.tree,

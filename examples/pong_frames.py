@@ -74,7 +74,8 @@ def play(envs: gym.vector.VectorEnv, steps: int, seed: int) -> tuple[np.ndarray,
 def check_steps(buffer: jr.ReplayBuffer, ids: np.ndarray, log: np.ndarray) -> None:
     for start in tqdm(range(0, len(ids), BATCH), "read back", unit="batch"):
         rows = slice(start, start + BATCH)
-        require((summarize(buffer.get(ids[rows])) == log[rows]).all(), f"steps from {start:,} on differ from the log")
+        batch = buffer.get(ids[rows]).numpy()
+        require((summarize(batch) == log[rows]).all(), f"steps from {start:,} on differ from the log")
 
 
 def n_step(log: np.ndarray) -> tuple[tuple, float]:
@@ -96,7 +97,7 @@ def check_samples(buffer: jr.ReplayBuffer, ids: np.ndarray, log: np.ndarray, bat
     mass, places = priority**ALPHA, dict(zip(ids.flat, np.ndindex(ids.shape), strict=True))
     hits = ends = 0
     for _ in tqdm(range(batches), "sample", unit="batch"):
-        batch = buffer.sample(BATCH)
+        batch = buffer.sample(BATCH).numpy()
         envs, times = np.array([places[step] for step in batch.ids]).T
         rows, discounts = zip(*(n_step(log[env, t:]) for env, t in zip(envs, times, strict=True)), strict=True)
         got, expected, weights = summarize(batch), np.array(list(rows), STEP), mass[envs, times] ** -BETA
@@ -116,6 +117,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--steps", type=int, default=100_000, help="the steps to keep, over all envs")
+    parser.add_argument("--device", help="read the batches as tensors on this device, such as cuda, and not as arrays")
     args = parser.parse_args()
 
     began, envs = time.perf_counter(), AtariVectorEnv("pong", ENVS, num_threads=1)
@@ -125,7 +127,8 @@ def main() -> None:
         fields={"obs": jr.Frames(compress=True)},
         sampler=jr.Prioritized(alpha=ALPHA, beta=BETA),
         views=[jr.NStep(N_STEP, GAMMA)],
-        output="numpy",
+        device=args.device or "cpu",
+        output="torch" if args.device else "numpy",
         seed=args.seed,
     )
     log, growth = play(jr.record(envs, buffer), buffer.capacity // ENVS, args.seed)

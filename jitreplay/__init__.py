@@ -11,6 +11,7 @@ from jitreplay.fields import Ends, Field, Frames
 from jitreplay.handles import BufferReader, BufferWriter
 from jitreplay.mixing import Mix, mix
 from jitreplay.pacing import RateLimit, RateLimitError
+from jitreplay.prefetching import Batches
 from jitreplay.rollout import RolloutBuffer
 from jitreplay.samplers import Epochs, Prioritized, Ranked, Uniform
 from jitreplay.scenarios import Scenarios
@@ -23,6 +24,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Audit",
     "Batch",
+    "Batches",
     "BufferReader",
     "BufferWriter",
     "CheckpointError",

@@ -80,7 +80,8 @@ class Batch(Mapping[str, Any]):
     __hash__ = object.__hash__
 
     def __reduce__(self) -> Any:
-        return Batch, (self.__dict__, self.ids, self.weights)
+        own = self._map(_with_own_memory)
+        return Batch, (own.__dict__, own.ids, own.weights)
 
     def __repr__(self) -> str:
         return f"Batch({', '.join([f'batch_size={self.batch_size}', *describe(self.__dict__)])})"
@@ -102,6 +103,15 @@ class Batch(Mapping[str, Any]):
 
     def _map(self, function: Callable[[Any], Any]) -> "Batch":
         return Batch(nests.map_leaves(function, self.__dict__), function(self.ids), function(self.weights))
+
+
+def _with_own_memory(value: Any) -> Any:
+    """A tensor is pickled with all of its storage, which on a device the fields share."""
+    return (
+        value.clone()
+        if hasattr(value, "untyped_storage") and value.untyped_storage().nbytes() > value.nbytes
+        else value
+    )
 
 
 def describe(nest: Any) -> list[str]:

@@ -11,6 +11,7 @@ from jitreplay.batch import Batch
 from jitreplay.checks import flag
 from jitreplay.config import Config
 from jitreplay.fields import Ends
+from jitreplay.prefetching import Batches
 from jitreplay.reader import Reader
 from jitreplay.ring import filled_share, steps_added, steps_held
 from jitreplay.samplers import Sampler
@@ -115,6 +116,15 @@ class Reading(Steps):
         `beta` overrides the sampler's exponent for the weights.
         """
         return self._reader.sample(n, beta)
+
+    def batches(
+        self, size: int | tuple[int, int], *, count: int | None = None, prefetch: int = 0, beta: float | None = None
+    ) -> Batches:
+        """An iterator over `count` samples, or endless ones. With `prefetch`, a thread keeps that many drawn ahead.
+
+        Batch `i + prefetch` is drawn from the state at the moment batch `i` is handed out, so a seed repeats a run.
+        """
+        return Batches(lambda: self._reader, size, count, prefetch, beta)
 
     def update_priorities(self, ids: Any, errors: Any) -> None:
         """Set each step's priority to `abs(error)`. `errors` is shaped like `ids`, or has one more axis of 1.

@@ -32,6 +32,13 @@ def whole(name: str, value: Any, lowest: int = 1, highest: int = 2**31 - 1) -> i
     return int(value)  # type: ignore[call-overload]
 
 
+def batch_shape(n: Any) -> tuple[int, ...]:
+    sizes = n if isinstance(n, tuple | list) else (n,)
+    if len(sizes) not in (1, 2):
+        raise ValueError(f"sample() takes a batch size n, or (k, n) for k batches, not {show(n)}")
+    return tuple(whole("a batch size", size) for size in sizes)
+
+
 def real(name: str, value: Any, lowest: float = 0.0, highest: float = math.inf) -> float:
     """A finite number in a range. An array or tensor with no axes is one."""
     if getattr(value, "ndim", None) == 0:

@@ -10,15 +10,26 @@ from jitreplay.ring import Held, Ids
 from jitreplay.table import Table
 
 
-def _bounds(ids: Ids, marks: NDArray[np.uint8], envs: int) -> tuple[Ids, Ids]:
-    stops = np.flatnonzero((marks & ENDED != 0) | (np.diff(ids % envs, append=-1) != 0)) + 1
-    return stops - np.diff(stops, prepend=0), stops
+class EpisodeIndex:
+    """Each held episode's first and last id, which are found again only once the rings have changed."""
 
+    def __init__(self, held: Held) -> None:
+        self._held, self._version = held, -1
 
-def episode_bounds(held: Held) -> tuple[Ids, Ids, Ids]:
-    """The held ids, env by env, and where in them each episode starts and stops."""
-    ids = held.ids()
-    return ids, *_bounds(ids, held.ring.marks[ids % held.ring.slots], held.ring.envs)
+    def ids_of(self, number: int) -> Ids:
+        held, ring, seen = self._held, self._held.ring, self._held.seen
+        if self._version != seen.version[0]:
+            found = [np.zeros(0, np.int64)]
+            for ids in held.slices():
+                is_newest = ids + ring.envs == seen.ends[ids % ring.envs]
+                found.append(ids[is_newest | (ring.marks[ids % ring.slots] & ENDED != 0)])
+            self._lasts = lasts = np.concatenate(found)
+            begins_env = np.diff(lasts % ring.envs, prepend=-1) != 0
+            self._firsts = np.where(begins_env, seen.oldest[lasts % ring.envs], np.roll(lasts, 1) + ring.envs)
+            self._version = seen.version[0]
+        if not -len(self._lasts) <= number < len(self._lasts):
+            raise IndexError(f"there is no episode {number}: the buffer holds {len(self._lasts):,}")
+        return np.arange(self._firsts[number], self._lasts[number] + 1, ring.envs)
 
 
 def episode_table(table: Table, held: Held) -> NDArray[Any]:
@@ -33,7 +44,8 @@ def episode_table(table: Table, held: Held) -> NDArray[Any]:
     kept = now.holds(ids)
     ids, marks, rewards = ids[kept], marks[kept], rewards[kept]
 
-    starts, stops = _bounds(ids, marks, ring.envs)
+    stops = np.flatnonzero((marks & ENDED != 0) | (np.diff(ids % ring.envs, append=-1) != 0)) + 1
+    starts = stops - np.diff(stops, prepend=0)
     returns = ("return", np.float64, reward.field.shape if reward else ())
     columns: list[Any] = [("env", "i8"), ("length", "i8"), returns, ("end", "U10"), ("whole", "?"), ("first_id", "i8")]
     rows = np.zeros(len(starts), columns)

@@ -36,7 +36,7 @@ class FramePool:
         frames, field, envs = leaves[0].frames, leaves[0].field, rows.ring.envs
         assert frames is not None
         self.name, self.leaves, self._grant = name, leaves, arrays.grant
-        self._compress = frames.compress
+        self.is_compressed = frames.compress
         self._count = count = len(leaves) * frames.stack
         size, runs = field.nbytes // frames.stack, math.prod(field.shape[: frames.axis]) if frames.stack > 1 else 1
         # Each reference of a ring's rows, and of the step being written, may pin a chunk of its own.
@@ -124,8 +124,10 @@ class FramePool:
         pool, (offsets, ids, outs) = self.pool, places
         nbytes = count * len(offsets) * pool.stack * pool.size
         stacks = Stacks(offsets=offsets, ids=ids, outs=outs, count=count, streaming=nbytes >= _LARGE_GATHER)
-        gather = kernels.gather_compressed if self._compress else kernels.gather_plain
-        own, other = (self._new_scratch(2 * pool.stack + self._count + 2 if self._compress else 0) for _ in range(2))
+        gather = kernels.gather_compressed if self.is_compressed else kernels.gather_plain
+        own, other = (
+            self._new_scratch(2 * pool.stack + self._count + 2 if self.is_compressed else 0) for _ in range(2)
+        )
 
         def fill(block: NDArray[np.uint8]) -> None:
             tickets = np.zeros(1, np.int64)

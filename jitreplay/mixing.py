@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from jitreplay import nests
 from jitreplay.batch import Batch
-from jitreplay.checks import floats, integers, real, seed_word, show, whole, within
+from jitreplay.checks import batch_shape, floats, integers, real, seed_word, show, whole, within
 from jitreplay.kernels.uniform import permute
 from jitreplay.nests import Path, label
 from jitreplay.ring import Ids
@@ -86,10 +86,7 @@ class Mix:
         A source gives `n * share` rows. If that isn't whole it is rounded down or up, and later batches make up the
         difference. Each row keeps the weight that its source gave it, and `beta` is passed on to them all.
         """
-        sizes = n if isinstance(n, tuple | list) else (n,)
-        if len(sizes) not in (1, 2):
-            raise ValueError(f"sample() takes a batch size n, or (k, n) for k batches, not {show(n)}")
-        shape = tuple(whole("a batch size", size) for size in sizes)
+        shape = batch_shape(n)
         with self._lock:
             for name, source, share in zip(self._names, self._sources, self._shares, strict=True):
                 if share and isinstance(source, Sized) and not len(source):

@@ -40,7 +40,7 @@ def new_table(config: Config, arrays: Arrays) -> Table:
 
 
 def new_reader(config: Config, table: Table, arrays: Arrays) -> Reader:
-    delivery = new_delivery(config.output, config.device, config.transfer)
+    delivery = new_delivery(table, config.output, config.device, config.transfer)
     delivery.accept(table.layout or Layout(table.declared))
     kind = Reader if config.rate_limit is None else PacedReader
     reader = kind(table, arrays, config.sampler, config.views, delivery, config.seed, config.track_coverage)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from jitreplay import nests
-from jitreplay.fields import Layout, Leaf
+from jitreplay.fields import Field, Layout, Leaf
 from jitreplay.frames import FramePool
 from jitreplay.kernels.rows import gather
 from jitreplay.memory import require_memory
@@ -54,6 +54,8 @@ class Plan:
         after_gather: What makes the steps that follow the gathers, from the finished plan.
         sources: For each field to gather, the ids to read it at.
         outputs: For each field of the batch, its part.
+        patched: The fields that a view changes after the gathers, which the host must therefore make.
+        deferred: The fields that a device gathers instead, and the ids to read them at. They have no part.
     """
 
     def __init__(self, table: Table, layout: Layout, held: Held, shape: tuple[int, ...], horizon: int) -> None:
@@ -73,7 +75,10 @@ class Plan:
         self.weights = self.part(shape, np.float32)
         self.sources: dict[Path, Part] = dict.fromkeys(layout.leaves, self.ids)
         self.outputs: dict[Path, Part] = {}
+        self.patched: set[Path] = set()
+        self.deferred: dict[Path, Part] = {}
         self.nest = dict(layout.nest)
+        self.extra: Any = None  # for the delivery
 
     def part(self, shape: tuple[int, ...], dtype: DTypeLike) -> Part:
         """Make room for an array in each block."""
@@ -113,6 +118,11 @@ class Plan:
         fill = pool.gatherer(places, math.prod(reads[0][1].shape))
         self.steps.append(lambda block: fill(block.memory) or 0)
 
+    def read_references(self, leaf: Leaf, at: Part) -> Part:
+        """Add the step that gathers where each frame of a `Frames` field lies in its pool."""
+        references = Leaf(leaf.path, Field(leaf.size // 8, np.int64), leaf.offset)
+        return self.read([references], at)[0]
+
     def _read_rows(self, at: Part, reads: list[tuple[Leaf, Part]]) -> None:
         columns = columns_of([leaf for leaf, _ in reads], np.array([out.offset for _, out in reads], np.int64))
         rows, seen, number = self.table.rows, self.held.seen, at.number
@@ -130,19 +140,33 @@ class Plan:
             self.steps.append(lambda block: gather(rows, seen, columns, block.flat[number], block.memory, 0, count))
         self.read_at.add(at)
 
-    def finish(self) -> "Plan":
+    def finish(self, defer: Callable[[Leaf], bool] | None = None) -> "Plan":
+        """Add the gathers, except those of the fields that `defer` wants to leave to a device."""
         # The positions are read even if no field is, since a view may have read those steps itself.
-        ids = list(dict.fromkeys([*self.sources.values(), self.positions]))
-        wanted = [(self.layout.leaves[path], at) for path, at in self.sources.items()]
-        self.outputs.update(zip(self.sources, self._read(wanted, ids), strict=True))
+        ids, leaves = list(dict.fromkeys([*self.sources.values(), self.positions])), self.layout.leaves
+        if defer is not None:
+            self.deferred = {
+                path: at for path, at in self.sources.items() if path not in self.patched and defer(leaves[path])
+            }
+        wanted = [(leaves[path], at) for path, at in self.sources.items() if path not in self.deferred]
+        self.outputs.update(zip([leaf.path for leaf, _ in wanted], self._read(wanted, ids), strict=True))
         self.steps += [make(self) for make in self.after_gather]
-        self.shown = [self.outputs[path] for path, _ in nests.leaves(self.nest)]
+        self.paths = [path for path, _ in nests.leaves(self.nest)]
+        self.shown = [self.outputs[path] for path in self.paths if path in self.outputs]
         self.names = None if any(map(nests.is_container, self.nest.values())) else tuple(self.nest)
         return self
 
     def fill(self, block: "Block") -> int:
         """Read the steps of a block's ids. Returns how many may have been overwritten meanwhile."""
         return sum(step(block) for step in self.steps)
+
+    def checks(self) -> list[Step]:
+        """Steps that read nothing, and only count the steps of a block that have left since they were drawn."""
+        first = len(self.steps)
+        for at in list(self.read_at):
+            self._read_rows(at, [])
+        checks, self.steps[first:] = self.steps[first:], []
+        return checks
 
     def _require_memory(self) -> None:
         require_memory(f"a batch of shape {self.shape}", self.nbytes, "Ask for fewer steps at a time.")
@@ -157,12 +181,27 @@ class Plan:
 
 
 class Block:
-    """One batch's memory. `flat` holds each part as a flat array for kernels, and `shown` those that users get."""
+    """One batch's memory. `flat` holds each part as a flat array for kernels, and `shown` those that users get.
 
-    __slots__ = ("address", "flat", "ids", "masses", "memory", "shown", "shown_ids", "shown_weights", "weights")
+    `extra` is for the delivery.
+    """
 
-    def __init__(self, plan: Plan) -> None:
-        self.memory = aligned_zeros(plan.nbytes)
+    __slots__ = (
+        "address",
+        "extra",
+        "flat",
+        "ids",
+        "masses",
+        "memory",
+        "shown",
+        "shown_ids",
+        "shown_weights",
+        "weights",
+    )
+
+    def __init__(self, plan: Plan, memory: NDArray[np.uint8] | None = None) -> None:
+        self.memory = aligned_zeros(plan.nbytes) if memory is None else memory
+        self.extra: Any = None
         self.address = self.memory.ctypes.data
         self.flat = [np.ndarray(math.prod(p.shape), p.dtype, self.memory, p.offset) for p in plan.parts]
         self.ids = self.flat[plan.ids.number]

@@ -2,16 +2,18 @@
 
 import math
 import threading
+from collections import deque
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
 from jitreplay.batch import Batch
-from jitreplay.checks import check_range, floats, integers, real, seed_word, show, to_array, whole, within
+from jitreplay.checks import batch_shape, check_range, floats, integers, real, seed_word, show, to_array, whole, within
 from jitreplay.coverage import Coverage
 from jitreplay.delivery import Delivery, Pool, Pools
-from jitreplay.episodes import episode_bounds, episode_table
+from jitreplay.delivery.fetching import to_host
+from jitreplay.episodes import EpisodeIndex, episode_table
 from jitreplay.fields import Layout
 from jitreplay.intake import address
 from jitreplay.kernels.priorities import Update, read_update
@@ -30,6 +32,7 @@ class Reader:
 
     Attributes:
         sampler_arrays: The names of the sampler's own among the kept arrays.
+        queue: The batches that were drawn ahead and not handed out yet, or the error that a draw raised.
     """
 
     def __init__(
@@ -60,6 +63,9 @@ class Reader:
         self._weighted = sampler.prioritized
         self._version = table.ring.version.data
         self._followed = -1
+        self.queue: deque[Batch | BaseException] = deque()
+        self.queued_size: int | tuple[int, ...] = 0
+        self._episodes = EpisodeIndex(self.held)
         table.arrays.claims.watchers.add(self)
 
     def after_fork(self) -> None:
@@ -86,7 +92,7 @@ class Reader:
 
     def _start_views(self, views: tuple[View, ...]) -> None:
         self.views = views
-        self._pools, self._patches = Pools(), Pools()
+        self._pools, self._host_pools = Pools(), Pools()
         self.held.serve_all()
         self._view_states = [view.start(self.held, self._rng) for view in sorted(views, key=lambda view: view.stage)]
 
@@ -126,59 +132,66 @@ class Reader:
             size = plan.shape[-1]
             count = self.state.draw(block.ids, block.masses, size)
             if count < size:
-                plan, block = self._block_of(block.ids[:count], block.masses[:count])
+                plan, block = self._block_of((count,), block)
                 size = count
+            if self._weighted:
+                self.state.weigh(block.masses, block.weights, size, beta)
             lost, edits = 0, self._version[1]
             for step in plan.steps:
                 lost += step(block)
             if lost or self._version[1] != edits & -2:
-                self._redraw(plan, block, edits)
+                plan, block = self._redraw(plan, block, edits)
+                self.state.weigh(block.masses, block.weights, size, beta)
             if self.coverage is not None:
                 self.coverage.count(block.flat[plan.positions.number])
-            if self._weighted:
-                self.state.weigh(block.masses, block.weights, size, beta)
             self._sampled[0] += count
             return self.delivery.deliver(plan, block, self._weighted)
 
     def _pool_for(self, n: Any) -> Pool:
-        sizes = n if isinstance(n, tuple | list) else (n,)
-        if len(sizes) not in (1, 2):
-            raise ValueError(f"sample() takes a batch size n, or (k, n) for k batches, not {show(n)}")
-        shape = tuple(whole("a batch size", size) for size in sizes)
+        shape = batch_shape(n)
         key = shape if len(shape) > 1 else shape[0]
         if key in self._pools:
             return self._pools[key]
         self.state.check_shape(shape)
         if self.table.layout is None:
             raise self.state.too_few(shape[-1])
-        return self._pools.make(key, self._plan(shape, self._view_states))
+        return self._pools.keep(key, self.delivery.new_pool(self._plan(shape, self._view_states)))
 
     def _plan(self, shape: tuple[int, ...], views: list[ViewState]) -> Plan:
+        """A plan that is yet to be finished."""
         assert self.table.layout is not None
         horizon = min(max([1, *(view.horizon for view in self.views)]), self.table.capacity // self.table.ring.envs)
         plan = Plan(self.table, self.table.layout, self.held, shape, horizon)
         for view in views:
             view.edit(plan)
-        return plan.finish()
+        return plan
 
-    def _block_of(self, ids: Ids, masses: NDArray[np.float64]) -> tuple[Plan, Block]:
-        plan = self._plan(ids.shape, self._view_states)
-        block = Block(plan)
-        block.ids[:], block.masses[:] = ids, masses
-        return plan, block
+    def _host_pool(self, shape: tuple[int, ...]) -> Pool:
+        """Blocks that the host fills alone, whatever the delivery."""
+        pools = self._host_pools
+        return pools.get(shape) or pools.keep(shape, Pool(self._plan(shape, self._view_states).finish()))
 
-    def _redraw(self, plan: Plan, block: Block, edits: int) -> None:
+    def _block_of(self, shape: tuple[int, ...], drawn: Block) -> tuple[Plan, Block]:
+        """A block for the host to fill, with the first of the drawn ids."""
+        pool = self._host_pool(shape)
+        block = pool.take()
+        block.ids[:], block.masses[:] = drawn.ids[: len(block.ids)], drawn.masses[: len(block.ids)]
+        return pool.plan, block
+
+    def _redraw(self, plan: Plan, block: Block, edits: int) -> tuple[Plan, Block]:
         """Replace the rows that were overwritten during the gather. Edits and this process's writers wait meanwhile."""
         with self.table.arrays.claims.editing(shared=True):
-            if self._version[1] != edits & -2:
+            if plan.deferred or self._version[1] != edits & -2:
+                plan, block = self._block_of(plan.shape, block)
                 plan.fill(block)
+            in_use = block.shown_ids  # noqa: F841 (so that no pool hands out this block as a patch)
             self.catch_up()
             rows = np.flatnonzero(plan.overwritten(block))
             for _ in range(MAX_REDRAWS):
                 if not len(rows):
-                    return
+                    break
                 size = min(4 ** -(-(len(rows) - 1).bit_length() // 2), len(block.ids))  # few sizes, so few plans
-                pool = self._patches.get(size) or self._patches.make(size, self._plan((size,), self._view_states))
+                pool = self._host_pool((size,))
                 patch = pool.take()
                 self.catch_up()
                 ids, masses = self._replacements(block.ids, rows, plan.shape[-1])
@@ -195,6 +208,7 @@ class Reader:
             raise RuntimeError(
                 f"writers overwrote the drawn steps {MAX_REDRAWS} times in a row. Use a larger capacity."
             )
+        return plan, block
 
     def _replacements(self, drawn: Ids, rows: Ids, size: int) -> tuple[Ids, NDArray[np.float64]]:
         """New ids and their masses for the first of `rows`, or for all of them."""
@@ -215,7 +229,7 @@ class Reader:
         wide = False
         found = self.delivery.locate(ids, errors)
         if found is None:
-            ids, errors = _normal_update(ids, errors)
+            ids, errors = _normal_update(*to_host(ids, errors))
             found, wide = (address(ids), address(errors), ids.size), errors.itemsize == 8
         ids_at, errors_at, count = found
         with self.lock:
@@ -271,7 +285,7 @@ class Reader:
             self._require_held(ids)
             if self.table.layout is None:
                 raise self.state.too_few(0)
-            plan = self._plan(ids.shape, [])
+            plan = self._plan(ids.shape, []).finish()
             block = Block(plan)
             block.ids[:] = ids.ravel()
             if plan.fill(block):
@@ -311,10 +325,7 @@ class Reader:
     def episode(self, index: Any) -> Batch:
         with self.lock, self.table.lock:
             self.catch_up()
-            ids, starts, stops = episode_bounds(self.held)
-            if not -len(starts) <= (index := whole("an episode's number", index, -(2**62), 2**62)) < len(starts):
-                raise IndexError(f"there is no episode {index}: the buffer holds {len(starts):,}")
-            return self.get(ids[starts[index] : stops[index]])
+            return self.get(self._episodes.ids_of(whole("an episode's number", index, -(2**62), 2**62)))
 
 
 class _NotInAFork:

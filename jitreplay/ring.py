@@ -79,9 +79,9 @@ def id_ranges(starts: Ids, stops: Ids) -> Ids:
     return np.repeat(starts - (np.cumsum(counts) - counts) * envs, counts) + np.arange(counts.sum()) * envs
 
 
-def id_slices(starts: Ids, stops: Ids, most: int) -> Iterator[Ids]:
-    """The same ids, at most `most` at a time."""
-    envs = len(starts)
+def id_slices(starts: Ids, stops: Ids, most: int, step: int | None = None) -> Iterator[Ids]:
+    """The same ids, at most `most` at a time. With `step`, the ranges are of any numbers that lie so far apart."""
+    envs = step or len(starts)
     before = np.concatenate([[0], np.cumsum(np.maximum(stops - starts, 0) // envs)])
     for first in range(0, int(before[-1]), most):
         positions = np.arange(first, min(first + most, before[-1]))

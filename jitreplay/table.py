@@ -30,6 +30,7 @@ class Table:
     Attributes:
         doubted: For each env, whether its next step continues its episode only if the observations match.
         restored: Whether its steps came from a file.
+        reads: For each GPU that may still be reading rows in place, the event that ends its reads.
     """
 
     def __init__(
@@ -54,6 +55,7 @@ class Table:
         self.layout: Layout | None = None
         self.pools: list[FramePool] = []
         self.restored = False
+        self.reads: dict[object, Any] = {}
         self._bookkeeping = bookkeeping
 
     rows: Rows
@@ -88,9 +90,15 @@ class Table:
             pool.check()
         self.restored = True
 
+    def finish_reads(self) -> None:
+        for event in self.reads.values():
+            event.synchronize()
+        self.reads.clear()
+
     @contextlib.contextmanager
     def editing(self, slots: Ids) -> Iterator[None]:
         """Overwrite these held rows in such a way that other readers and the next save notice."""
+        self.finish_reads()
         version = self.ring.version
         bump(version, 1, 1 + int(version[1]) % 2)
         self._stamps[slots // self._group] = version[1]

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from jitreplay import casting, nests
 from jitreplay.checks import floats, integers, show, to_array, within
+from jitreplay.delivery.fetching import is_remote, to_host
 from jitreplay.fields import Layout, infer, is_flag
 from jitreplay.intake import address, new_intake
 from jitreplay.kernels import intake, ring
@@ -42,7 +43,7 @@ class Writer:
     ) -> None:
         self.tenure = tenure
         self._table = table = tenure.table
-        self._lock = table.lock
+        self._lock, self._reads = table.lock, table.reads
         self._every_env = tenure.envs
         self._lead: tuple[int, ...] = (len(tenure.envs),) if batched else ()
         self._largest_priority = largest_priority
@@ -55,14 +56,17 @@ class Writer:
             if where is None and envs is None and priority is None:
                 lanes, lead, priorities = self._every_env, self._lead, _NO_PRIORITIES
             else:
+                if is_remote(where) or is_remote(envs) or is_remote(priority):
+                    values, where, envs, priority = to_host(values, where, envs, priority)
                 lanes, lead = self.choose(envs, where)
                 priorities = self._priorities(priority, lead, None if where is None else lanes >= 0)
             if self._intake is not None and collect(self._intake, values, lead[0] if lead else -1):
                 self._append(1, lanes, priorities)
             else:
-                self._cast_and_append(values, 1, lanes, lead, priorities)
+                self._cast_and_append(to_host(values)[0], 1, lanes, lead, priorities)
 
     def extend(self, columns: dict[str, Any], envs: Any, priority: Any) -> None:
+        columns, envs, priority = to_host(columns, envs, priority)
         with self._lock:
             lanes, lead = self._choose(envs)
             steps = self._count_steps(columns)
@@ -75,10 +79,13 @@ class Writer:
             if envs is not None and self._lead and to_array("envs", envs).dtype == bool:
                 envs = np.flatnonzero(self._mask(envs, None))  # type: ignore[arg-type]
             lanes = self._choose(envs)[0]
+            self._table.finish_reads()
             self.tenure.take(lanes)
             ring.cut(self._table.ring, lanes)
 
     def _append(self, steps: int, lanes: Ids, priorities: NDArray[np.float64]) -> None:
+        if self._reads:
+            self._table.finish_reads()
         if self._pools:
             self._append_with_frames(steps, lanes, priorities)
             return

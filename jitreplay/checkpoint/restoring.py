@@ -23,6 +23,8 @@ from jitreplay.storage.files import require_posix
 
 
 class _BorrowedArrays(Arrays):
+    in_memory = False
+
     def require(self, what: str, steps: int, bookkeeping: int) -> None:
         require_memory(f"the bookkeeping of {what}", bookkeeping, "Load it with sampler=Uniform().")
 

@@ -1,6 +1,7 @@
 """Delivery as numpy arrays, which the other deliveries refine."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 
 from jitreplay import nests
 from jitreplay.batch import Batch, lazy_batch
+from jitreplay.delivery.pool import Pool
 from jitreplay.fields import Layout
 from jitreplay.plan import Block, Plan
 
@@ -21,13 +23,27 @@ class Delivery:
     def accept(self, layout: Layout) -> None:
         """Refuse fields that can't be delivered."""
 
+    def new_pool(self, plan: Plan) -> Pool:
+        """Finish a plan for samples, and make the pool of its blocks."""
+        return Pool(plan.finish())
+
     def deliver(self, plan: Plan, block: Block, weighted: bool) -> Batch:
+        """A batch from a filled block, which is from `new_pool`, or is a plain one that the host filled alone."""
         convert = self.convert
         if plan.names is None:
             fields = nests.fill(plan.nest, map(convert, block.shown))
         else:
             fields = dict(zip(plan.names, map(convert, block.shown)))  # noqa: B905 (the keyword costs more than the zip)
         return lazy_batch(fields, block.shown_ids, block.shown_weights if weighted else None, convert)
+
+    def stream(self) -> Any:
+        """What a thread that delivers on this one's behalf must know."""
+
+    def following(self, stream: Any) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def take_over(self, batch: Batch, stream: Any) -> None:
+        """Make a batch that was delivered while following `stream` safe to use here and now."""
 
     def hand_over(self, data: NDArray[np.uint8]) -> Any:
         """New bytes in a form that `torch.load` accepts by default."""

@@ -35,8 +35,8 @@ class Pool:
 class Pools(dict[Any, Pool]):
     """A pool for each recent shape of batch."""
 
-    def make(self, key: Any, plan: Plan) -> Pool:
-        self[key] = pool = Pool(plan)
+    def keep(self, key: Any, pool: Pool) -> Pool:
+        self[key] = pool
         while len(self) > _MOST_SHAPES or sum(p.most * p.plan.nbytes for p in self.values()) > _MOST_BYTES:
             del self[next(iter(self))]
         return pool

@@ -1,10 +1,9 @@
-"""Delivery as torch tensors. On the CPU, torch isn't imported before the first batch."""
+"""Delivery as torch tensors on the CPU. torch isn't imported before the first batch."""
 
 from typing import Any
 
 import numpy as np
 
-from jitreplay.checks import show
 from jitreplay.delivery.base import Delivery
 from jitreplay.fields import Layout
 from jitreplay.nests import label
@@ -13,10 +12,7 @@ _TORCH_DTYPES = [np.dtype(name) for name in "? u1 u2 u4 u8 i1 i2 i4 i8 f2 f4 f8 
 
 
 class TensorDelivery(Delivery):
-    def __init__(self, device: Any) -> None:
-        self._tensor: Any = None
-        if str(device) != "cpu":
-            self.device = _checked_device(device)
+    _tensor: Any = None
 
     def accept(self, layout: Layout) -> None:
         for leaf in layout.leaves.values():
@@ -30,11 +26,9 @@ class TensorDelivery(Delivery):
         """Import torch, and put the real conversion in this method's place."""
         import torch
 
-        device = torch.device(self.device)
-        convert = torch.from_numpy if device.type == "cpu" else lambda array: torch.from_numpy(array).to(device)
-        vars(self)["convert"] = convert
+        vars(self)["convert"] = torch.from_numpy
         self._int64, self._float32, self._tensor = torch.int64, torch.float32, torch.Tensor
-        return convert(array)
+        return torch.from_numpy(array)
 
     def hand_over(self, data: Any) -> Any:
         import torch
@@ -59,12 +53,3 @@ class TensorDelivery(Delivery):
         except RuntimeError:  # a sparse or nested tensor, or a transform's wrapper, has no memory of its own
             pass
         return None
-
-
-def _checked_device(device: Any) -> Any:
-    import torch
-
-    try:
-        return torch.empty(0, device=torch.device(device)).device
-    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        raise ValueError(f"device={show(device)} can't be used here: {str(error).splitlines()[0]}") from None

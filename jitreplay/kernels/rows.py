@@ -103,3 +103,10 @@ def gather(rows: Rows, seen: Snapshot, columns: Columns, ids: Ints, out: Bytes, 
             if ids[i] >= 0:
                 lost += is_evicted(ring, env_of(ring, ids[i]), ids[i])
     return lost
+
+
+@kernel
+def find_rows(ring: Ring, ids: Ints, out: Ints) -> None:
+    """The row of each id, which for -1 is the row of zeros."""
+    for i in range(len(ids)):
+        out[i] = slot_of(ring, ids[i]) if ids[i] >= 0 else ring.slots

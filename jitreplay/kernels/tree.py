@@ -6,7 +6,7 @@ A node is always the pairwise sum of its children, so the whole tree is a functi
 import math
 
 from jitreplay.kernels.arguments import Floats, Ints, Struct
-from jitreplay.kernels.compiler import helper, kernel
+from jitreplay.kernels.compiler import helper, kernel, nogil_kernel
 from jitreplay.kernels.descent import LANES, descend
 from jitreplay.kernels.primitives import part, pick, prefetch
 from jitreplay.kernels.random import below, fraction
@@ -115,7 +115,7 @@ def _find_with_care(tree: Tree, mass: float) -> int:
     return node
 
 
-@kernel
+@nogil_kernel
 def find(tree: Tree, points: Floats, slots: Ints, masses: Floats) -> None:
     """Find the slot whose interval holds each point, and its mass, which is never zero. The total is positive."""
     at, last = tree.at, len(tree.starts) - 1

@@ -19,11 +19,16 @@ HUGE_PAGE = 2**21
 NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)  # named from Python 3.13
 
 
-def aligned_zeros(nbytes: int, *, huge: bool = True) -> NDArray[np.uint8]:
-    """Zeros that start on a cache line. Large ones cost no memory until they are written."""
+def is_bulk(name: str) -> bool:
+    """Whether an array holds the steps' own values."""
+    return name == "rows" or (name.startswith("frames.") and name.endswith(".data"))
+
+
+def aligned_zeros(nbytes: int, *, huge: bool = True, unit: int = CACHE_LINE) -> NDArray[np.uint8]:
+    """Zeros that share no `unit`, up to a page, with anything else. Large ones take memory as they are written."""
     if nbytes < HUGE_PAGE:
-        spare = np.zeros(nbytes + CACHE_LINE, np.uint8)
-        start = -spare.ctypes.data % CACHE_LINE
+        spare = np.zeros(nbytes + 2 * unit, np.uint8)
+        start = -spare.ctypes.data % unit
         return spare[start : start + nbytes]
     if sys.platform == "win32":
         return np.frombuffer(mmap.mmap(-1, nbytes), np.uint8)
@@ -45,10 +50,12 @@ class Arrays:
         kept: The part of each array that a checkpoint holds. Everything else can be rebuilt from these.
         claims: Which rings have a live writer.
         lasting: Whether they outlive their process, and so can't be a forked child's own.
+        in_memory: Whether their pages stay in memory, rather than in a file on a disk.
         reopened: Whether the arrays come with what an earlier owner left in them.
     """
 
     lasting = reopened = False
+    in_memory = True
 
     def __init__(self) -> None:
         self.named: dict[str, NDArray[Any]] = {}
@@ -98,7 +105,7 @@ class Arrays:
 
     def _place(self, name: str, nbytes: int, kept: int, *, sparse: bool, huge: bool) -> tuple[NDArray[np.uint8], bool]:
         """An array's memory, and whether it is new."""
-        return aligned_zeros(nbytes, huge=huge), True
+        return aligned_zeros(nbytes, huge=huge, unit=mmap.PAGESIZE if is_bulk(name) else CACHE_LINE), True
 
     def _register(self, name: str, array: NDArray[Any], kept: int, per_step: bool) -> NDArray[Any]:
         self.named[name] = array

@@ -139,6 +139,7 @@ class _Relabelling:
         self._inputs = plan.read([layout.leaves[path] for path in paths], self._chains)
         plan.steps.append(self._score)
         self._desired, self._flag = goals.desired, (plan.table.ends.terminated or "",)
+        plan.patched |= {*self._desired, self._flag, ("reward",)}
         plan.after_gather.append(self._patcher)
 
     def _choose(self, block: Block) -> int:

@@ -1,0 +1,151 @@
+"""`transfer="copy"`: the host fills one pinned block, which is sent to the device once."""
+
+import functools
+import math
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from jitreplay import nests
+from jitreplay.batch import Batch, lazy_batch
+from jitreplay.checks import show
+from jitreplay.delivery.pool import Pool
+from jitreplay.delivery.tensors import TensorDelivery
+from jitreplay.nests import Path
+from jitreplay.plan import Block, Part, Plan
+from jitreplay.storage import aligned_zeros
+from jitreplay.table import Table
+
+
+class Cut(NamedTuple):
+    """Where a field lies among the bytes on a device, counted in its own items."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+
+def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
+    return getattr(torch, dtype.name)
+
+
+def cut_at(offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Cut:
+    strides = tuple(max(math.prod(shape[axis + 1 :]), 1) for axis in range(len(shape)))
+    return Cut(torch_dtype(dtype), shape, strides, offset // dtype.itemsize)
+
+
+def cut_up(data: Tensor, cuts: dict[Any, Cut]) -> dict[Any, Tensor]:
+    """Fields over `data`. Through `.data`, autograd won't take a change to one of them for a change to all."""
+    typed = {dtype: data.view(dtype) for dtype in {cut.dtype for cut in cuts.values()}}
+    return {key: typed[cut.dtype].as_strided(cut.shape, cut.strides, cut.offset).data for key, cut in cuts.items()}
+
+
+class Stage:
+    """Host memory to send from, which may be filled again only once its last copy has ended.
+
+    Attributes:
+        arrived: What the device holds of the batch that was last filled in here, if it is already on its way.
+    """
+
+    def __init__(self, nbytes: int, device: torch.device) -> None:
+        self._device = device
+        self._event: Any = None
+        self.tensor = torch.from_numpy(aligned_zeros(nbytes))
+        if device.type == "cuda":
+            with suppress(RuntimeError):  # if no more pages can be locked, the copy blocks instead
+                self.tensor, self._event = self.tensor.pin_memory(), torch.cuda.Event()  # type: ignore[no-untyped-call]
+        self.memory: NDArray[np.uint8] = self.tensor.numpy()
+        self.arrived: dict[Any, Tensor] | None = None
+
+    def is_free(self) -> bool:
+        return self._event is None or self._event.query()
+
+    def wait(self) -> None:
+        if self._event is not None:
+            self._event.synchronize()
+
+    def send(self, nbytes: int | None = None) -> Tensor:
+        source = self.tensor if nbytes is None else self.tensor[:nbytes]
+        sent = source.to(self._device, non_blocking=self._event is not None, copy=True)
+        if self._event is not None:
+            self._event.record(torch.cuda.current_stream(self._device))
+        return sent
+
+
+class StagingPool(Pool):
+    """No batch refers to these blocks, so each is free as soon as it has been sent."""
+
+    def __init__(self, plan: Plan, device: torch.device) -> None:
+        super().__init__(plan)
+        self._device = device
+        self._staged: list[Block] = []
+
+    def take(self) -> Block:
+        staged = self._staged
+        if staged and (staged[0].extra.is_free() or len(staged) >= self.most):
+            block = staged.pop(0)
+            block.extra.wait()
+        else:
+            stage = Stage(self.plan.nbytes, self._device)
+            block = Block(self.plan, stage.memory)
+            block.extra = stage
+        block.extra.arrived = None
+        staged.append(block)
+        return block
+
+
+class CopyDelivery(TensorDelivery):
+    """Everything is queued on the device's current stream. It works with the CPU as the device too."""
+
+    def __init__(self, table: Table, device: Any) -> None:
+        self.table = table
+        try:
+            self.device = torch.empty(0, device=torch.device(device)).device
+        except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+            raise ValueError(f"device={show(device)} can't be used here: {str(error).splitlines()[0]}") from None
+        self.is_cuda = self.device.type == "cuda"
+        self._int64, self._float32, self._tensor = torch.int64, torch.float32, Tensor
+        self.convert = functools.partial(_send, self.device)  # type: ignore[method-assign]
+
+    def new_pool(self, plan: Plan) -> Pool:
+        return StagingPool(plan.finish(), self.device)
+
+    def cuts_of(self, plan: Plan) -> dict[Path | str, Cut]:
+        if plan.extra is None:
+            parts: dict[Any, Part] = {"ids": plan.ids, "weights": plan.weights}
+            parts.update(plan.outputs)
+            plan.extra = {key: cut_at(part.offset, part.shape, part.dtype) for key, part in parts.items()}
+        return plan.extra
+
+    def deliver(self, plan: Plan, block: Block, weighted: bool) -> Batch:
+        stage = block.extra
+        if stage is not None and stage.arrived is not None:
+            arrived, stage.arrived = stage.arrived, None
+        else:
+            arrived = cut_up(self.convert(block.memory) if stage is None else stage.send(), self.cuts_of(plan))
+        values = map(arrived.__getitem__, plan.paths)
+        fields = nests.fill(plan.nest, values) if plan.names is None else dict(zip(plan.names, values, strict=True))
+        batch = lazy_batch(fields, block.shown_ids.copy(), None, self.convert)
+        batch._ids, batch._weights = arrived["ids"], arrived["weights"] if weighted else None
+        return batch
+
+    def stream(self) -> Any:
+        return torch.cuda.current_stream(self.device) if self.is_cuda else None
+
+    def following(self, stream: Any) -> AbstractContextManager[object]:
+        return nullcontext() if stream is None else torch.cuda.stream(stream)
+
+    def take_over(self, batch: Batch, stream: Any) -> None:
+        if stream is not None and (current := self.stream()) != stream:
+            current.wait_stream(stream)
+            for _, tensor in nests.leaves((vars(batch), batch.ids, batch.weights)):
+                tensor.record_stream(current)
+
+
+def _send(device: torch.device, array: Any) -> Tensor:
+    return torch.from_numpy(array).to(device, copy=True)

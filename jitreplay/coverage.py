@@ -20,6 +20,7 @@ class Coverage:
             counts=arrays.new("coverage.counts", held.ring.slots, np.int32, per_step=True),
             zeroed=arrays.new("coverage.zeroed", held.ring.envs),
             totals=arrays.new("coverage.totals", TOTALS, np.float64),
+            slots=np.empty(256, np.int64),
         )
 
     def begin_late(self) -> None:

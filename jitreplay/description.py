@@ -69,7 +69,7 @@ def describe(config: Config, table: Table, views: tuple[View, ...]) -> dict[str,
     return {
         "capacity": config.capacity,
         "num_envs": config.num_envs,
-        "fields": _write_nest(table.nest),
+        "fields": write_nest(table.nest),
         "complete": table.layout is not None,
         "sampler": _options(config.sampler, _SAMPLERS),
         "views": [_options(view, _VIEWS) for view in views],
@@ -110,7 +110,7 @@ def blaming(name: object) -> Iterator[None]:
 def read_description(stored: Any) -> Description:
     config = Config(
         capacity=whole("capacity", stored["capacity"], 1, MAX_CAPACITY),
-        fields=_read_nest(stored["fields"], 0),
+        fields=read_nest(stored["fields"], 0),
         num_envs=stored["num_envs"],
         sampler=_choice(stored["sampler"], _SAMPLERS),
         views=tuple(_choice(view, _VIEWS) for view in listed(stored["views"], 16)),
@@ -156,12 +156,12 @@ def _choice(stored: Any, kinds: tuple[type, ...]) -> Any:
     return known[choice("kind", stored["kind"], *known)](**stored["options"])
 
 
-def _write_nest(node: Any) -> dict[str, Any]:
+def write_nest(node: Any) -> dict[str, Any]:
     if isinstance(node, Field):
         return {"kind": "field", "shape": node.shape, "dtype": _write_dtype(node.dtype)}
     if isinstance(node, Frames):
         return {"kind": "frames", **vars(node), "dtype": None if node.dtype is None else _write_dtype(node.dtype)}
-    items = [_write_nest(child) for _, child in nests.children(node)]
+    items = [write_nest(child) for _, child in nests.children(node)]
     if hasattr(node, "_fields"):
         return {"kind": "named tuple", "name": type(node).__name__, "keys": node._fields, "items": items}
     return (
@@ -171,7 +171,7 @@ def _write_nest(node: Any) -> dict[str, Any]:
     )
 
 
-def _read_nest(stored: Any, depth: int) -> Any:
+def read_nest(stored: Any, depth: int) -> Any:
     kind = choice("a field's kind", stored["kind"], "field", "frames", "dict", "tuple", "named tuple")
     if kind == "field":
         return Field(stored["shape"], _read_dtype(stored["dtype"]))
@@ -180,7 +180,7 @@ def _read_nest(stored: Any, depth: int) -> Any:
         return Frames(stored["stack"], stored["axis"], stored["compress"], stored["shape"], dtype)
     if depth > nests.MAX_DEPTH:
         raise ValueError(f"its fields nest more than {nests.MAX_DEPTH} deep")
-    items = [_read_nest(item, depth + 1) for item in listed(stored["items"], 4096)]
+    items = [read_nest(item, depth + 1) for item in listed(stored["items"], 4096)]
     if kind == "tuple":
         return tuple(items)
     keys = listed(stored["keys"], len(items))

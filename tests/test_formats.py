@@ -26,7 +26,7 @@ def numbers(stacks):
     return stacks[..., 0, 0].tolist()
 
 
-@pytest.mark.parametrize("name", ["nests", "frames", "ranked", "epochs"])
+@pytest.mark.parametrize("name", ["nests", "frames", "ranked", "epochs", "queued"])
 def test_each_checkpoint_verifies(name):
     assert main(["verify", str(FORMAT_1 / name)]) == 0
 
@@ -140,3 +140,9 @@ def test_the_formats_page_is_enough_to_read_the_steps():
         assert (values["reward"], arrays["ring.marks"][step % 202]) == (number, 8 + {98: 1, 205: 4}.get(step, 0))
         assert [frame(at) for at in (*values["obs"], values["next_obs"][-1])] == expected
         assert [raw[at : at + 32] for at in values["depth"]] == expected[:2]
+
+
+@both
+def test_batches_that_were_drawn_ahead(mmap):
+    batches = jr.load(FORMAT_1 / "queued", mmap=mmap).batches(3, count=3)
+    assert [batch.x.tolist() for batch in batches] == [[2], [0, 1, 3], [7, 7, 7]]

@@ -1,4 +1,5 @@
 import gc
+import pickle
 import threading
 import time
 import weakref
@@ -163,3 +164,31 @@ def test_a_program_exits_with_an_iterator_still_open():
     print(next(batches).x)
     """
     assert run_python(code) == "[7]"
+
+
+@pytest.mark.parametrize("sampler", [jr.Prioritized(), jr.Epochs()], ids=repr)
+@pytest.mark.parametrize("way", ["load", "mmap", "pickle", "state_dict"])
+def test_a_save_keeps_the_queued_draws_even_of_steps_that_have_left(sampler, way, tmp_path):
+    buffer, other = (counting(7, sampler=sampler, output="torch") for _ in range(2))
+    batches = buffer.batches(4, count=12, prefetch=3)
+    for turn in range(5):
+        learn(buffer, next(batches), turn)
+        buffer.save(tmp_path)
+    if way == "state_dict":
+        other.load_state_dict(buffer.state_dict())
+    else:
+        other = pickle.loads(pickle.dumps(buffer)) if way == "pickle" else jr.load(tmp_path, mmap=way == "mmap")
+    assert by_iterator(other, other.batches(4, count=7, prefetch=3), 5) == by_iterator(buffer, batches, 5)
+    buffer.save(tmp_path)
+    assert bits(next(jr.load(tmp_path).batches(4))) == bits(other.sample(4))
+
+
+@pytest.mark.parametrize(("size", "overrides"), [(3, {}), (4, {"seed": 1}), (4, {"sampler": jr.Epochs()})], ids=str)
+def test_queued_draws_are_dropped_where_they_no_longer_fit(size, overrides, tmp_path):
+    buffer = counting(4)
+    with buffer.batches(4, prefetch=2) as batches:
+        next(batches)
+        buffer.extend(x=[9, 9, 9, 9])
+        buffer.save(tmp_path)
+    assert next(jr.load(tmp_path).batches(4)).x.max() < 4
+    assert next(jr.load(tmp_path, **overrides).batches(size, prefetch=2)).x.tolist() == [9] * size

@@ -13,12 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitreplay.checkpoint.manifest import Bytes, File
+from jitreplay.checkpoint.queue import QUEUE, pack_queue
 from jitreplay.frames import FramePool
 from jitreplay.kernels.codec import SLACK
 from jitreplay.kernels.digest import digest_blocks
 from jitreplay.kernels.ring import HAS_PRIORITY, Ring
 from jitreplay.parts import Parts
 from jitreplay.ring import Held, Ids, id_slices, oldest_ids
+from jitreplay.storage.arrays import is_bulk
 
 _BLOCK = 2**12  # bytes; the least that is compared, and a gap that costs less to write than to describe
 _MOST_BLOCKS = 2**12  # of an array
@@ -90,6 +92,8 @@ class Changes:
             self._add_steps(seen.oldest if since is None else np.maximum(seen.oldest, since.ends), since)
         for name in parts.reader.arrays.kept:
             self._add_blocks(name, since)
+        self.queue, self._queued = pack_queue(parts.reader)
+        self._ranges[QUEUE] = _merge(np.array([0]), np.array([len(self._queued)]))
         self._last = [name for name in table.arrays.kept if name not in table.arrays.per_step and not is_bulk(name)]
         self.nbytes = sum(map(_size, self._ranges.values()))
         self.nbytes += sum(table.arrays.kept[name].nbytes for name in self._last)
@@ -126,10 +130,10 @@ class Changes:
         steps = _size(slots) * (1 + (table.rows.width if table.layout else 0))
         steps += _size(_priorities_of(table.ring, *slots))
         bookkeeping = sum(len(_written(self._parts, name, self.mark.ends)) for name in kept)
-        return steps + bookkeeping + sum(pool.nbytes for pool in table.pools)
+        return steps + bookkeeping + len(self._queued) + sum(pool.nbytes for pool in table.pools)
 
     def __iter__(self) -> Iterator[tuple[str, int, Bytes]]:
-        kept = self._parts.kept
+        kept = self._parts.kept | {QUEUE: self._queued}
         for name, (starts, stops) in self._ranges.items():
             for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
                 yield name, start, kept[name].view(np.uint8)[start:stop]
@@ -141,11 +145,6 @@ class Changes:
         kept |= {"ring.ends": ends, "ring.floors": floors, "ring.origins": origins}
         for name in self._last:
             yield name, 0, kept[name].view(np.uint8)
-
-
-def is_bulk(name: str) -> bool:
-    """Whether an array holds the steps' own values."""
-    return name == "rows" or (name.startswith("frames.") and name.endswith(".data"))
 
 
 def _slots_of(firsts: Ids, ends: Ids, slots: int) -> Ranges:

@@ -6,7 +6,7 @@ import functools
 import mmap
 import os
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from io import FileIO
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from jitreplay.checks import CheckpointError
 from jitreplay.disk import open_plain, read_document
 from jitreplay.parts import Parts
 from jitreplay.progress import Progress
-from jitreplay.storage.arrays import HUGE_PAGE, NO_RESERVE
+from jitreplay.storage.arrays import HUGE_PAGE, NO_RESERVE, is_bulk
 from jitreplay.storage.mapped import NOTE
 
 _SLICE = 2**20  # bytes that are checked while they are still in the caches
@@ -46,21 +46,23 @@ class Folder(Source):
                 fault = "cut short" if size < file.size else "too long"
                 raise CheckpointError(f"{path / file.name} is {fault}: it has {size:,} bytes instead of {file.size:,}")
 
-    def fill(self, arrays: dict[str, Bytes], mapped: Collection[str], progress: Progress, *, check_all: bool) -> None:
+    def fill(self, arrays: dict[str, Bytes], progress: Progress, *, mapped: bool, check_all: bool) -> None:
         pieces = [piece for file in self.manifest.files for piece in file.pieces]
-        lengths = sorted((piece.length for piece in pieces if piece.array in mapped), reverse=True)
+        lengths = sorted((piece.length for piece in pieces), reverse=True)
         too_short = max(lengths[_MOST_MAPS] if len(lengths) > _MOST_MAPS else 0, 2 * mmap.PAGESIZE)
-        checked = set(self.manifest.arrays) if check_all else arrays.keys() - mapped
+        checked = (
+            set(self.manifest.arrays) if check_all else {name for name in arrays if not (mapped and is_bulk(name))}
+        )
         progress.expect(sum(piece.length for piece in pieces if piece.array in checked))
         for opened, file in zip(self._files, self.manifest.files, strict=True):
             for piece, position in file.placed():
                 target = arrays[piece.array][piece.offset :][: piece.length] if piece.array in arrays else None
-                is_mapped = piece.array in mapped and len(arrays[piece.array]) >= HUGE_PAGE and piece.length > too_short
-                if piece.array in checked:
-                    _read_checked(opened, piece, position, None if is_mapped else target, progress)
-                if target is not None and is_mapped:
+                if target is not None and mapped and len(arrays[piece.array]) >= HUGE_PAGE and piece.length > too_short:
                     _map(opened, position, target)
-                elif target is not None and piece.array not in checked:
+                    target = None
+                if piece.array in checked:
+                    _read_checked(opened, piece, position, target, progress)
+                elif target is not None:
                     _read(opened, position, target)
 
     def remember(self, parts: Parts, *, digest: bool) -> None:

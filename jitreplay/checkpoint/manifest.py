@@ -2,13 +2,14 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from jitreplay.checkpoint.queue import QUEUE, Queue, read_queue
 from jitreplay.checks import CheckpointError, show
 from jitreplay.description import Description, blaming, describe, listed, read_description, text
 from jitreplay.fields import Layout
@@ -56,18 +57,22 @@ class Manifest:
     description: Description
     arrays: dict[str, tuple[str, int]]  # each one's dtype and size in bytes
     files: list[File]
+    queue: Queue | None
 
 
 def shapes_of(arrays: dict[str, NDArray[Any]]) -> dict[str, tuple[str, int]]:
     return {name: (array.dtype.str, array.nbytes) for name, array in arrays.items()}
 
 
-def write_manifest(parts: Parts, files: list[File]) -> dict[str, Any]:
+def write_manifest(parts: Parts, files: list[File], queue: Any) -> dict[str, Any]:
+    shapes = shapes_of(parts.kept)
+    if queued := [piece.offset + piece.length for file in files for piece in file.pieces if piece.array == QUEUE]:
+        shapes[QUEUE] = "|u1", max(queued)
     return {
         "buffer": describe(parts.config, parts.table, parts.reader.views),
-        "arrays": {name: {"dtype": dtype, "bytes": size} for name, (dtype, size) in shapes_of(parts.kept).items()},
+        "arrays": {name: {"dtype": dtype, "bytes": size} for name, (dtype, size) in shapes.items()},
         "files": [{"name": file.name, "pieces": file.pieces} for file in files],
-    }
+    } | ({} if queue is None else {"queue": queue})
 
 
 def read_manifest(content: dict[str, Any], name: object) -> Manifest:
@@ -78,7 +83,11 @@ def read_manifest(content: dict[str, Any], name: object) -> Manifest:
             raise ValueError("it must list at least one file, and none twice")
         description = read_description(content["buffer"])
         _require_sizes(description, arrays)
-        return Manifest(description, arrays, files)
+        queued = sum(piece.length for piece in files[-1].pieces if piece.array == QUEUE)
+        if QUEUE in arrays and arrays[QUEUE][1] > sum(file.size for file in files):
+            raise ValueError(f"the array {QUEUE!r} is larger than the files")
+        queue = read_queue(content["queue"], min(queued, arrays[QUEUE][1])) if "queue" in content else None
+        return Manifest(description, arrays, files, queue)
 
 
 def _require_sizes(stored: Description, arrays: dict[str, tuple[str, int]]) -> None:
@@ -119,10 +128,11 @@ class Source(ABC):
     manifest: Manifest
 
     @abstractmethod
-    def fill(self, arrays: dict[str, Bytes], mapped: Collection[str], progress: Progress, *, check_all: bool) -> None:
+    def fill(self, arrays: dict[str, Bytes], progress: Progress, *, mapped: bool, check_all: bool) -> None:
         """Put the pieces in these arrays, checking each one that is read.
 
-        Those of the arrays named in `mapped` may be mapped instead. With `check_all`, every piece is checked.
+        With `mapped`, they may be mapped instead, and the steps' own values are checked only with `check_all`. That
+        also checks the pieces of other arrays than these.
         """
 
     def remember(self, parts: Parts, *, digest: bool) -> None:  # noqa: B027

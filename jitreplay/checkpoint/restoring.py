@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from jitreplay.checkpoint.changes import is_bulk
 from jitreplay.checkpoint.manifest import Source, shapes_of
 from jitreplay.checkpoint.moving import inherit_priorities, move_steps
+from jitreplay.checkpoint.queue import QUEUE
 from jitreplay.checks import CheckpointError, choice, flag
 from jitreplay.config import Config
 from jitreplay.description import Description, Foreign, blaming
@@ -18,7 +18,7 @@ from jitreplay.memory import require_memory
 from jitreplay.parts import Parts, opening
 from jitreplay.progress import Progress
 from jitreplay.samplers import Uniform
-from jitreplay.storage import Arrays, Heap, Mapped, Storage
+from jitreplay.storage import Arrays, Heap, Mapped, Storage, aligned_zeros
 from jitreplay.storage.files import require_posix
 
 
@@ -136,14 +136,20 @@ def _fill(source: Source, parts: Parts, progress: Progress, *, mapped: bool, che
                 f"{source.name} is invalid: the dtype and bytes of the array {name!r} must be {shape}, "
                 f"not {manifest.arrays.get(name)}"
             )
-    bulk = [name for name in wanted if is_bulk(name)] if mapped else []
-    source.fill({name: array.view(np.uint8) for name, array in wanted.items()}, bulk, progress, check_all=check_all)
+    arrays = {name: array.view(np.uint8) for name, array in wanted.items()}
+    exact = stored.draws_like(reader.sampler, reader.views)
+    queue = manifest.queue if exact and parts.config.seed is None else None
+    if queue is not None:
+        arrays[QUEUE] = aligned_zeros(manifest.arrays[QUEUE][1])
+    source.fill(arrays, progress, mapped=mapped, check_all=check_all)
 
     with blaming(source.name):
         table.restore()
-        if continues and shapes_of(parts.kept) == manifest.arrays:
+        if continues and parts.kept.keys() == manifest.arrays.keys() - {QUEUE}:
             source.remember(parts, digest=not mapped)
-        reader.restore(sampler=continues, exact=stored.draws_like(reader.sampler, reader.views))
+        reader.restore(sampler=continues, exact=exact)
+        if queue is not None:
+            queue.unpack(arrays[QUEUE], reader)
         for pool in table.pools if check_all else ():
             pool.recount(parts.writer.tenure.envs)
     if "ring.priorities" in manifest.arrays and "ring.priorities" not in wanted:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jitreplay.checkpoint.changes import Changes, Journal, is_bulk, still
+from jitreplay.checkpoint.changes import Changes, Journal, still
 from jitreplay.checkpoint.manifest import (
     FILE_NAME,
     MANIFEST,
@@ -79,7 +79,9 @@ def _commit(parts: Parts, folder: Path, journal: Journal | None, progress: Progr
     try:
         with open_plain(folder / name, "xb") as file:
             files = [*files, File(name, _write_pieces(file, changes, progress))]
-        return Journal(changes.mark, write_document(folder / MANIFEST, write_manifest(parts, files)), files)
+        return Journal(
+            changes.mark, write_document(folder / MANIFEST, write_manifest(parts, files, changes.queue)), files
+        )
     except BaseException as error:
         _tidy(folder)
         if isinstance(error, OSError) and error.errno and error.filename is None:  # a failed write names no file
@@ -92,9 +94,7 @@ def _write_pieces(file: FileIO, changes: Changes, progress: Progress) -> list[Pi
     with contextlib.closing(_Output(file, changes.nbytes)) as output:
         for name, offset, data in changes:
             # A piece can be mapped where it has the same place in a page as in its array.
-            padding = (
-                (offset - position) % min(MAX_PADDING, 1 << (len(data) // 32).bit_length()) if is_bulk(name) else 0
-            )
+            padding = (offset - position) % min(MAX_PADDING, 1 << (len(data) // 32).bit_length())
             checksum = output.put(np.zeros(padding, np.uint8), 0)
             for start in range(0, len(data), _STAGE):
                 checksum = output.put(data[start : start + _STAGE], checksum)

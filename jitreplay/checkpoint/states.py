@@ -1,7 +1,7 @@
 """A checkpoint in memory, for `state_dict` and pickle: the same manifest, and a flat array for each piece."""
 
 import zlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,12 +22,15 @@ def capture(parts: Parts, wrap: Callable[[Bytes], Any]) -> dict[str, Any]:
     require_describable(parts.table.nest)
     pieces, data = [], []
     with still(parts):
-        for name, offset, run in Changes(parts, None):
+        for name, offset, run in (changes := Changes(parts, None)):
             for start in range(0, len(run), _PIECE):
                 copy = run[start : start + _PIECE].copy()
                 pieces.append(Piece(name, offset + start, len(copy), 0, zlib.crc32(copy.data)))
                 data.append(wrap(copy))
-        return {"manifest": seal(write_manifest(parts, [File("000001-00000000.bin", pieces)])).decode(), "pieces": data}
+        return {
+            "manifest": seal(write_manifest(parts, [File("000001-00000000.bin", pieces)], changes.queue)).decode(),
+            "pieces": data,
+        }
 
 
 class State(Source):
@@ -42,7 +45,7 @@ class State(Source):
         if not isinstance(self._data, list | tuple) or len(self._data) != len(self._pieces):
             raise CheckpointError(f"{self.name} is damaged: it needs a list of {len(self._pieces):,} pieces")
 
-    def fill(self, arrays: dict[str, Bytes], mapped: Collection[str], progress: Progress, *, check_all: bool) -> None:
+    def fill(self, arrays: dict[str, Bytes], progress: Progress, *, mapped: bool, check_all: bool) -> None:
         for piece, given in zip(self._pieces, self._data, strict=True):
             data = np.frombuffer(given, np.uint8) if isinstance(given, bytes) else to_array("a piece", given)
             if data.dtype != np.uint8 or data.shape != (piece.length,):

@@ -45,6 +45,9 @@ class Delivery:
     def take_over(self, batch: Batch, stream: Any) -> None:
         """Make a batch that was delivered while following `stream` safe to use here and now."""
 
+    def finish(self) -> None:
+        """Wait until every batch has arrived, on whichever stream."""
+
     def hand_over(self, data: NDArray[np.uint8]) -> Any:
         """New bytes in a form that `torch.load` accepts by default."""
         return data.tobytes()

@@ -140,6 +140,10 @@ class CopyDelivery(TensorDelivery):
     def following(self, stream: Any) -> AbstractContextManager[object]:
         return nullcontext() if stream is None else torch.cuda.stream(stream)
 
+    def finish(self) -> None:
+        if self.is_cuda:
+            torch.cuda.synchronize(self.device)
+
     def take_over(self, batch: Batch, stream: Any) -> None:
         if stream is not None and (current := self.stream()) != stream:
             current.wait_stream(stream)

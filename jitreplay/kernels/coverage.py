@@ -6,7 +6,6 @@ from jitreplay.kernels.primitives import prefetch
 from jitreplay.kernels.ring import Snapshot, env_of, slot_of
 
 MOST = 2**31 - 1  # a count stays here
-_AHEAD = 32
 
 # The running totals. SEEN counts the steps that were ever shown, and AGES adds up their ages at each showing.
 SHOWN, SEEN, AGES, TOTALS = range(4)
@@ -17,6 +16,7 @@ class Tally(Struct):
     counts: Shorts  # per slot
     zeroed: Ints  # per env: the first id whose count is left over from an older step
     totals: Floats
+    slots: Ints  # scratch
 
 
 @kernel
@@ -33,16 +33,20 @@ def count_shown(tally: Tally, ids: Ints) -> None:
     """Count each held step of `ids` once more."""
     seen, ring = tally.seen, tally.seen.ring
     shown = first_seen = ages = 0
-    for i in range(-_AHEAD, len(ids)):
-        if i + _AHEAD < len(ids):
-            prefetch(tally.counts, slot_of(ring, ids[i + _AHEAD]))
-        if i >= 0 and ids[i] >= 0:
-            env, slot = env_of(ring, ids[i]), slot_of(ring, ids[i])
+    for start in range(0, len(ids), len(tally.slots)):
+        count = 0
+        for i in range(start, min(start + len(tally.slots), len(ids))):  # this starts all of the cache misses at once
+            env = env_of(ring, max(ids[i], 0))
             if ids[i] >= seen.oldest[env]:
-                shown += 1
-                first_seen += tally.counts[slot] == 0
+                tally.slots[count] = slot_of(ring, ids[i])
+                prefetch(tally.counts, tally.slots[count])
                 ages += seen.ends[env] - ring.envs - ids[i]
-                tally.counts[slot] += tally.counts[slot] < MOST
+                count += 1
+        for i in range(count):
+            before = tally.counts[tally.slots[i]]
+            tally.counts[tally.slots[i]] = min(before + 1, MOST)
+            first_seen += before == 0
+        shown += count
     tally.totals[SHOWN] += shown
     tally.totals[SEEN] += first_seen
     tally.totals[AGES] += ages / ring.envs

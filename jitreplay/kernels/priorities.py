@@ -7,7 +7,7 @@ from jitreplay.kernels.compiler import helper, kernel
 from jitreplay.kernels.power import exp2, log2
 from jitreplay.kernels.primitives import bits_of, floats_at, from_bits, ints_at, part, pick, singles_at
 from jitreplay.kernels.ring import HAS_PRIORITY, ID_LIMIT, Snapshot, env_of, id_in, slot_of
-from jitreplay.kernels.tree import Tree, refresh, set_leaf
+from jitreplay.kernels.tree import Tree, bound_leaf, refresh, set_leaf
 
 
 class Update(Struct):
@@ -136,7 +136,9 @@ def replant(masses: Masses) -> None:
             if id_in(seen, env, slot) >= masses.taken[env]:
                 masses.kept[slot] = 0.0
             elif len(masses.servable) == 0:
-                set_leaf(masses.tree, slot, masses.kept[slot])
+                if masses.tree.leaves[slot] != masses.kept[slot]:  # a write would copy a page that a mapped load shares
+                    masses.tree.leaves[slot] = masses.kept[slot]
+                bound_leaf(masses.tree, slot, masses.kept[slot])
     for env in range(ring.envs):
         masses.dropped[env], masses.opened[env] = seen.oldest[env], 0
     refresh(masses.tree, masses.touched, len(masses.touched) + 1)

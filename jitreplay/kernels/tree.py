@@ -48,12 +48,17 @@ def _loosen(bounds: Floats, slot: int, key: float) -> None:
 
 
 @helper
-def set_leaf(tree: Tree, slot: int, mass: float) -> None:
-    """Write one leaf. The sums above it are out of date until `refresh`."""
-    tree.leaves[slot] = mass
+def bound_leaf(tree: Tree, slot: int, mass: float) -> None:
     _loosen(tree.highs, slot, mass)
     if len(tree.lows) > 0 and mass > 0:
         _loosen(tree.lows, slot, -mass)
+
+
+@helper
+def set_leaf(tree: Tree, slot: int, mass: float) -> None:
+    """Write one leaf. The sums above it are out of date until `refresh`."""
+    tree.leaves[slot] = mass
+    bound_leaf(tree, slot, mass)
 
 
 @kernel

@@ -1,0 +1,60 @@
+"""The batches that an iterator has drawn ahead. They are saved whole, since their steps may have left the buffer."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitreplay import nests
+from jitreplay.batch import Batch
+from jitreplay.checks import batch_shape
+from jitreplay.description import listed, read_nest, write_nest
+from jitreplay.fields import Field, Layout, declare
+from jitreplay.prefetching import MAX_PREFETCH
+from jitreplay.reader import Reader
+
+QUEUE = "queue"  # the array's name
+
+
+def pack_queue(reader: Reader) -> tuple[dict[str, Any] | None, NDArray[np.uint8]]:
+    """What the manifest says of a reader's queue, if it holds anything, and the bytes."""
+    described, data = [], [np.zeros(0, np.uint8)]
+    if reader.queue:
+        reader.delivery.finish()
+    for batch in itertools.takewhile(lambda item: isinstance(item, Batch), reader.queue.copy()):
+        assert isinstance(batch, Batch)
+        host = batch.numpy()
+        fields = nests.map_leaves(lambda array: Field(array.shape, array.dtype), vars(host))
+        described.append({"shape": host.ids.shape, "fields": write_nest(fields)})
+        data += [array.ravel().view(np.uint8) for _, array in nests.leaves((vars(host), host.ids, host.weights))]
+    return {"size": reader.queued_size, "batches": described} if described else None, np.concatenate(data)
+
+
+@dataclass(frozen=True)
+class Queue:
+    size: int | tuple[int, ...]
+    batches: list[tuple[dict[str, Any], Field, Field]]  # each one's fields, ids and weights
+
+    def unpack(self, data: NDArray[np.uint8], reader: Reader) -> None:
+        reader.queued_size = self.size
+        for batch in self.batches:
+            reader.delivery.accept(Layout(batch[0]))
+            values = []
+            for _, field in nests.leaves(batch):
+                array, data = data[: field.nbytes].copy().view(field.dtype).reshape(field.shape), data[field.nbytes :]
+                values.append(reader.delivery.convert(array))
+            reader.queue.append(Batch(*nests.fill(batch, iter(values))))
+
+
+def read_queue(stored: Any, nbytes: int) -> Queue:
+    shape, batches = batch_shape(stored["size"]), []
+    for batch in listed(stored["batches"], MAX_PREFETCH + 1):
+        ids = Field(batch_shape(batch["shape"]), np.int64)
+        batches.append((declare(read_nest(batch["fields"], 0)), ids, Field(ids.shape, np.float32)))
+        if any(field.shape[: len(shape)] != ids.shape for _, field in nests.leaves(batches[-1])):
+            raise ValueError("a queued batch's fields don't have its shape")
+    if sum(field.nbytes for _, field in nests.leaves(tuple(batches))) != nbytes:
+        raise ValueError(f"the queued batches don't take the {nbytes:,} bytes that were saved for them")
+    return Queue(shape if len(shape) > 1 else shape[0], batches)

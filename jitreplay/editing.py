@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from jitreplay import casting
+from jitreplay.kernels.ring import bump
 from jitreplay.nests import label
 from jitreplay.reader import Reader
 from jitreplay.ring import Ids
@@ -37,5 +38,5 @@ def clear(reader: Reader, floors: Ids | None = None) -> None:
     ring = reader.table.ring
     with reader.lock, reader.table.arrays.claims.alone("clear()", ring.envs):
         ring.floors[:] = ring.origins[:] = ring.ends if floors is None else floors
-        ring.version[0] += 1
+        bump(ring.version, 0, 1)
         reader.after_clear()

@@ -1,18 +1,19 @@
 """Hold samples and adds to a ratio, across threads and processes."""
 
 import math
+import os
 import time
+import weakref
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from jitreplay.batch import Batch
 from jitreplay.checks import real, settle, whole
-from jitreplay.kernels.ring import bump
+from jitreplay.kernels.ring import bump, count_added
 from jitreplay.reader import Reader
-from jitreplay.ring import steps_added
-from jitreplay.storage.claims import READERS, WRITERS
-from jitreplay.table import HANDLES, SAMPLED, Table
+from jitreplay.storage.claims import LEARNERS, READERS, WRITERS
+from jitreplay.table import HANDLES, LEARNING, SAMPLED, Table
 from jitreplay.writer import Writer
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 5e-5, 2e-3  # seconds
@@ -56,26 +57,47 @@ class Pace:
     def __init__(self, table: Table, limit: RateLimit) -> None:
         self._table, self._limit = table, limit
         self._claims = table.arrays.claims
-        self.closed = False
+        self._words = table.pace.data
+        self._closed = False
+        self._leave: Any = None
+        self._claims.watchers.add(self)
+
+    def after_fork(self) -> None:
+        self._leave = None
+
+    def close(self) -> None:
+        self._closed = True
+        if self._leave is not None:
+            self._leave()
 
     def level(self) -> None:
         """Count the steps added so far as paid for."""
-        owed = (steps_added(self._table.ring) - self._limit.min_size) * self._limit.samples_per_insert
-        self._table.pace[SAMPLED] = max(int(owed), 0)
+        owed = (count_added(self._table.ring) - self._limit.min_size) * self._limit.samples_per_insert
+        self._words[SAMPLED] = max(math.ceil(owed), 0)
 
     def _lead(self) -> float:
         """By how many sampled rows the writers are ahead."""
-        over = steps_added(self._table.ring) - self._limit.min_size
-        return over * self._limit.samples_per_insert - int(self._table.pace[SAMPLED]) if over >= 0 else -math.inf
+        over = count_added(self._table.ring) - self._limit.min_size
+        return over * self._limit.samples_per_insert - self._words[SAMPLED] if over >= 0 else -math.inf
 
     def before_add(self) -> None:
-        self._wait("add", "reader", lambda: self._lead() <= self._limit.tolerance, lambda: self._claims.anyone(READERS))
+        self._wait("add", "reader", lambda: self._lead() <= self._limit.tolerance, self._may_sample)
 
     def before_sample(self) -> None:
-        def may_write() -> bool:
-            return not self._table.pace[HANDLES] or self._claims.anyone(WRITERS)
+        if self._leave is None:
+            with self._claims.lock:
+                if self._leave is None:
+                    self._claims.join(LEARNERS)
+                    self._leave = weakref.finalize(self, self._claims.leave, LEARNERS, os.getpid())
+                    self._words[LEARNING] = 1
+        self._wait("sample", "writer", lambda: self._lead() >= -self._limit.tolerance, self._may_add)
 
-        self._wait("sample", "writer", lambda: self._lead() >= -self._limit.tolerance, may_write)
+    def _may_sample(self) -> bool:
+        """Once sampling has begun, a reader that never sampled, such as an owner that only looks on, doesn't count."""
+        return self._claims.anyone(LEARNERS if self._words[LEARNING] else READERS)
+
+    def _may_add(self) -> bool:
+        return not self._words[HANDLES] or self._claims.anyone(WRITERS)
 
     def count(self, rows: int) -> None:
         bump(self._table.pace, SAMPLED, rows)
@@ -85,11 +107,11 @@ class Pace:
             return
         began, pause, timeout = time.monotonic(), _FIRST_PAUSE, self._limit.timeout
         while True:
-            is_gone = self.closed or not peer_lives()
+            is_gone = self._closed or not peer_lives()
             if is_free():
                 return
             if is_gone:
-                why = "it was closed" if self.closed else f"every {peer} has closed or died"
+                why = "it was closed" if self._closed else f"every {peer} has closed or died"
                 raise RateLimitError(f"{call}() is held back by {self._limit}, and {why}", True)
             if timeout is not None and time.monotonic() - began >= timeout:
                 raise RateLimitError(f"{call}() waited {timeout:g} s for a {peer} to catch up, under {self._limit}")
@@ -107,14 +129,24 @@ class PacedReader(Reader):
         self.pace.count(size if isinstance(size, int) else math.prod(size))
         return batch
 
+    def after_clear(self) -> None:
+        """The steps that are gone can't be paid for any more."""
+        super().after_clear()
+        self.pace.level()
+
 
 class PacedWriter(Writer):
     pace: Pace
 
     def add(self, values: dict[str, Any], where: Any, envs: Any, priority: Any) -> None:
-        self.pace.before_add()
+        self._wait()
         super().add(values, where, envs, priority)
 
     def extend(self, columns: dict[str, Any], envs: Any, priority: Any) -> None:
-        self.pace.before_add()
+        self._wait()
         super().extend(columns, envs, priority)
+
+    def _wait(self) -> None:
+        if not self.tenure.settled:
+            self.tenure.attend()
+        self.pace.before_add()

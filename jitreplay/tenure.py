@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitreplay.kernels.primitives import bytes_at
-from jitreplay.kernels.ring import cut
+from jitreplay.kernels.ring import bump, cut
 from jitreplay.plan import read_steps
 from jitreplay.ring import Ids, oldest_ids
 from jitreplay.storage.claims import WRITERS, Claims
@@ -48,20 +48,28 @@ class Tenure:
             )
         self._claims.take(new)
         try:
+            foreign = new[table.ring.ends[new] != self._left[new]]
+            if len(foreign):  # their writer may have died between evicting a step and saying so, and `recount` wipes it
+                bump(table.ring.version, 0, 1)
             for pool in table.pools if table.restored or not self._knows_frames else ():
                 pool.recount(new)
+            if len(foreign):
+                cut(table.ring, foreign)
+                table.doubted[foreign] = 0
+            self.attend()
         except BaseException:
             self._claims.release(new)
             raise
         self._held[new] = True
-        if self._release is None:
-            self._claims.join(WRITERS)
-            self._release = weakref.finalize(self, _release, self._claims, self._held, os.getpid())
-        if len(foreign := new[table.ring.ends[new] != self._left[new]]):
-            cut(table.ring, foreign)
-            table.doubted[foreign] = 0
-        if not self.is_own:
-            table.pace[HANDLES] = 1
+
+    def attend(self) -> None:
+        """Count as a live writer, for readers that a rate limit holds back."""
+        with self.table.lock:
+            if self._release is None:
+                self._claims.join(WRITERS)
+                self._release = weakref.finalize(self, _release, self._claims, self._held, os.getpid())
+                if not self.is_own:
+                    self.table.pace[HANDLES] = 1
 
     def settle(self, lanes: Ids, sources: Ids) -> None:
         """Prepare to write steps, whose values for each field lie at the addresses `sources`, lane by lane."""

@@ -61,6 +61,7 @@ def draw_goals(
                 last = (
                     seen.ends[env] - ring.envs if index.ahead[slot] == _OPEN else step + index.ahead[slot] * ring.envs
                 )
+                last = max(last, step)  # an overwritten window may run past the newest step, until it is drawn again
                 first = last if strategy == _FINAL else step
                 if strategy == _EPISODE:
                     first = max(step - index.behind[slot] * ring.envs, seen.oldest[env])

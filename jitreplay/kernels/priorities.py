@@ -7,7 +7,7 @@ from jitreplay.kernels.compiler import helper, kernel
 from jitreplay.kernels.power import exp2, log2
 from jitreplay.kernels.primitives import bits_of, floats_at, from_bits, ints_at, part, pick, singles_at
 from jitreplay.kernels.ring import HAS_PRIORITY, ID_LIMIT, Snapshot, env_of, id_in, slot_of
-from jitreplay.kernels.tree import Tree, bound_leaf, refresh, set_leaf
+from jitreplay.kernels.tree import FAN, Tree, bound_leaf, refresh, set_leaf
 
 
 class Update(Struct):
@@ -88,6 +88,15 @@ def set_masses(masses: Masses, slots: Ints, values: Floats, count: int) -> None:
     refresh(masses.tree, slots, count)
 
 
+@helper
+def _touch(touched: Ints, count: int, slot: int) -> int:
+    """Note a slot for `refresh`, unless the last one noted has the same parent. Returns the new count."""
+    if 0 < count <= len(touched) and touched[count - 1] // FAN == slot // FAN:
+        return count
+    touched[min(count, len(touched) - 1)] = slot
+    return count + 1
+
+
 @kernel
 def follow(masses: Masses, first_mass: float, alpha: float, eps: float, floor: float, limit: float) -> None:
     """Catch up with the snapshot. A new step gets the mass of its priority, up to `limit`, or else `first_mass`."""
@@ -107,8 +116,7 @@ def follow(masses: Masses, first_mass: float, alpha: float, eps: float, floor: f
                     mass = _mass(pick(priority, priority <= limit, limit), alpha, eps, floor)
                 masses.kept[slot] = mass
                 set_leaf(masses.tree, slot, 0.0 if gated else mass)
-                touched[min(count, len(touched) - 1)] = slot
-                count += 1
+                count = _touch(touched, count, slot)
                 step += ring.envs
             masses.dropped[env] = oldest
             masses.taken[env] = end
@@ -117,8 +125,7 @@ def follow(masses: Masses, first_mass: float, alpha: float, eps: float, floor: f
                 slot = slot_of(ring, step)
                 if masses.servable[slot]:
                     set_leaf(masses.tree, slot, masses.kept[slot])
-                    touched[min(count, len(touched) - 1)] = slot
-                    count += 1
+                    count = _touch(touched, count, slot)
             masses.opened[env] = masses.settled[env]
     refresh(masses.tree, touched, count)
 

@@ -85,7 +85,7 @@ def oldest_before(ring: Ring, env: int, end: int) -> int:
 @helper
 def is_evicted(ring: Ring, env: int, step: int) -> bool:
     """Whether a step has left by now. If not, whatever was read of it before `finish_reads` is whole."""
-    return step < oldest_before(ring, env, load_acquire(ring.ends, env))
+    return step < max(oldest_before(ring, env, load_acquire(ring.ends, env)), load_acquire(ring.origins, env))
 
 
 @helper
@@ -112,6 +112,14 @@ def bump(words: Ints, index: int, amount: int) -> None:
     """Add to a word that other processes read, after all earlier writes and before all later ones."""
     fetch_add(words, index, amount)
     finish_writes()
+
+
+@kernel
+def count_added(ring: Ring) -> int:
+    total = 0
+    for env in range(ring.envs):
+        total += int((load_acquire(ring.ends, env) - env) * ring.per_env + 0.5)
+    return total
 
 
 @kernel

@@ -10,6 +10,7 @@ import errno
 import os
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,11 +22,13 @@ from numpy.typing import NDArray
 if sys.platform != "win32":
     import fcntl
 
-# The locked bytes. Ring e has byte `_RINGS + e`.
-OWNER, ALIVE, EDITS, READERS, WRITERS, _RINGS = 0, 2, 4, 6, 8, 16
+# The locked bytes. Ring e has byte `_RINGS + e`, which is tried only by the holder of `_TURN`: so a ring that is
+# found locked has a writer, and not just someone who is checking for one.
+OWNER, ALIVE, EDITS, READERS, LEARNERS, WRITERS, _TURN, _RINGS = range(0, 16, 2)
 
 _EVERY: "weakref.WeakSet[Claims]" = weakref.WeakSet()
 _OPEN: "weakref.WeakValueDictionary[tuple[int, int], FileClaims]" = weakref.WeakValueDictionary()
+_DESCRIPTORS: dict[tuple[int, int], int] = {}
 _opening = threading.RLock()
 
 
@@ -45,7 +48,7 @@ class Claims:
 
     def _forget(self) -> None:
         self._rings: set[int] = set()
-        self._present = dict.fromkeys((OWNER, ALIVE, READERS, WRITERS), 0)
+        self._present = [0] * _RINGS  # how often this process holds each byte
 
     def _lock(self, start: int, count: int = 1, *, shared: bool = False, wait: bool = False) -> bool:
         return True
@@ -53,9 +56,18 @@ class Claims:
     def _unlock(self, start: int, count: int = 1) -> None:
         pass
 
+    @contextlib.contextmanager
+    def _holding(self, byte: int, *, shared: bool = False) -> Iterator[None]:
+        with self.lock:
+            self.join(byte, shared=shared)
+            try:
+                yield
+            finally:
+                self.leave(byte, os.getpid())
+
     def take(self, envs: NDArray[np.int64], *, probe: bool = False) -> None:
         """Claim these rings, or none if any has a live writer. With `probe`, only check that they are free."""
-        with self.lock:
+        with self._holding(_TURN):
             busy, locked = sorted(self._rings.intersection(envs.tolist())), []
             for first, count in [] if busy else _runs(envs):
                 if not self._lock(_RINGS + first, count, wait=False):
@@ -81,8 +93,8 @@ class Claims:
 
     @contextlib.contextmanager
     def alone(self, call: str, envs: int) -> Iterator[None]:
-        """Refuse `call` if another process writes, and keep it from starting to meanwhile."""
-        with self.lock:
+        """Refuse `call` if another process writes, and have one that starts to meanwhile wait."""
+        with self._holding(_TURN):
             if not self._lock(_RINGS, envs):
                 raise ValueError(f"{call} is refused while another process writes. Close its writers first.")
             try:
@@ -92,20 +104,14 @@ class Claims:
                 if len(self._rings) < envs:
                     self.release(np.setdiff1d(np.arange(envs), list(self._rings)))
 
-    @contextlib.contextmanager
-    def editing(self, *, shared: bool) -> Iterator[None]:
+    def editing(self, *, shared: bool) -> contextlib.AbstractContextManager[None]:
         """Wait for the other processes' edits of held rows, and hold off new ones."""
-        with self.lock:
-            self._lock(EDITS, shared=shared, wait=True)
-            try:
-                yield
-            finally:
-                self._unlock(EDITS)
+        return self._holding(EDITS, shared=shared)
 
     def own(self) -> bool:
-        """Become the one owner, unless there is one, or a writer that outlived the last."""
-        with self.lock:
-            if self._present[OWNER] or self._rings or not self._lock(OWNER):
+        """Become the one owner, unless there is one, or a writer or a reader that outlived the last."""
+        with self._holding(_TURN):
+            if self._present[OWNER] or self._rings or self.anyone(READERS) or not self._lock(OWNER):
                 return False
             if not self._lock(_RINGS, 0):
                 self._unlock(OWNER)
@@ -114,10 +120,11 @@ class Claims:
             self._present[OWNER] = 1
             return True
 
-    def join(self, role: int) -> None:
+    def join(self, role: int, *, shared: bool = True) -> None:
         with self.lock:
+            if not (shared and self._present[role]):
+                self._lock(role, shared=shared, wait=True)
             self._present[role] += 1
-            self._lock(role, shared=True, wait=True)
 
     def leave(self, role: int, process: int) -> None:
         """Undo a `join` or an `own`, if this is the process that made it."""
@@ -140,17 +147,19 @@ class FileClaims(Claims):
     def __init__(self, descriptor: int) -> None:
         super().__init__()
         self._descriptor = descriptor
-        weakref.finalize(self, os.close, descriptor).atexit = False
 
     def _lock(self, start: int, count: int = 1, *, shared: bool = False, wait: bool = False) -> bool:
         mode = (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB)
-        try:
-            fcntl.lockf(self._descriptor, mode, count, start)
-        except OSError as error:
-            if error.errno not in (errno.EACCES, errno.EAGAIN):
-                raise
-            return False
-        return True
+        while True:
+            try:
+                fcntl.lockf(self._descriptor, mode, count, start)
+                return True
+            except OSError as error:
+                if error.errno in (errno.EACCES, errno.EAGAIN):
+                    return False
+                if error.errno != errno.EDEADLK:
+                    raise
+            time.sleep(1e-3)  # the system takes a process's threads for one, and so sees deadlocks that are none
 
     def _unlock(self, start: int, count: int = 1) -> None:
         fcntl.lockf(self._descriptor, fcntl.LOCK_UN, count, start)
@@ -158,13 +167,24 @@ class FileClaims(Claims):
 
 def open_claims(path: Path, *, create: bool = False) -> FileClaims:
     with _opening:
-        with contextlib.suppress(FileNotFoundError, KeyError):
+        with contextlib.suppress(FileNotFoundError):
             found = os.lstat(path)
-            return _OPEN[found.st_dev, found.st_ino]
+            if (claims := _OPEN.get(key := (found.st_dev, found.st_ino))) is not None:
+                return claims
+            _close_if_unused(key)  # now, since another thread that is about to would drop the new locks
         descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW | (os.O_CREAT if create else 0), 0o666)
         found = os.fstat(descriptor)
-        claims = _OPEN[found.st_dev, found.st_ino] = FileClaims(descriptor)
+        key = found.st_dev, found.st_ino
+        claims = _OPEN[key] = FileClaims(descriptor)
+        _DESCRIPTORS[key] = descriptor
+        weakref.finalize(claims, _close_if_unused, key).atexit = False
         return claims
+
+
+def _close_if_unused(key: tuple[int, int]) -> None:
+    with _opening:
+        if key not in _OPEN and key in _DESCRIPTORS:
+            os.close(_DESCRIPTORS.pop(key))
 
 
 def _runs(envs: NDArray[np.int64]) -> list[tuple[int, int]]:

@@ -20,6 +20,7 @@ from jitreplay.storage.claims import ALIVE, open_claims
 
 LOCKS = "locks"
 SUFFIX = ".array"
+_MARGIN = 2**18  # bytes left free, since frames take whole pages
 
 
 def require_posix(what: str) -> None:
@@ -48,7 +49,8 @@ class FileArrays(Arrays):
         if os.getpid() != self.process:
             raise ValueError("only the process that made this buffer can fix its fields. Use buffer.writer(env) there.")
         path = self.folder / (name + SUFFIX)
-        is_new = not self.expected or (self.reopened and not kept)
+        # A reopened buffer keeps even the files that it wipes, since the last owner's handles may have them mapped.
+        is_new = not self.expected or (self.reopened and not kept and not path.exists())
         if is_new:
             path.unlink(missing_ok=True)
         with open_plain(path, "x+b" if is_new else "r+b") as file:
@@ -89,6 +91,7 @@ class FileArrays(Arrays):
             raise self._no_room(what, steps)
 
     def grant(self, what: str, nbytes: int, more: int) -> int:
+        nbytes += _MARGIN
         if nbytes > (free := self._free()):
             raise self._no_room(what, nbytes)
         return min(more, (free - nbytes) // 64)  # other processes' writers may be growing too

@@ -44,6 +44,8 @@ class Shared(Storage):
     def open(self) -> Arrays:
         require_posix("Shared storage")
         mount = Path(self.folder or (_MOUNT if _MOUNT.is_dir() else tempfile.gettempdir()))
+        if not mount.is_dir():
+            raise NotADirectoryError(f"Shared needs a folder that exists, such as /dev/shm, but {mount} is none")
         _reclaim(mount)
         return _SharedArrays(Path(tempfile.mkdtemp(prefix=_PREFIX, dir=mount)))
 
@@ -77,8 +79,8 @@ class _SharedArrays(FileArrays):
         super().__init__(folder, _ADVICE, create=True)
 
     def require(self, what: str, steps: int, bookkeeping: int) -> None:
-        require_memory(what, steps + bookkeeping, "Use a smaller capacity or smaller dtypes.")
         super().require(what, steps, bookkeeping)
+        require_memory(what, steps + bookkeeping, "Use a smaller capacity or smaller dtypes.")
 
     def grant(self, what: str, nbytes: int, more: int) -> int:
         return min(super().grant(what, nbytes, more), Arrays.grant(self, what, nbytes, more))

@@ -1,0 +1,116 @@
+"""An actor and a learner in two processes, beside the peers; and what idle writers and many envs cost a learner."""
+
+import contextlib
+import multiprocessing
+import time
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from benchmarks import workload
+from benchmarks.harness import Call, Targets, build, describe_machine, race, table
+from benchmarks.peers.processes import CONTENDERS, PACKAGES, Jitreplay
+
+BATCH, ROUNDS, SECONDS = 256, 9, 0.3
+
+
+class Rate(NamedTuple):
+    calls: float  # a second
+    cpu: float  # microseconds a call, which other programs on the same cores disturb less
+
+
+def flat_out(call: Call, start: float) -> Rate:
+    """Call for `SECONDS` from a moment that the other process knows too."""
+    time.sleep(max(start - time.monotonic(), 0))
+    count, cpu = 0, time.process_time()
+    while not count or time.monotonic() < start + SECONDS:
+        for _ in range(16):
+            result = call()  # noqa: F841 (a training loop holds its last batch while it draws the next)
+        count += 16
+    return Rate(count / (time.monotonic() - start), 1e6 * (time.process_time() - cpu) / count)
+
+
+def _act(add: Call, pipe: Any, other_end: Any) -> None:
+    other_end.close()  # so that it ends with its parent
+    pipe.send(add())
+    while True:
+        pipe.send(flat_out(add, pipe.recv()))
+
+
+@contextlib.contextmanager
+def actor(add: Call) -> Iterator[Any]:
+    """A pipe to a process that has added once, and runs flat out from each moment that it is sent."""
+    pipe, theirs = multiprocessing.Pipe()
+    process = multiprocessing.get_context("fork").Process(target=_act, args=(add, theirs, pipe), daemon=True)
+    process.start()
+    theirs.close()
+    try:
+        pipe.recv()
+        yield pipe
+    finally:
+        process.kill()
+        process.join()
+
+
+def one_round(step: Call, pipe: Any) -> tuple[Rate, Rate, Rate, Rate]:
+    """The actor alone, the learner alone, and each beside the other."""
+    pipe.send(time.monotonic() + 0.01)
+    adds = pipe.recv()
+    step()  # catching up with all those adds belongs to neither measurement
+    steps = flat_out(step, time.monotonic())
+    pipe.send(start := time.monotonic() + 0.01)
+    steps_together = flat_out(step, start)
+    return adds, steps, pipe.recv(), steps_together
+
+
+def side_by_side(targets: Targets) -> None:
+    data, errors = workload.columns(workload.STEPS), torch.randn(BATCH)
+    contenders = build({name: partial(make, data) for name, make in CONTENDERS.items()})
+    rounds: dict[str, list[tuple[Rate, ...]]] = {name: [] for name in contenders}
+    with contextlib.ExitStack() as stack:
+        pipes = {name: stack.enter_context(actor(each.add)) for name, each in contenders.items()}
+        for _ in range(ROUNDS):
+            for name, each in contenders.items():
+                rounds[name].append(one_round(partial(each.step, BATCH, errors), pipes[name]))
+
+    # Both rates of a pair come from one round, since either side would look best in a round where the other stalled.
+    best = {}
+    for name, found in rounds.items():
+        adds, steps = (max(rates[side] for rates in found) for side in (0, 1))
+        shares = [min(rates[2].calls / adds.calls, rates[3].calls / steps.calls) for rates in found]
+        best[name] = adds, steps, *found[shares.index(max(shares))][2:]
+    header = ["adds alone", f"steps of {BATCH} alone", "adds together", "steps together"]
+    table(["Calls a second", *header], ([name, *(rate.calls for rate in rates)] for name, rates in best.items()))
+    table(["µs of CPU per call", *header], ([name, *(rate.cpu for rate in rates)] for name, rates in best.items()))
+    ours = best["jitreplay"]
+    for side, who in enumerate(("an actor beside a learner", "a prioritized learner beside an actor")):
+        targets.at_least(
+            f"the rate of {who}, of its rate alone", 100 * ours[side + 2].calls / ours[side].calls, 60, "%"
+        )
+
+
+def idle(targets: Targets) -> None:
+    one, errors = Jitreplay(workload.columns(workload.STEPS)), torch.randn(BATCH)
+    hundred, many = (Jitreplay(workload.columns(workload.STEPS // envs, envs), envs) for envs in (100, 4096))
+    step = {name: column[0] for name, column in workload.columns(1).items()}
+    with contextlib.ExitStack() as stack:
+        for env in range(100):
+            stack.enter_context(actor(partial(hundred.buffer.writer(env).add, step)))
+        times = race({each: partial(each.step, BATCH, errors) for each in (one, hundred, many)})
+    for what, each in (("100 idle writers", hundred), ("4,096 envs", many)):
+        targets.at_most(f"prioritized step of {BATCH} with {what}, over one env", times[each] / times[one], 1.3)
+
+
+def main() -> None:
+    torch.set_num_threads(1)  # each process has one core
+    describe_machine(*PACKAGES)
+    targets = Targets()
+    for benchmark in (side_by_side, idle):
+        benchmark(targets)
+    targets.report()
+
+
+if __name__ == "__main__":
+    main()

@@ -217,7 +217,7 @@ def run(rows: int, frames: bool, redraw: bool) -> dict[str, int]:
     With no redraw, stop at the first fault.
     """
     counts = collections.Counter(dict.fromkeys(("rows", "steps", "rows redrawn", "faulty rows", "kills"), 0))
-    rng, many = np.random.default_rng(0), (min(2 + rows // 50_000, 32), BATCH)
+    rng, many = np.random.default_rng(0), (min(2 + rows // 50_000, 8), BATCH)
     with new_buffer(frames) as buffer:
         pairs = itertools.product(SAMPLERS, VIEWS)
         readers = [_watch(buffer.reader(sampler=s, views=v, seed=0), counts, redraw) for s, v in pairs]

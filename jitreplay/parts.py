@@ -73,7 +73,7 @@ def attend(reader: Reader) -> Any:
 
 def stop_waiting(part: object) -> None:
     if isinstance(part, PacedReader | PacedWriter):
-        part.pace.closed = True
+        part.pace.close()
 
 
 class Parts:

@@ -113,11 +113,11 @@ class Reader:
                 self.coverage.catch_up()
 
     def catch_up(self) -> None:
+        """The version rises just after a step is published, so only calls that must be fast go by it."""
         version = self._version[0]
-        if version != self._followed:
-            self._look()
-            self.state.catch_up()
-            self._followed = version
+        self._look()
+        self.state.catch_up()
+        self._followed = version
 
     def sample(self, n: Any, beta: Any) -> Batch:
         if beta is not None and not (type(beta) is float and 0 <= beta < math.inf):
@@ -130,7 +130,11 @@ class Reader:
             pool = (type(n) is int and self._pools.get(n)) or self._pool_for(n)
             plan, block = pool.plan, pool.take()
             size = plan.shape[-1]
-            count = self.state.draw(block.ids, block.masses, size)
+            try:
+                count = self.state.draw(block.ids, block.masses, size)
+            except ValueError:  # `len` may already count steps that the version doesn't show
+                self.catch_up()
+                count = self.state.draw(block.ids, block.masses, size)
             if count < size:
                 plan, block = self._block_of((count,), block)
                 size = count
@@ -155,6 +159,7 @@ class Reader:
         self.state.check_shape(shape)
         if self.table.layout is None:
             raise self.state.too_few(shape[-1])
+        self.accept(self.table.layout)  # a second reader had no say in the fields
         return self._pools.keep(key, self.delivery.new_pool(self._plan(shape, self._view_states)))
 
     def _plan(self, shape: tuple[int, ...], views: list[ViewState]) -> Plan:
@@ -318,7 +323,7 @@ class Reader:
             return stats | self.state.stats() | ({} if self.coverage is None else self.coverage.stats())
 
     def episodes(self) -> NDArray[Any]:
-        with self.lock, self.table.lock:
+        with self.lock, self.table.arrays.claims.editing(shared=True):
             self.catch_up()
             return episode_table(self.table, self.held)
 

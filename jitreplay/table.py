@@ -14,8 +14,8 @@ from jitreplay.kernels.rows import Columns, Rows
 from jitreplay.ring import Ids, new_ring, restore_ring
 from jitreplay.storage import Arrays
 
-# The words of `Table.pace`: the rows sampled under a rate limit, and whether a handle has ever written.
-SAMPLED, HANDLES = range(2)
+# The words of `Table.pace`: the rows sampled, whether a handle has ever added, and whether anyone has ever sampled.
+SAMPLED, HANDLES, LEARNING = range(3)
 
 _EDIT_BYTES = 2**14  # of rows, that share one stamp of their last edit
 _MOST_STAMPS = 2**20
@@ -50,7 +50,7 @@ class Table:
         self.ends = ends
         self.ring = new_ring(arrays, capacity, envs, priorities=priorities)
         self.doubted = arrays.new("ring.doubted", envs, np.uint8)
-        self.pace = arrays.new("pace", 2, kept=0)
+        self.pace = arrays.new("pace", 3, kept=0)
         self.lock = arrays.claims.lock
         self.layout: Layout | None = None
         self.pools: list[FramePool] = []

@@ -6,6 +6,7 @@ from typing import Any
 from jitreplay.kernels.arguments import Bytes, Floats, Ints, Singles, Struct
 from jitreplay.kernels.compiler import helper, kernel
 from jitreplay.kernels.primitives import (
+    finish_reads,
     floats_at,
     from_bits,
     from_low_bits,
@@ -77,6 +78,7 @@ def sum_returns(
     Where `swapped` is set, n of `rewards` replace the stored ones, and n of `ends`, unless that is empty, `terminated`.
     """
     ring, rows, field, count = job.seen.ring, job.rows, job.rewards, len(firsts)
+    finish_reads()  # as in `gather`
     for i in range(-_AHEAD, count):
         if i + _AHEAD < count:
             slot = slot_of(ring, firsts[i + _AHEAD])

@@ -84,6 +84,7 @@ def gather(rows: Rows, seen: Snapshot, columns: Columns, ids: Ints, out: Bytes, 
     Returns how many of the steps a writer has evicted since the snapshot: their copies may be torn.
     """
     ring, data = rows.ring, rows.data
+    finish_reads()  # the caller has read the count of edits
     reach = min(columns.stop - columns.start, _MOST_PREFETCHED)
     for i in range(start - _AHEAD, stop):
         if i + _AHEAD < stop:

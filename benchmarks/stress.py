@@ -5,11 +5,13 @@ Every value follows from its step's id, so a batch can be checked with nothing b
 
 import argparse
 import collections
+import contextlib
 import itertools
 import multiprocessing
 import os
 from collections.abc import Iterator
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 
@@ -195,20 +197,19 @@ def _window_faults(batch: jr.Batch, window: jr.Sequence, actors: Actors, oldest:
         yield "short window", places > stop
 
 
-def _watch(reader: jr.BufferReader, counts: Any, redraw: bool) -> jr.BufferReader:
-    """Count the rows that a reader draws again, or keep it from doing so."""
-    inner = reader._reader
-    replacements = inner._replacements
+@contextlib.contextmanager
+def _watching(counts: Any, redraw: bool) -> Iterator[None]:
+    """Count the rows that readers draw again, or keep them from doing so."""
+    replacements = jr.redrawing._replacements
 
     def counted(*arguments: Any) -> Any:
         ids, masses = replacements(*arguments)
         counts["rows redrawn"] += len(ids)
         return ids, masses
 
-    inner._replacements = counted
-    if not redraw:
-        inner._redraw = lambda *_: None
-    return reader
+    mend = jr.reader.redraw if redraw else lambda reader, plan, block, edits: (plan, block)
+    with patch.object(jr.redrawing, "_replacements", counted), patch.object(jr.reader, "redraw", mend):
+        yield
 
 
 def run(rows: int, frames: bool, redraw: bool) -> dict[str, int]:
@@ -218,9 +219,9 @@ def run(rows: int, frames: bool, redraw: bool) -> dict[str, int]:
     """
     counts = collections.Counter(dict.fromkeys(("rows", "steps", "rows redrawn", "faulty rows", "kills"), 0))
     rng, many = np.random.default_rng(0), (min(2 + rows // 50_000, 8), BATCH)
-    with new_buffer(frames) as buffer:
+    with new_buffer(frames) as buffer, _watching(counts, redraw):
         pairs = itertools.product(SAMPLERS, VIEWS)
-        readers = [_watch(buffer.reader(sampler=s, views=v, seed=0), counts, redraw) for s, v in pairs]
+        readers = [buffer.reader(sampler=s, views=v, seed=0) for s, v in pairs]
         buffer.end_episode()  # the first writers would anyway, and this way they find its kernel loaded
         actors = Actors(buffer)
         try:

@@ -14,11 +14,11 @@ class EpisodeIndex:
     """Each held episode's first and last id, which are found again only once the rings have changed."""
 
     def __init__(self, held: Held) -> None:
-        self._held, self._version = held, -1
+        self._held, self._found_at = held, (-1, -1)
 
     def ids_of(self, number: int) -> Ids:
         held, ring, seen = self._held, self._held.ring, self._held.seen
-        if self._version != seen.version[0]:
+        if self._found_at != (now := (seen.version[0], seen.ends.sum())):
             found = [np.zeros(0, np.int64)]
             for ids in held.slices():
                 is_newest = ids + ring.envs == seen.ends[ids % ring.envs]
@@ -26,7 +26,7 @@ class EpisodeIndex:
             self._lasts = lasts = np.concatenate(found)
             begins_env = np.diff(lasts % ring.envs, prepend=-1) != 0
             self._firsts = np.where(begins_env, seen.oldest[lasts % ring.envs], np.roll(lasts, 1) + ring.envs)
-            self._version = seen.version[0]
+            self._found_at = now
         if not -len(self._lasts) <= number < len(self._lasts):
             raise IndexError(f"there is no episode {number}: the buffer holds {len(self._lasts):,}")
         return np.arange(self._firsts[number], self._lasts[number] + 1, ring.envs)

@@ -18,13 +18,12 @@ from jitreplay.fields import Layout
 from jitreplay.intake import address
 from jitreplay.kernels.priorities import Update, read_update
 from jitreplay.plan import Block, Plan
+from jitreplay.redrawing import move_to, redraw
 from jitreplay.ring import Held, Ids
 from jitreplay.samplers import Sampler
 from jitreplay.storage import Arrays
 from jitreplay.table import Table
 from jitreplay.views import View, ViewState, check_views
-
-MAX_REDRAWS = 64
 
 
 class Reader:
@@ -136,7 +135,7 @@ class Reader:
                 self.catch_up()
                 count = self.state.draw(block.ids, block.masses, size)
             if count < size:
-                plan, block = self._block_of((count,), block)
+                plan, block = move_to(self.host_pool((count,)), block)
                 size = count
             if self._weighted:
                 self.state.weigh(block.masses, block.weights, size, beta)
@@ -144,7 +143,7 @@ class Reader:
             for step in plan.steps:
                 lost += step(block)
             if lost or self._version[1] != edits & -2:
-                plan, block = self._redraw(plan, block, edits)
+                plan, block = redraw(self, plan, block, edits)
                 self.state.weigh(block.masses, block.weights, size, beta)
             if self.coverage is not None:
                 self.coverage.count(block.flat[plan.positions.number])
@@ -171,64 +170,10 @@ class Reader:
             view.edit(plan)
         return plan
 
-    def _host_pool(self, shape: tuple[int, ...]) -> Pool:
+    def host_pool(self, shape: tuple[int, ...]) -> Pool:
         """Blocks that the host fills alone, whatever the delivery."""
         pools = self._host_pools
         return pools.get(shape) or pools.keep(shape, Pool(self._plan(shape, self._view_states).finish()))
-
-    def _block_of(self, shape: tuple[int, ...], drawn: Block) -> tuple[Plan, Block]:
-        """A block for the host to fill, with the first of the drawn ids."""
-        pool = self._host_pool(shape)
-        block = pool.take()
-        block.ids[:], block.masses[:] = drawn.ids[: len(block.ids)], drawn.masses[: len(block.ids)]
-        return pool.plan, block
-
-    def _redraw(self, plan: Plan, block: Block, edits: int) -> tuple[Plan, Block]:
-        """Replace the rows that were overwritten during the gather. Edits and this process's writers wait meanwhile."""
-        with self.table.arrays.claims.editing(shared=True):
-            if plan.deferred or self._version[1] != edits & -2:
-                plan, block = self._block_of(plan.shape, block)
-                plan.fill(block)
-            in_use = block.shown_ids  # noqa: F841 (so that no pool hands out this block as a patch)
-            self.catch_up()
-            rows = np.flatnonzero(plan.overwritten(block))
-            for _ in range(MAX_REDRAWS):
-                if not len(rows):
-                    break
-                size = min(4 ** -(-(len(rows) - 1).bit_length() // 2), len(block.ids))  # few sizes, so few plans
-                pool = self._host_pool((size,))
-                patch = pool.take()
-                self.catch_up()
-                ids, masses = self._replacements(block.ids, rows, plan.shape[-1])
-                count = len(ids)
-                patch.ids[:count], patch.ids[count:], patch.masses[:count] = ids, ids[0], masses
-                torn = pool.plan.fill(patch)
-                if torn:
-                    self.catch_up()
-                again = pool.plan.overwritten(patch)[:count] if torn else np.zeros(count, bool)
-                for whole_part, patch_part in zip(block.flat, patch.flat, strict=True):
-                    whole_part.reshape(len(block.ids), -1)[rows[:count]] = patch_part.reshape(size, -1)[:count]
-                rows = np.concatenate([rows[:count][again], rows[count:]])
-        if len(rows):
-            raise RuntimeError(
-                f"writers overwrote the drawn steps {MAX_REDRAWS} times in a row. Use a larger capacity."
-            )
-        return plan, block
-
-    def _replacements(self, drawn: Ids, rows: Ids, size: int) -> tuple[Ids, NDArray[np.float64]]:
-        """New ids and their masses for the first of `rows`, or for all of them."""
-        if not self.sampler.distinct:
-            count = min(len(rows), size) if self.sampler.exclusive else len(rows)
-            ids, masses = np.empty(count, np.int64), np.empty(count)
-            count = self.state.draw(ids, masses, count)
-            return ids[:count], masses[:count]
-        ids, masses = np.empty(size, np.int64), np.empty(size)
-        self.state.draw(ids, masses, size)
-        found = []
-        for start in np.unique(rows // size * size):
-            here = rows[(rows >= start) & (rows < start + size)] - start
-            found.append(np.flatnonzero(~np.isin(ids, np.delete(drawn[start : start + size], here)))[: len(here)])
-        return ids[np.concatenate(found)], masses[np.concatenate(found)]
 
     def update(self, ids: Any, errors: Any) -> None:
         wide = False

@@ -7,7 +7,7 @@ import torch
 from scipy.stats import chisquare
 
 import jitreplay as jr
-from jitreplay.reader import MAX_REDRAWS
+from jitreplay.redrawing import MAX_REDRAWS
 from tests.helpers import SAMPLERS, plain, refused
 
 

@@ -34,7 +34,7 @@ class MirrorDelivery(GatheringDelivery):
 
     def accept(self, layout: Layout) -> None:
         super().accept(layout)
-        each = step_bytes(layout)
+        each = 0 if self._copies else step_bytes(layout)
         on_the_host = self.device.type == "cpu" and self.table.arrays.in_memory
         self._require(self.table.ring.slots * each, taken=self.table.ring.slots * each * on_the_host)
 

@@ -1,0 +1,253 @@
+"""`Collector`, which checks its arguments and wires a crew to a monitor."""
+
+import atexit
+import contextlib
+import math
+import os
+import pickle
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from jitreplay.checks import choice, real, seed_word, show, whole
+from jitreplay.collecting.board import VERSION
+from jitreplay.collecting.crew import Crew, Inline, Plan
+from jitreplay.collecting.loops import Job, adapter
+from jitreplay.collecting.monitor import Monitor, table
+from jitreplay.collecting.policy import acting_as, is_module, new_worker, pack
+from jitreplay.fields import Ends
+from jitreplay.spaces import env_count
+from jitreplay.storage.claims import WRITERS
+from jitreplay.storage.files import require_posix
+
+
+class Collector:
+    """Workers that each loop over the policy, an env's step and an add. The next call raises a worker's exception.
+
+    Args:
+        make_env: Makes a Gymnasium env or vector env. It is called once here, to count the envs, and in each worker.
+        policy: A function or torch module from observations to an action, or to an action and a dict of extra fields.
+            `current_worker()` tells it its worker's id, seed and weights.
+        buffer: It needs a ring for each env of each worker. With None, nothing is stored, and returns are reported.
+        num_workers: The processes. With 0, the caller itself collects, within `collect`, `wait` and `run`.
+        steps: Stop after this many in all. They are dealt evenly among the workers.
+        episodes: Stop after this many in all. They are dealt evenly among the envs.
+        seed: Each worker's own seed follows from it.
+        transform: As in `record`. It sees each transition, and may add its `priority`.
+        max_restarts: How often each worker is replaced after a kill or a crash.
+        start_method: `"spawn"`, `"forkserver"` or `"fork"`.
+        window: The seconds over which `stats` takes its means.
+        log_every: The seconds between tables in the log `jitreplay.collector`, or None for none.
+        tensorboard: A folder for TensorBoard, which gets the same figures.
+    """
+
+    def __init__(
+        self,
+        make_env: Callable[[], Any],
+        policy: Any,
+        buffer: Any,
+        *,
+        num_workers: int,
+        steps: int | float | None = None,
+        episodes: int | float | None = None,
+        seed: int | None = None,
+        transform: Callable[[Any], Any] | None = None,
+        max_restarts: int = 3,
+        start_method: str = "spawn",
+        window: float = 10.0,
+        log_every: float | None = 10.0,
+        tensorboard: str | os.PathLike[str] | None = None,
+    ) -> None:
+        for name, value in (("make_env", make_env), ("policy", policy), ("transform", transform)):
+            if not callable(value) and (name != "transform" or value is not None):
+                raise TypeError(f"{name} must be a function, not {show(value)}")
+        if buffer is not None and not hasattr(buffer, "writer"):
+            raise TypeError(f"buffer must be a ReplayBuffer, or None to store nothing, not {show(buffer)}")
+        if processes := whole("num_workers", num_workers, 0, 2**16):
+            require_posix("A collector with workers")
+        steps = None if steps is None else whole("steps", steps, 1, 2**62)
+        episodes = None if episodes is None else whole("episodes", episodes, 1, 2**53)
+        self._method = choice("start_method", start_method, "spawn", "forkserver", "fork")
+        self._max_restarts = whole("max_restarts", max_restarts, 0)
+        window, log_every = (
+            real("window", window, 1e-3),
+            None if log_every is None else real("log_every", log_every, 1e-3),
+        )
+        workers, entropy, gymnasium = max(processes, 1), seed_word(seed) % 2**64, adapter()
+
+        self._job = Job(make_env, policy, transform, Ends() if buffer is None else buffer.ends)
+        self._buffer, self._is_inline = buffer, not processes
+        self._worker = new_worker(entropy, 0, workers, 0)
+        with contextlib.ExitStack() as stack:
+            with acting_as(self._worker):
+                env = self._worker.env = make_env()
+            if not isinstance(env, gymnasium.gymnasium.Env | gymnasium.VectorEnv):
+                raise TypeError(f"make_env must return a Gymnasium env or vector env, not {show(env)}")
+            lanes = env_count(env)
+            if processes:
+                env.close()
+            else:
+                stack.callback(env.close)
+            self._writers: list[Any] = [None] * workers
+            for number, envs in enumerate([] if buffer is None else _rings(buffer.num_envs, processes, lanes)):
+                self._writers[number] = buffer.writer(envs)
+                stack.callback(self._writers[number].close)
+            self._handles = [None if each is None or not processes else pickle.dumps(each) for each in self._writers]
+            self._plan = Plan(workers, lanes or 1, steps, episodes, entropy)
+            keep_returns = buffer is None or episodes is not None
+            self._monitor = Monitor(workers, lanes or 1, window, log_every, tensorboard, keep_returns)
+            self._held = stack.pop_all()
+        self._crew: Crew | Inline | None = None
+        self._version, self._process = 0, os.getpid()
+        self._first_weights: bytes | None = None
+        self._summary: dict[str, Any] | None = None
+        self._has_raised = False
+        self._lock = threading.RLock()
+
+    def start(self) -> "Collector":
+        """Start the workers, unless they have been, and wait until each has its env."""
+        with self._lock:
+            self._require_open()
+            if self._crew is None:
+                try:
+                    self._start()
+                except BaseException:
+                    self._shut()
+                    raise
+        if self._crew is not None and self._crew.error is not None and not self._has_raised:
+            self.close()
+        return self
+
+    def _start(self) -> None:
+        job, plan, monitor = self._job, self._plan, self._monitor
+        if self._is_inline:
+            self._crew = Inline(job, plan, monitor, self._worker, self._writers[0])
+        else:
+            self._crew = Crew(job, plan, monitor, self._handles, self._method, self._max_restarts)
+            if self._method == "fork" and self._first_weights is None and is_module(job.policy):
+                self._first_weights = pack(
+                    0, job.policy, job.policy
+                )  # a later fork could catch the learner in mid-step
+        atexit.register(self.close)
+        if (steps := getattr(self._buffer, "_table", None)) is not None:  # so that a restart isn't taken for the end
+            steps.arrays.claims.join(WRITERS)
+            self._held.callback(steps.arrays.claims.leave, WRITERS, os.getpid())
+        if self._first_weights is not None:
+            self._post(self._first_weights, self._version)
+        monitor.begin(self._crew.board)
+        self._crew.start(self._held.close)
+
+    def update_policy(self, weights: Any) -> None:
+        """Send a copy of a module's weights, a state dict or a dict of arrays. Each worker takes it between two steps.
+
+        It goes to the policy's `load_state_dict`, if it has one, and into `current_worker().weights`.
+        """
+        with self._lock:
+            self._require_open()
+            self._raise()
+            self._post(pack(self._version + 1, weights, self._job.policy), self._version + 1)
+
+    def _post(self, weights: bytes, version: int) -> None:
+        self._first_weights = weights if self._crew is None else None
+        if self._crew is not None:
+            self._crew.board.post("weights", weights)
+            self._crew.board.words[VERSION] = version
+        self._version = version
+
+    def collect(self, steps: int | float) -> None:
+        """Return once at least this many more steps have been taken, or the collection has ended."""
+        self._wait(whole("steps", steps, 1, 2**62), math.inf)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Wait for the limit, or at most `timeout` seconds. Returns whether the collection has ended."""
+        self._wait(math.inf, math.inf if timeout is None else real("timeout", timeout))
+        return not self.running
+
+    def _wait(self, steps: float, seconds: float) -> None:
+        self.start()
+        assert self._crew is not None
+        self._crew.wait(steps, seconds)
+        self._raise()
+
+    def run(self) -> dict[str, Any]:
+        """Start, wait for the limit, and close. Returns the summary."""
+        with self:
+            self.wait()
+        return self.close()
+
+    @property
+    def running(self) -> bool:
+        """Whether it has started, and hasn't reached its limit, failed or been closed."""
+        running = self._crew is not None and self._crew.running and self._summary is None
+        self._raise()
+        return running
+
+    @property
+    def pids(self) -> list[int | None]:
+        """Each worker's process id, or None once it has ended."""
+        return [] if self._crew is None else self._crew.pids
+
+    def stats(self) -> dict[str, Any]:
+        """The monitor's figures in total, and under `"workers"` for each. Times are in seconds a step."""
+        self._raise()
+        return self._monitor.stats()
+
+    def table(self) -> str:
+        """`stats()` as text, or after `close()` the summary."""
+        return table(self._summary or self.stats())
+
+    def close(self) -> dict[str, Any]:
+        """Stop the workers. Returns the summary, as do later calls: `stats()` over the whole run, and any `returns`."""
+        if os.getpid() == self._process:
+            self._shut()
+            self._raise()
+        return self._summary or {}
+
+    def _shut(self) -> None:
+        with self._lock:
+            if self._summary is None:
+                atexit.unregister(self.close)
+                try:
+                    with contextlib.ExitStack() as stack:
+                        stack.callback(self._held.close)
+                        if self._crew is not None:
+                            self._crew.close()
+                finally:
+                    self._summary = self._monitor.close()
+
+    def _raise(self) -> None:
+        if self._crew is not None and self._crew.error is not None and not self._has_raised:
+            self._has_raised = True
+            raise self._crew.error
+
+    def _require_open(self) -> None:
+        if self._summary is not None:
+            raise ValueError("the collector is closed. Make a new one.")
+
+    def __enter__(self) -> "Collector":
+        return self.start()
+
+    def __exit__(self, kind: object, error: object, trace: object) -> None:
+        if isinstance(error, KeyboardInterrupt):  # it may have reached an env's own processes too
+            self._shut()
+        else:
+            self.close()
+
+    def __repr__(self) -> str:
+        state = "closed" if self._summary else "not started" if self._crew is None else "started"
+        return f"<Collector {'inline' if self._is_inline else f'of {self._plan.workers:,} workers'}, {state}>"
+
+
+def _rings(rings: int | None, processes: int, lanes: int | None) -> list[Any]:
+    """What each worker passes to `buffer.writer`. Inline, it takes the first rings of a buffer that has more."""
+    workers = max(processes, 1)
+    if rings is None and workers == 1 and lanes is None:
+        return [None]
+    needed = workers * (lanes or 1)
+    if rings is None or rings < needed or (processes and rings > needed):
+        raise ValueError(
+            f"each env needs a ring of its own, and num_workers={processes} with {lanes or 1} env(s) each makes "
+            f"{needed}, but the buffer has num_envs={rings}. Make it with num_envs={needed}"
+            + (", storage=Shared()." if processes else ".")
+        )
+    return [i if lanes is None else list(range(i * lanes, (i + 1) * lanes)) for i in range(workers)]

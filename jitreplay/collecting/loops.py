@@ -1,0 +1,279 @@
+"""A worker's loop over policy, env and add, for a single env and for a vector env."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from time import perf_counter as clock
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from jitreplay import nests
+from jitreplay.checks import to_array
+from jitreplay.collecting.board import STOP, VERSION, Board, steps_word
+from jitreplay.collecting.monitor import Report
+from jitreplay.collecting.policy import Worker, caller, split, unpack
+from jitreplay.fields import Ends
+from jitreplay.pacing import RateLimitError
+from jitreplay.spaces import env_count
+
+_REPORT_EVERY = 0.1  # seconds
+_NUMBERS = frozenset({int, float, np.int64, np.int32})
+
+
+@dataclass(frozen=True)
+class Job:
+    """The user's code. It is pickled as one, so a transform that is a method of the policy stays one."""
+
+    make_env: Callable[[], Any]
+    policy: Any
+    transform: Callable[[Any], Any] | None
+    ends: Ends
+
+
+@dataclass(frozen=True)
+class Share:
+    """A worker's part of the limits: its steps since the start, and the episodes left for each of its envs."""
+
+    steps: float
+    episodes: list[float]
+
+
+def adapter() -> ModuleType:
+    try:
+        from jitreplay.adapters import gymnasium
+    except ModuleNotFoundError as error:
+        raise ImportError('Collector needs Gymnasium: install jitreplay with its "gymnasium" extra') from error
+    return gymnasium
+
+
+class Nowhere:
+    """The writer of an evaluation."""
+
+    def add(self, *_: object, **__: object) -> None:
+        pass
+
+    end_episode = close = add
+
+
+class Loop:
+    """It stands between Gymnasium's adapter and the writer, as a buffer with `add` and `end_episode`.
+
+    Args:
+        send: Takes each report.
+        patient: Whether to wait out a rate limit's timeouts, which needs the learner to be in another process.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        worker: Worker,
+        writer: Any,
+        share: Share,
+        board: Board,
+        send: Callable[[Report], None],
+        patient: bool,
+    ) -> None:
+        self.num_envs, self.ends, self.end_episode = env_count(worker.env), job.ends, writer.end_episode
+        self._job, self._worker, self._writer, self._board = job, worker, writer, board
+        self._send, self._patient = send, patient
+        self._act, self._space = caller(job.policy), worker.env.action_space
+        self._word, self._quota, self._left = steps_word(worker.id), share.steps, np.array(share.episodes, float)
+        self._counts_episodes = bool(np.isfinite(self._left).all())
+        self._space.seed(int(worker.rng.integers(2**31)))
+        self._report = Report()
+        self._load()
+        self._begin(None if job.transform is None else self._transform)
+
+    def _begin(self, transform: Any) -> None:
+        raise NotImplementedError
+
+    def _burst(self, goal: float, due: float) -> int:
+        """Take at least one step, and return the count of the last. Stop at the goal, the time or news on the board."""
+        raise NotImplementedError
+
+    @property
+    def done(self) -> bool:
+        words = self._board.words
+        return bool(words[STOP] or words[self._word] >= self._quota or not self._left.any())
+
+    def run(self, steps: float = math.inf, deadline: float = math.inf) -> None:
+        words, worker = self._board.words, self._worker
+        goal, began = min(self._quota, words[self._word] + steps), clock()
+        try:
+            while not self.done and words[self._word] < goal and clock() < deadline:
+                if words[VERSION] > worker.version:
+                    self._load()
+                before = words[self._word]
+                try:
+                    last = self._burst(goal, min(began + _REPORT_EVERY, deadline))
+                finally:
+                    self._report.steps += words[self._word] - before
+                self._report.lag += last * max(words[VERSION] - worker.version, 0)
+                # Under a limit in episodes, a replacement goes on from those that were reported.
+                if clock() >= began + _REPORT_EVERY or (self._counts_episodes and self._report.episodes):
+                    began = self._flush(began)
+        finally:
+            self._flush(began)
+
+    def _flush(self, began: float) -> float:
+        report, self._report, now = self._report, Report(), clock()
+        report.seconds, report.version = now - began, self._worker.version
+        self._send(report)
+        return now
+
+    def _load(self) -> None:
+        if (note := self._board.read("weights")) is not None:
+            unpack(note, self._worker, self._job.policy)
+
+    def _transform(self, step: Any) -> Any:
+        start = clock()
+        result = self._job.transform(step)  # type: ignore[misc]
+        self._report.policy_time += clock() - start
+        return result
+
+    def add(self, values: dict[str, Any], **options: Any) -> None:
+        report = self._report
+        if not report.step_bytes:
+            sizes = (to_array(nests.label(path), value).nbytes for path, value in nests.leaves(values))
+            report.step_bytes = sum(sizes) / (self.num_envs or 1)
+        start = clock()
+        try:
+            while True:
+                try:
+                    return self._writer.add(values, **{k: v for k, v in options.items() if v is not None})
+                except RateLimitError as error:
+                    if error.peer_gone or not self._patient:
+                        raise
+                time.sleep(1e-3)
+        finally:
+            report.buffer_time += clock() - start
+
+    def _check(self, extra: dict[str, Any]) -> None:
+        for name in extra.keys() & {"obs", "action", "reward", "next_obs", self.ends.terminated, self.ends.truncated}:
+            raise TypeError(f"the policy can't return an extra field named {name!r}. To change it, use transform=.")
+
+    def _end(self, lane: int, total: float, length: int) -> None:
+        self._left[lane] -= 1
+        self._report.episodes.append((lane, float(total), int(length)))
+
+
+class SingleLoop(Loop):
+    """It does without `record`'s wrapper, which costs as much as a light env's step."""
+
+    def _begin(self, transform: Any) -> None:
+        self._copy, self._add = adapter()._copy, adapter()._adder(self, transform)
+        self._is_plain = transform is None and self.ends == Ends()
+        self._state = self._worker.env.reset(seed=self._worker.seed)[0], 0.0, 0
+        self.end_episode()
+
+    def _burst(self, goal: float, due: float) -> int:
+        env, version, report = self._worker.env, self._worker.version, self._report
+        act, step, add, copy, is_plain = self._act, env.step, self._writer.add, self._copy, self._is_plain
+        words, word, array = self._board.words, self._word, np.ndarray
+        (seen, total, length), count, now = self._state, words[word], clock()
+        in_policy = in_env = in_buffer = 0.0
+        try:
+            while True:
+                obs = seen.copy() if type(seen) is array else copy(seen)  # the policy or the env may write over it
+                action = taken = act(seen)
+                extra = None
+                if type(action) not in _NUMBERS:
+                    action, extra = split(action, self._space)
+                    taken = action.copy() if type(action) is array else self._keep(action)
+                acted = clock()
+                in_policy += acted - now
+                seen, reward, terminated, truncated, info = step(action)
+                stepped = clock()
+                in_env += stepped - acted
+                if is_direct := is_plain and report.step_bytes and not extra:
+                    try:
+                        add(
+                            obs=obs,
+                            action=taken,
+                            reward=reward,
+                            next_obs=seen,
+                            terminated=terminated,
+                            truncated=truncated,
+                        )
+                    except RateLimitError:
+                        if not self._patient:
+                            raise
+                        is_direct = False
+                    in_buffer += (now := clock()) - stepped
+                if not is_direct:
+                    self._check(extra := extra or {})
+                    values = {"obs": obs, "action": taken, "reward": reward, "next_obs": seen, **extra}
+                    self._add(values, terminated, truncated, info)
+                    now = clock()
+                words[word] = count = count + 1
+                total += float(reward)
+                length += 1
+                if terminated or truncated:
+                    self._end(0, total, length)
+                    if not is_plain:  # the flags may not be kept
+                        self.end_episode()
+                    stepped, seen, total, length = clock(), env.reset()[0], 0.0, 0
+                    in_env += (now := clock()) - stepped
+                    if self._counts_episodes:
+                        return 1
+                if count >= goal or now >= due or words[VERSION] > version or words[STOP]:
+                    return 1
+        finally:
+            self._state = seen, total, length
+            report.policy_time += in_policy
+            report.env_time += in_env
+            report.buffer_time += in_buffer
+
+    def _keep(self, action: Any) -> Any:
+        return action if type(action) in _NUMBERS else adapter()._taken(self._worker.env, self, action, {})
+
+
+class VectorLoop(Loop):
+    """An env that has had its episodes goes on stepping with the rest, but nothing more of it is stored or counted."""
+
+    _kept: Any  # the envs whose latest step was stored, if any was
+
+    def _begin(self, transform: Any) -> None:
+        self._env = adapter().wrap(self._worker.env, self, transform)
+        self._must_reset = self._env._mode == adapter().AutoresetMode.DISABLED
+        self._totals, self._lengths = np.zeros(len(self._left)), np.zeros(len(self._left), np.int64)
+        self._obs = self._env.reset(seed=self._worker.seed)[0]
+
+    def add(self, values: dict[str, Any], where: Any = None, **options: Any) -> None:
+        words = self._board.words
+        kept = self._left > 0 if where is None else where & (self._left > 0)
+        if (count := int(np.count_nonzero(kept))) > (room := self._quota - words[self._word]):
+            kept[np.flatnonzero(kept)[(count := int(room)) :]] = False
+        if count:
+            super().add(values, where=None if count == len(kept) else kept, **options)
+            words[self._word] += count
+            self._kept = kept
+
+    def _burst(self, goal: float, due: float) -> int:
+        report, start = self._report, clock()
+        action, extra = split(self._act(self._obs), self._space)
+        self._check(extra)
+        self._kept = None
+        acted, elsewhere = clock(), report.policy_time + report.buffer_time
+        self._obs, reward, terminated, truncated, _ = self._env.step(action, **extra)
+        ended = np.logical_or(to_array("terminated", terminated), to_array("truncated", truncated))
+        if self._must_reset and ended.any():
+            self._obs = self._env.reset(options={"reset_mask": ended.copy()})[0]
+        report.env_time += clock() - acted - (report.policy_time + report.buffer_time - elsewhere)
+        report.policy_time += acted - start
+        if (kept := self._kept) is None:
+            return 0
+        np.add(self._totals, to_array("reward", reward), out=self._totals, where=kept)
+        self._lengths += kept
+        for lane in np.flatnonzero(ended & kept).tolist():
+            self._end(lane, self._totals[lane], self._lengths[lane])
+            self._totals[lane] = self._lengths[lane] = 0
+        return int(np.count_nonzero(kept))
+
+
+def new_loop(job: Job, worker: Worker, *rest: Any, patient: bool) -> Loop:
+    kind: Any = SingleLoop if env_count(worker.env) is None else VectorLoop
+    return kind(job, worker, *rest, patient)

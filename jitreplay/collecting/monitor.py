@@ -1,0 +1,220 @@
+"""The workers' reports, as means over a window of time or over the whole run: a dict, a table or TensorBoard."""
+
+import logging
+import math
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from jitreplay.collecting.board import Board, steps_word
+from jitreplay.disk import as_path
+
+LOG = logging.getLogger("jitreplay.collector")
+
+_EPISODES = 100  # of each worker, in the window
+
+# Each figure's heading, scale and format in the table.
+_COLUMNS = {
+    "steps": ("steps", 1, ",.0f"),
+    "episodes": ("episodes", 1, ",.0f"),
+    "steps_per_second": ("steps/s", 1, ",.0f"),
+    "episode_return": ("return", 1, ",.2f"),
+    "episode_length": ("length", 1, ",.1f"),
+    "policy_time": ("policy us", 1e6, ",.1f"),
+    "env_time": ("env us", 1e6, ",.1f"),
+    "buffer_time": ("buffer us", 1e6, ",.1f"),
+    "timestep_size": ("bytes", 1, ",.0f"),
+    "norm_env_time": ("env s/MB", 1, ".3g"),
+    "policy_lag": ("lag", 1, ".2f"),
+    "policy_version": ("version", 1, ",.0f"),
+    "restarts": ("restarts", 1, ".0f"),
+}
+
+
+@dataclass
+class Report:
+    """Sums over a worker's steps since its last report, and the env, return and length of each episode that ended."""
+
+    seconds: float = 0.0
+    steps: int = 0
+    policy_time: float = 0.0
+    env_time: float = 0.0
+    buffer_time: float = 0.0
+    lag: int = 0
+    step_bytes: float = 0.0
+    version: int = 0
+    episodes: list[tuple[int, float, int]] = field(default_factory=list)
+
+
+def _sum(rows: Iterable[tuple[float, ...]], width: int) -> tuple[float, ...]:
+    return tuple(map(sum, zip((0,) * width, *rows, strict=True)))
+
+
+def _ratio(part: float, whole: float) -> float:
+    return part / whole if whole else math.nan
+
+
+class Record:
+    """One worker's history, across its restarts. Sums are of steps, three times, bytes and lag."""
+
+    def __init__(self, lanes: int) -> None:
+        self.recent: deque[tuple[float, float, tuple[float, ...]]] = deque()  # each report's start, end and sums
+        self.sums: tuple[float, ...] = (0,) * 6
+        self.latest: deque[tuple[float, ...]] = deque(maxlen=_EPISODES)
+        self.episode_sums: tuple[float, ...] = (0, 0, 0)
+        self.returns: list[float] = []
+        self.episodes = [0] * lanes
+        self.version = self.restarts = 0
+        self.began: float | None = None
+        self.ended: float | None = None
+
+
+class Monitor:
+    """Takes reports on one thread, and is read on any. With `keep_returns`, its summary lists every return."""
+
+    def __init__(
+        self, workers: int, lanes: int, window: float, every: float | None, folder: Any, keep_returns: bool
+    ) -> None:
+        self.records = [Record(lanes) for _ in range(workers)]
+        self._window, self._every, self._keep_returns = window, every or math.inf, keep_returns
+        self._events = None if folder is None else _Events(folder)
+        self._board, self._due = Board(workers), math.inf
+        self._lock = threading.Lock()
+
+    def begin(self, board: Board) -> None:
+        self._board, self._due = board, time.monotonic() + self._every
+
+    def take(self, worker: int, report: Report) -> None:
+        record, now, steps = self.records[worker], time.monotonic(), report.steps
+        sums = steps, report.policy_time, report.env_time, report.buffer_time, steps * report.step_bytes, report.lag
+        episodes = [(1, total, length) for _, total, length in report.episodes]
+        with self._lock:
+            record.version, record.began = report.version, record.began or now - report.seconds
+            record.sums = _sum([record.sums, sums], 6)
+            if steps:
+                record.recent.append((record.recent[-1][1] if record.recent else record.began, now, sums))
+            self._forget(record, now)
+            record.latest += episodes
+            record.episode_sums = _sum([record.episode_sums, *episodes], 3)
+            for lane, total, _ in report.episodes:
+                record.episodes[lane] += 1
+                record.returns += [total] * self._keep_returns
+
+    def finish(self, worker: int) -> None:
+        self.records[worker].ended = self.records[worker].ended or time.monotonic()
+
+    def _forget(self, record: Record, now: float) -> None:
+        """The last report stays, so that a worker that is held back still has its means."""
+        while len(record.recent) > 1 and record.recent[0][1] < now - self._window:
+            record.recent.popleft()
+
+    def steps(self, workers: Iterable[int]) -> int:
+        return sum(self._board.words[steps_word(worker)] for worker in workers)
+
+    def stats(self, whole: bool = False) -> dict[str, Any]:
+        everyone, now = range(len(self.records)), time.monotonic()
+        with self._lock:
+            for record in self.records:
+                self._forget(record, record.ended or now)
+            stats: dict[str, Any] = self._figures(everyone, whole, now)
+            stats["workers"] = [self._figures([worker], whole, now) for worker in everyone]
+            if whole and self._keep_returns:
+                stats["returns"] = [total for record in self.records for total in record.returns]
+        return stats
+
+    def _figures(self, workers: Any, whole: bool, now: float) -> dict[str, float]:
+        records = [self.records[worker] for worker in workers]
+        if whole:
+            sums, episodes = [each.sums for each in records], [each.episode_sums for each in records]
+        else:
+            sums = [_sum((sums for _, _, sums in each.recent), 6) for each in records]
+            episodes = [episode for each in records for episode in each.latest]
+        starts = [each.began if whole or not each.recent else each.recent[0][0] for each in records]
+        last = max(each.ended or now for each in records)
+        rates = (row[0] / (last - start) for row, start in zip(sums, starts, strict=True) if start and start < last)
+        steps, policy, env, buffer, size, lag = _sum(sums, 6)
+        count, returns, lengths = _sum(episodes, 3)
+        return {
+            "steps": self.steps(workers),
+            "episodes": sum(sum(each.episodes) for each in records),
+            "steps_per_second": sum(rates, 0.0),
+            "episode_return": _ratio(returns, count),
+            "episode_length": _ratio(lengths, count),
+            "policy_time": _ratio(policy, steps),
+            "env_time": _ratio(env, steps),
+            "buffer_time": _ratio(buffer, steps),
+            "timestep_size": _ratio(size, steps),
+            "norm_env_time": _ratio(env, size / 1e6),
+            "policy_lag": _ratio(lag, steps),
+            "policy_version": min(each.version for each in records),
+            "restarts": sum(each.restarts for each in records),
+        }
+
+    def tick(self) -> None:
+        if (now := time.monotonic()) >= self._due:
+            self._due = now + self._every
+            LOG.info("Collecting:\n%s", table(stats := self.stats()))
+            if self._events is not None:
+                self._events.write(stats)
+
+    def close(self) -> dict[str, Any]:
+        for worker in range(len(self.records)):
+            self.finish(worker)
+        summary = self.stats(whole=True)
+        if self._due < math.inf:
+            LOG.info("Collected:\n%s", table(summary))
+        if self._events is not None:
+            self._events.write(self.stats())
+            self._events.close()
+        return summary
+
+
+def _rows(stats: dict[str, Any]) -> list[tuple[str, dict[str, float]]]:
+    return [*((str(number), row) for number, row in enumerate(stats["workers"])), ("total", stats)]
+
+
+def table(stats: dict[str, Any]) -> str:
+    lines = [["worker", *(heading for heading, _, _ in _COLUMNS.values())]]
+    for name, row in _rows(stats):
+        cells = (
+            "-" if math.isnan(row[key]) else format(scale * row[key], form)
+            for key, (_, scale, form) in _COLUMNS.items()
+        )
+        lines.append([name, *cells])
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.rjust, line, widths)) for line in lines)
+
+
+class _Events:
+    """TensorBoard's event file, which is made at the first write."""
+
+    def __init__(self, folder: Any) -> None:
+        self._folder = os.fspath(as_path(folder))
+        try:
+            from tensorboard.compat.proto.event_pb2 import Event
+            from tensorboard.summary.writer.event_file_writer import EventFileWriter
+        except ModuleNotFoundError as error:
+            raise ImportError(
+                'tensorboard= needs TensorBoard: install jitreplay with its "tensorboard" extra'
+            ) from error
+        os.makedirs(self._folder, exist_ok=True)
+        self._new_event, self._open = Event, EventFileWriter
+        self._file: Any = None
+
+    def write(self, stats: dict[str, Any]) -> None:
+        event = self._new_event(wall_time=time.time(), step=stats["steps"])
+        for name, row in _rows(stats):
+            for key in _COLUMNS:
+                if not math.isnan(row[key]):
+                    group = "collector" if name == "total" else f"collector_worker_{name}"
+                    event.summary.value.add(tag=f"{group}/{key}", simple_value=row[key])
+        self._file = self._file or self._open(self._folder)
+        self._file.add_event(event)
+        self._file.flush()
+
+    def close(self) -> None:
+        self._file.close()

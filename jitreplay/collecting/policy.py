@@ -1,0 +1,145 @@
+"""How a policy is called, what it can know of its worker, and how weights reach it. Torch is never imported here."""
+
+import contextlib
+import pickle
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from jitreplay import nests
+from jitreplay.checks import show, to_array
+
+
+@dataclass
+class Worker:
+    """What `current_worker()` tells.
+
+    Attributes:
+        id: From 0 to `count - 1`. An inline collector has one worker.
+        seed: Its own, and a new one after each of its `restarts`.
+        rng: A random stream from that seed, apart from the env's.
+        env: The env, once it is made.
+        weights: What `update_policy` last sent, as numpy arrays, or None. They change only between steps.
+        version: The calls of `update_policy` that led up to those.
+    """
+
+    id: int
+    count: int
+    seed: int
+    restarts: int
+    rng: np.random.Generator = field(repr=False)
+    env: Any = None
+    weights: Any = field(default=None, repr=False)
+    version: int = 0
+
+
+_CURRENT: ContextVar[Worker] = ContextVar("worker")
+
+
+def current_worker() -> Worker:
+    """The worker that is calling this `make_env`, policy or transform."""
+    if (worker := _CURRENT.get(None)) is None:
+        raise RuntimeError("current_worker() works only in a make_env, policy or transform that a Collector is calling")
+    return worker
+
+
+def new_worker(entropy: int, number: int, count: int, restarts: int) -> Worker:
+    seeds = np.random.SeedSequence(entropy, spawn_key=(number, restarts))
+    seed = int(seeds.generate_state(1)[0]) >> 2  # some envs add to it, and need an int32
+    return Worker(number, count, seed, restarts, np.random.default_rng(seeds))
+
+
+@contextlib.contextmanager
+def acting_as(worker: Worker) -> Iterator[None]:
+    token = _CURRENT.set(worker)
+    try:
+        with sys.modules["torch"].no_grad() if "torch" in sys.modules else contextlib.nullcontext():
+            yield
+    finally:
+        _CURRENT.reset(token)
+
+
+def is_module(value: object) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].nn.Module)
+
+
+def _is_tensor(value: object) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def _untensor(value: Any) -> Any:
+    return to_array("a tensor", value) if _is_tensor(value) else value
+
+
+def caller(policy: Any) -> Callable[[Any], Any]:
+    """A module gets tensors on its own device, with floats in its own dtype. Anything else gets what the env gave."""
+    if not is_module(policy):
+        return policy
+    torch = sys.modules["torch"]
+    like = next((each for each in (*policy.parameters(), *policy.buffers()) if each.is_floating_point()), torch.ones(0))
+    device, dtype = like.device, like.dtype
+
+    def to_tensor(value: Any) -> Any:
+        tensor = value if isinstance(value, torch.Tensor) else torch.from_numpy(np.array(value, order="C"))
+        return tensor.to(device, dtype if tensor.is_floating_point() else None)
+
+    return lambda obs: policy(to_tensor(obs) if type(obs) is np.ndarray else nests.map_leaves(to_tensor, obs))
+
+
+def _for_env(value: Any) -> Any:
+    value = _untensor(value)
+    return value[()] if isinstance(value, np.ndarray) and not value.ndim else value
+
+
+def split(result: Any, space: Any) -> tuple[Any, dict[str, Any]]:
+    """The action and the extra fields in what a policy returned: an action, or a pair of one and a dict."""
+    if result is None:
+        raise TypeError("the policy must return an action, or an action and a dict of extra fields, not None")
+    if not isinstance(result, tuple | dict):
+        return _for_env(result), {}
+    extra = {}
+    if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping):
+        parts = getattr(space, "spaces", None)
+        second = getattr(parts[1], "spaces", None) if isinstance(parts, tuple) and len(parts) == 2 else None
+        if not (isinstance(second, Mapping) and second.keys() == result[1].keys()):  # then the pair is the action
+            result, extra = result[0], nests.map_leaves(_untensor, result[1])
+    return nests.map_leaves(_for_env, result), extra
+
+
+def pack(version: int, source: Any, policy: Any) -> bytes:
+    """A copy of some weights that loads without torch. They must fit the policy, if that is a module."""
+    state = source.state_dict() if hasattr(source, "state_dict") else source
+    if not isinstance(state, Mapping):
+        raise TypeError(f"update_policy() takes a module, a state dict or a dict of arrays, not {show(source)}")
+    if is_module(policy):
+        given, needed = (
+            {name: tuple(getattr(value, "shape", ())) for name, value in each.items()}
+            for each in (state, policy.state_dict())
+        )
+        for name in [name for name in needed | given if given.get(name) != needed.get(name)]:
+            has = (f"shape {shapes[name]}" if name in shapes else "no such entry" for shapes in (needed, given))
+            raise ValueError("for {!r} the policy has {}, but the new weights have {}".format(name, *has))
+    tensors = [_is_tensor(value) for _, value in nests.leaves(state)]
+    metadata = getattr(state, "_metadata", None)  # torch's layers read their versions from it
+    return pickle.dumps((version, nests.map_leaves(_untensor, state), tensors, metadata), pickle.HIGHEST_PROTOCOL)
+
+
+class _State(dict[str, Any]):
+    _metadata: Any
+
+
+def unpack(note: bytes, worker: Worker, policy: Any) -> None:
+    worker.version, worker.weights, tensors, metadata = pickle.loads(note)
+    if not hasattr(policy, "load_state_dict"):
+        return
+    torch, values = sys.modules.get("torch"), []
+    for (_, value), was_tensor in zip(nests.leaves(worker.weights), tensors, strict=True):
+        wanted = was_tensor or (is_module(policy) and isinstance(value, np.ndarray | np.generic))
+        values.append(torch.from_numpy(np.array(value, order="C")) if torch and wanted else value)
+    state = _State(nests.fill(worker.weights, iter(values)))
+    state._metadata = metadata
+    policy.load_state_dict(state)

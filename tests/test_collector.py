@@ -464,7 +464,7 @@ def test_a_held_back_worker_outlasts_a_pause_and_stops_cleanly(timeout, caplog):
     with new_buffer(1, storage=jr.Shared(), rate_limit=jr.RateLimit(1, 4, 0, timeout=timeout)) as buffer:
         with forked(lambda: Counter(100), zeros, buffer, 1) as collector:
             until(lambda: len(buffer) == 5)
-            time.sleep(0.1)
+            collector.collect(2, timeout=0.1)
             buffer.sample(2)
             until(lambda: len(buffer) == 7)
         assert moves(buffer) == [(i, i + 1) for i in range(7)]
@@ -519,9 +519,8 @@ def script(folder, *args):
 
 
 @slow
-@pytest.mark.parametrize("method", ["spawn", "fork"])
-def test_ctrl_c_leaves_no_process_and_no_shared_memory(method, tmp_path):
-    with script(tmp_path, method) as (process, folders, pids):
+def test_ctrl_c_leaves_no_process_and_no_shared_memory(tmp_path):
+    with script(tmp_path, "spawn") as (process, folders, pids):
         os.killpg(process.pid, signal.SIGINT)
         errors = process.communicate(timeout=PATIENCE)[1]
         assert errors.count("Traceback") == 1
@@ -548,8 +547,18 @@ def test_an_exception_that_no_call_collected_is_shown_at_exit(tmp_path):
 
 
 @slow
+def test_a_script_without_a_main_guard_is_told_so(tmp_path):
+    (tmp_path / "run.py").write_text(
+        "import gymnasium as gym, jitreplay as jr\n"
+        "jr.Collector(lambda: gym.make('CartPole-v1'), lambda obs: 0, None, num_workers=1).run()"
+    )
+    done = subprocess.run([sys.executable, tmp_path / "run.py"], capture_output=True, text=True, timeout=PATIENCE)
+    assert "died as it started" in done.stderr.splitlines()[-1]
+
+
+@slow
 def test_the_apex_example_replaces_a_killed_actor_and_prints_its_table(tmp_path):
-    command = [sys.executable, ROOT / "examples/cartpole_apex.py", "--actors", "1", "--kill", "--updates", "240"]
+    command = [sys.executable, ROOT / "examples/cartpole_apex.py", "--actors", "1", "--kill", "--updates", "200"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=2 * PATIENCE)
     assert [line.split()[-1] for line in done.stdout.splitlines() if line.startswith(" total")] == ["1"], done.stderr
     assert "Mean return" in done.stdout

@@ -154,16 +154,17 @@ class Collector:
             self._crew.board.words[VERSION] = version
         self._version = version
 
-    def collect(self, steps: int | float) -> None:
-        """Return once at least this many more steps have been taken, or the collection has ended."""
-        self._wait(whole("steps", steps, 1, 2**62), math.inf)
+    def collect(self, steps: int | float, timeout: float | None = None) -> None:
+        """Return after at least this many more steps, at the collection's end, or after `timeout` seconds."""
+        self._wait(whole("steps", steps, 1, 2**62), timeout)
 
     def wait(self, timeout: float | None = None) -> bool:
         """Wait for the limit, or at most `timeout` seconds. Returns whether the collection has ended."""
-        self._wait(math.inf, math.inf if timeout is None else real("timeout", timeout))
+        self._wait(math.inf, timeout)
         return not self.running
 
-    def _wait(self, steps: float, seconds: float) -> None:
+    def _wait(self, steps: float, timeout: float | None) -> None:
+        seconds = math.inf if timeout is None else real("timeout", timeout)
         self.start()
         assert self._crew is not None
         self._crew.wait(steps, seconds)

@@ -87,7 +87,14 @@ def caller(policy: Any) -> Callable[[Any], Any]:
         tensor = value if isinstance(value, torch.Tensor) else torch.from_numpy(np.array(value, order="C"))
         return tensor.to(device, dtype if tensor.is_floating_point() else None)
 
-    return lambda obs: policy(to_tensor(obs) if type(obs) is np.ndarray else nests.map_leaves(to_tensor, obs))
+    ready, from_numpy = np.dtype("float32") if like.is_cpu and dtype == torch.float32 else None, torch.from_numpy
+
+    def call(obs: Any) -> Any:
+        if type(obs) is np.ndarray and obs.dtype is ready and obs.flags.carray:
+            return policy(from_numpy(obs))
+        return policy(nests.map_leaves(to_tensor, obs))
+
+    return call
 
 
 def _for_env(value: Any) -> Any:

@@ -122,7 +122,6 @@ def train(buffer: jr.ReplayBuffer, args: argparse.Namespace) -> float:
             if update % EVALUATE_EVERY == 0 and (score := learner.evaluate(args.seed + update)) >= GOAL:
                 break
         seconds = time.perf_counter() - began
-    print(collector.table())
     print(f"Mean return {score:.1f} after {update:,} updates and {seconds:.0f} s ({update / seconds:.0f} a second).")
     return score
 
@@ -134,7 +133,7 @@ def main() -> None:
     parser.add_argument("--updates", type=int, default=40_000, help="the most training steps to take")
     parser.add_argument("--kill", action="store_true", help=f"kill an actor after {KILL_AT} training steps")
     args = parser.parse_args()
-    logging.basicConfig(level=logging.INFO, format="%(message)s")
+    logging.basicConfig(level=logging.INFO, format="%(message)s", stream=sys.stdout)  # the monitor's tables
     torch.set_num_threads(1)
     torch.manual_seed(args.seed)
 

@@ -560,5 +560,5 @@ def test_a_script_without_a_main_guard_is_told_so(tmp_path):
 def test_the_apex_example_replaces_a_killed_actor_and_prints_its_table(tmp_path):
     command = [sys.executable, ROOT / "examples/cartpole_apex.py", "--actors", "1", "--kill", "--updates", "200"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=2 * PATIENCE)
-    assert [line.split()[-1] for line in done.stdout.splitlines() if line.startswith(" total")] == ["1"], done.stderr
+    assert [line.split()[-1] for line in done.stdout.splitlines() if " total" in line][-1:] == ["1"], done.stderr
     assert "Mean return" in done.stdout

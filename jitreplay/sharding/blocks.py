@@ -1,0 +1,69 @@
+"""Steps on their way to a shard. A frame that repeats within a block travels once."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitreplay.fields import Layout, Leaf
+from jitreplay.ring import Ids
+
+
+class Block(NamedTuple):
+    """Consecutive steps of some of a shard's envs, env by env."""
+
+    envs: list[int]
+    counts: list[int]
+    cut_first: list[bool]  # per env: whether its episode was cut before these steps
+    cuts: NDArray[np.bool_]  # per step: whether it was cut after it
+    priorities: NDArray[np.float64]  # NaN for a step that was given none
+    columns: list[NDArray[Any]]  # per leaf: its values, or for `Frames`, positions in `frames`
+    frames: list[list[bytes]]  # per pool of the layout
+
+    def runs(self) -> Iterator[tuple[int, slice, bool]]:
+        """Each env's steps between cuts, which may be none, and whether a cut follows them."""
+        start = 0
+        for env, count, cut_first in zip(self.envs, self.counts, self.cut_first, strict=True):
+            stop = start + count
+            yield env, slice(start, start), cut_first
+            for end in (np.flatnonzero(self.cuts[start:stop]) + start + 1).tolist():
+                yield env, slice(start, end), True
+                start = end
+            yield env, slice(start, stop), False
+            start = stop
+
+
+def _stack_shape(leaf: Leaf) -> tuple[int, int, int]:
+    """A stack's bytes as three axes, of which the middle one counts its frames."""
+    assert leaf.frames is not None
+    outer, stack = math.prod(leaf.field.shape[: leaf.frames.axis]), leaf.frames.stack
+    return outer, stack, leaf.field.nbytes // outer // stack
+
+
+def share_frames(layout: Layout, values: list[NDArray[Any]]) -> tuple[list[NDArray[Any]], list[list[bytes]]]:
+    """A block's `columns` and `frames`, from each leaf's values."""
+    columns, pools = dict(zip(layout.leaves, values, strict=True)), []
+    for leaves in layout.pools:
+        seen: dict[bytes, int] = {}
+        for leaf in leaves:
+            shape = _stack_shape(leaf)
+            stacks = np.ascontiguousarray(columns[leaf.path]).view(np.uint8).reshape(-1, *shape).swapaxes(1, 2)
+            found = [seen.setdefault(frame.tobytes(), len(seen)) for stack in stacks for frame in stack]
+            columns[leaf.path] = np.array(found, np.int64).reshape(-1, shape[1])
+        pools.append(list(seen))
+    return list(columns.values()), pools
+
+
+def values_of(layout: Layout, block: Block) -> list[NDArray[Any]]:
+    """Each leaf's values, as they were added."""
+    columns = dict(zip(layout.leaves, block.columns, strict=True))
+    for leaves, pool in zip(layout.pools, block.frames, strict=True):
+        for leaf in leaves:
+            outer, _, inner = _stack_shape(leaf)
+            positions: Ids = columns[leaf.path]
+            stacks = np.frombuffer(b"".join(pool), np.uint8).reshape(-1, outer, inner)[positions].swapaxes(1, 2)
+            flat = np.ascontiguousarray(stacks).reshape(-1)
+            columns[leaf.path] = flat.view(leaf.field.dtype).reshape(-1, *leaf.field.shape)
+    return list(columns.values())

@@ -1,0 +1,294 @@
+"""`ShardedBuffer`, which wires the shards, the batches fetched ahead and the writers together."""
+
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+
+from jitreplay import nests
+from jitreplay.batch import Batch
+from jitreplay.buffer import ReplayBuffer
+from jitreplay.calls import CLOSED
+from jitreplay.checks import real, require, seed_word, show, whole
+from jitreplay.description import Foreign
+from jitreplay.disk import as_path
+from jitreplay.fields import Ends
+from jitreplay.pacing import RateLimit, RateLimitError
+from jitreplay.samplers import Prioritized, Sampler, Uniform
+from jitreplay.sharding import folders
+from jitreplay.sharding.fleet import Fleet
+from jitreplay.sharding.rounds import Drawn, Rounds
+from jitreplay.sharding.spec import Spec
+from jitreplay.sharding.writer import ShardedWriter, hold_back
+from jitreplay.spaces import env_count, fields_of
+from jitreplay.views import View
+from jitreplay.writer import env_numbers
+
+_FIXED = ("capacity", "fields", "num_shards", "num_envs", "ends")
+_SUMMED = ("size", "added", "nbytes", "servable", "unservable_steps")
+
+
+class ShardedBuffer:
+    """One learner's buffer, whose rings are spread over Ray actors. Any call is safe from any thread.
+
+    The arguments that are not listed are those of `ReplayBuffer`.
+
+    Args:
+        fields: All of them, since no first add can tell the other processes.
+        num_shards: Env e lives on shard `e % num_shards`.
+        sampler: `Uniform`, or `Prioritized` with replacement.
+        prefetch: The most batches that are drawn ahead of their use. 0 makes each sample wait for the shards.
+        block: The most steps that a writer collects before it sends them.
+        flush_after: The seconds after which it sends fewer.
+        actor_options: Ray's options for each shard, such as `{"resources": {"replay": 1}}`.
+    """
+
+    _saved: tuple[Path, folders.Saved] | None = None
+
+    def __init__(
+        self,
+        capacity: int | float,
+        fields: Mapping[str, Any] | None = None,
+        *,
+        num_shards: int,
+        num_envs: int,
+        sampler: Sampler = Uniform(),
+        views: Sequence[View] = (),
+        ends: Ends = Ends(),
+        device: Any = "cpu",
+        output: str = "torch",
+        seed: int | None = None,
+        rate_limit: RateLimit | None = None,
+        prefetch: int = 32,
+        block: int = 512,
+        flush_after: float = 0.5,
+        actor_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        size: Any = capacity
+        self._spec = spec = Spec(size, fields, num_shards, num_envs, sampler, ends, rate_limit, block, flush_after)
+        ReplayBuffer(1, spec.fields, sampler=sampler, ends=ends, device=device, output=output).close()  # its checks
+        require("actor_options", actor_options := actor_options or {}, Mapping, "{'num_cpus': 1}")
+        self._device = None if output == "numpy" else device or "cpu"
+        self._views = tuple(views) if isinstance(views, list | tuple) else (views,)
+        self._lock = threading.RLock()
+        prefetch = whole("prefetch", prefetch, 0, 1024)
+        own, *seeds = np.random.default_rng(seed_word(seed) % 2**64).integers(2**63, size=1 + spec.num_shards).tolist()
+        self._seeds: list[int] = seeds
+        self._fleet = fleet = Fleet(spec, self._views, dict(actor_options), [0] * spec.num_shards)
+        sources: dict[int, tuple[int | None, Path | None]] = {shard: (each, None) for shard, each in enumerate(seeds)}
+        if self._saved is not None:
+            folder, saved = self._saved
+            fleet.restores, own = saved.restores[:], saved.seed if seed is None else own
+            fleet.sampled, fleet.stale = saved.sampled, saved.stale
+            for shard in saved.kept:
+                sources[shard] = None if seed is None else seeds[shard], folders.shard_folder(folder, shard)
+        self._rounds = Rounds(fleet, prefetch, own)
+        fleet.start(sources)
+        if self._saved is not None:
+            fleet.level()
+            fleet.refresh()
+
+    @classmethod
+    def from_env(
+        cls, env: Any, capacity: int | float, fields: Mapping[str, Any] | None = None, **options: Any
+    ) -> "ShardedBuffer":
+        """As `ReplayBuffer.from_env`. `num_envs` counts the envs of all writers, and defaults to a vector env's."""
+        require("ends", ends := options.get("ends", Ends()), Ends, "Ends()")
+        options.setdefault("num_envs", env_count(env) or 1)
+        return cls(capacity, fields_of(env, fields, ends), **options)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], **options: Any) -> "ShardedBuffer":
+        """The buffer that `save` wrote, with its open episodes cut.
+
+        `sampler` and `views` default to the saved ones, and the other options to the constructor's defaults.
+        """
+        saved = folders.read(folder := as_path(path))
+        for name in options.keys() & _FIXED:
+            raise TypeError(f"load() can't change {name}: the shards are loaded as they were saved")
+        arguments = folders.stored_arguments(folder, saved) | options
+        if "views" not in options and any(isinstance(view, Foreign) for view in arguments["views"]):
+            raise ValueError(f"a checkpoint holds no code, so pass the views again: views={list(arguments['views'])}")
+        buffer = cls.__new__(cls)
+        buffer._saved = folder, saved
+        cls.__init__(buffer, **arguments)
+        return buffer
+
+    def writer(self, envs: Any = None) -> ShardedWriter:
+        """A handle that adds to one env's ring, to a list of them, or to all. It pickles.
+
+        For one env's number its values have no env axis, and for a list they have one of that length.
+        """
+        chosen = np.arange(self.num_envs, dtype=np.int64) if envs is None else env_numbers(envs, self.num_envs)
+        if not chosen.size:
+            raise ValueError("a writer needs at least one env")
+        return ShardedWriter(self._spec, self._fleet.address, chosen)
+
+    def sample(self, n: int | tuple[int, int], beta: float | None = None) -> Batch:
+        """Draw a batch of `n` rows in random order, or with `(k, n)`, k independent batches along a leading axis."""
+        sizes = n if isinstance(n, tuple | list) else (n,)
+        if len(sizes) not in (1, 2):
+            raise ValueError(f"sample() takes a batch size n, or (k, n) for k batches, not {show(n)}")
+        *count, size = (whole("a batch size", size) for size in sizes)
+        if type(beta) is int and beta > 1:
+            raise ValueError(f"beta={beta} is no exponent for weights. For k batches of n, call sample((k, n)).")
+        beta = real("beta", getattr(self.sampler, "beta", 0) if beta is None else beta)
+        if (limit := self._spec.rate_limit) is not None:
+            with self._lock:
+                is_held = self._fleet.lead() < -limit.tolerance
+            if is_held:
+                hold_back("sample", "writer", limit, lambda: self._may_sample(limit))
+        with self._lock:
+            take = self._rounds.take
+            fields, ids, odds = _stack([take(size) for _ in range(count[0])]) if count else take(size)
+            self._fleet.sampled += ids.size
+        weights = np.ones(ids.shape, np.float32) if odds is None else np.exp(-beta * odds).astype(np.float32)
+        batch = Batch(fields, ids, weights)
+        return batch if self._device is None else batch.to(self._device)
+
+    def _may_sample(self, limit: RateLimit) -> bool:
+        with self._lock:
+            if self._fleet is CLOSED:
+                raise RateLimitError(f"sample() is held back by {limit}, and it was closed", True)
+            self._fleet.refresh()
+            if self._fleet.lead() >= -limit.tolerance:
+                return True
+            writers = {report.writers for report in self._fleet.living.values()}
+            if writers != {None} and not any(writers):
+                raise RateLimitError(f"sample() is held back by {limit}, and every writer has closed or died", True)
+            return False
+
+    def update_priorities(self, ids: Any, errors: Any) -> None:
+        """As for a buffer. The updates are checked and copied now, and travel with the next call to the shards.
+
+        Those for a lost shard, or for ids from before its return, are skipped and counted as stale.
+        """
+        with self._lock:
+            self._fleet.update(ids, errors)
+
+    def flush(self) -> None:
+        """Apply the updates and drop what was drawn ahead, so that the next sample sees the shards as they are."""
+        with self._lock:
+            self._fleet.refresh()
+            self._fleet.refresh()  # now each shard hears of the others
+            self._rounds.restart()
+
+    def stats(self) -> dict[str, Any]:
+        """A buffer's figures over the living shards, the `lost_shards`, and under `shards` each living one's own."""
+        with self._lock:
+            fleet = self._fleet
+            fleet.refresh()
+            shards = fleet.ask("stats")
+            stats = {name: sum(shard[name] for shard in shards.values()) for name in _SUMMED}
+            stale = fleet.stale + sum(shard["stale_updates"] for shard in shards.values())
+            stats |= {"capacity": self.capacity, "sampled": fleet.sampled, "stale_updates": stale}
+            if isinstance(self.sampler, Prioritized):
+                stats["total_mass"] = sum(shard["total_mass"] for shard in shards.values())
+                stats["max_mass"] = max((shard["max_mass"] for shard in shards.values()), default=0.0)
+            return stats | {"lost_shards": sorted(fleet.lost), "shards": shards}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Have each shard write its checkpoint into the folder `path`, which all nodes must share.
+
+        Each is written whole or not at all. A lost shard keeps the one that this buffer last wrote there.
+        """
+        with self._lock:
+            fleet, folder = self._fleet, as_path(path)
+            folders.prepare(folder)
+            self.flush()
+            kept = set(fleet.ask("save", {shard: folders.shard_folder(folder, shard) for shard in fleet.actors}))
+            if not kept:
+                raise RuntimeError("every shard is lost, so nothing was saved")
+            if self._saved is not None and self._saved[0] == folder:
+                kept |= set(self._saved[1].kept)
+            restores = [count + (shard in fleet.lost) for shard, count in enumerate(fleet.restores)]
+            counts = self._rounds.restart(), fleet.sampled, fleet.stale
+            saved = folders.Saved(self.capacity, self.num_envs, restores, sorted(kept), *counts)
+            folders.write(folder, saved)
+            self._saved = folder, saved
+
+    def restore(self, path: str | os.PathLike[str] | None = None) -> list[int]:
+        """Bring the lost shards back, and return their numbers. Their writers go on by themselves, in new episodes.
+
+        They come from the save at `path`, which defaults to the last save or load. With none, they start empty.
+        """
+        with self._lock:
+            fleet, source = self._fleet, self._saved if path is None else (as_path(path), folders.read(as_path(path)))
+            if source and (len(source[1].restores), source[1].capacity) != (self.num_shards, self.capacity):
+                raise ValueError(
+                    f"{source[0]} holds {source[1].capacity:,} steps in {len(source[1].restores)} shards, "
+                    f"but this buffer has {self.capacity:,} in {self.num_shards}"
+                )
+            fleet.refresh()
+            if lost := sorted(fleet.lost):
+                kept = {shard: folders.shard_folder(source[0], shard) for shard in source[1].kept} if source else {}
+                self._rounds.restart()
+                fleet.start(
+                    {shard: (self._seeds[shard] + fleet.restores[shard] + 1, kept.get(shard)) for shard in lost}
+                )
+                fleet.refresh()
+            return lost
+
+    def __len__(self) -> int:
+        with self._lock:
+            self._fleet.refresh()
+            return sum(report.size for report in self._fleet.living.values())
+
+    @property
+    def capacity(self) -> int:
+        return self._spec.capacity
+
+    @property
+    def num_envs(self) -> int:
+        return self._spec.num_envs
+
+    @property
+    def num_shards(self) -> int:
+        return self._spec.num_shards
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        return dict(nests.map_leaves(lambda field: field, self._spec.fields))
+
+    @property
+    def ends(self) -> Ends:
+        return self._spec.ends
+
+    @property
+    def sampler(self) -> Sampler:
+        return self._spec.sampler
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        return self._views
+
+    def close(self) -> None:
+        """Stop the shards. Batches stay valid, closing again does nothing, and any other use raises."""
+        with self._lock:
+            if self._fleet is not CLOSED:
+                self._fleet.close()
+            self._fleet = self._rounds = CLOSED
+
+    def __enter__(self) -> "ShardedBuffer":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a ShardedBuffer stays with its learner. Pass buffer.writer(env) to others, or use save().")
+
+    def __repr__(self) -> str:
+        closed = ", closed" if self._fleet is CLOSED else ""
+        return f"<ShardedBuffer of {self.capacity:,} steps, {self.num_envs:,} envs, {self.num_shards} shards{closed}>"
+
+
+def _stack(batches: list[Drawn]) -> Drawn:
+    fields, ids, odds = zip(*batches, strict=True)
+    leaves = zip(*([leaf for _, leaf in nests.leaves(each)] for each in fields), strict=True)
+    return Drawn(
+        nests.fill(fields[0], map(np.stack, leaves)), np.stack(ids), None if odds[0] is None else np.stack(odds)
+    )

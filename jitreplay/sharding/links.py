@@ -1,0 +1,116 @@
+"""A writer's line to one shard: its claim on the rings, its blocks in flight, and the shard's loss and return."""
+
+import collections
+import contextlib
+import logging
+import math
+import os
+import socket
+import time
+from pathlib import Path
+from typing import Any
+
+from jitreplay.sharding import cluster
+from jitreplay.sharding.blocks import Block
+from jitreplay.sharding.cluster import Address, Failure
+from jitreplay.sharding.shard import Holder
+from jitreplay.sharding.spec import HEARTBEAT
+
+_log = logging.getLogger("jitreplay")
+
+MOST_IN_FLIGHT = 2
+_LOOK_EVERY = 0.25  # seconds, for a lost shard or a held ring
+
+
+def new_holder() -> Holder:
+    machine = socket.gethostname()
+    with contextlib.suppress(OSError):  # names repeat, and containers number their processes apart
+        machine += f" {Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {os.readlink('/proc/self/ns/pid')}"
+    return Holder(machine, os.getpid(), os.urandom(8).hex())
+
+
+def _has_ended(process: int) -> bool:
+    if os.name != "posix":
+        return False
+    try:
+        os.kill(process, 0)
+        return Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+
+
+class Link:
+    """Its writer calls it from one thread at a time.
+
+    Attributes:
+        room: The steps that the rate limit still allows, as far as this writer has heard.
+        is_ousted: Whether another writer has taken the rings.
+    """
+
+    def __init__(self, address: Address, shard: int, envs: list[int], holder: Holder) -> None:
+        self.shard, self.envs = shard, envs
+        self._address, self._holder = address, holder
+        self.actor: Any = None
+        self.room = math.inf
+        self.is_ousted = False
+        self.lost_steps = 0
+        self._flights: collections.deque[tuple[Any, Any, int]] = collections.deque()
+        self._looked = -math.inf
+
+    def claim(self) -> Holder | None:
+        """Take the rings, or return the live writer that holds them. A silent one is waited for."""
+        self._look()
+        began, dead = None, list[Holder]()
+        while self.actor is not None:
+            others = cluster.answer(cluster.call(self.actor, "claim", self._holder, self.envs, dead))
+            if isinstance(others, Failure) or not others:
+                break  # the first block that arrives claims rings that are free
+            now = time.monotonic()
+            began = began or now
+            ended = [other for other in others if other.machine == self._holder.machine and _has_ended(other.process)]
+            for other, silence in others.items():
+                if other not in ended and now - silence > began + HEARTBEAT:  # later than a dead one's last blocks
+                    return other
+            dead += ended
+            time.sleep(0 if ended else _LOOK_EVERY)
+        return None
+
+    def _look(self) -> None:
+        if self.actor is None and time.monotonic() - self._looked >= _LOOK_EVERY:
+            self.actor, self._looked = cluster.find(self._address, self.shard), time.monotonic()
+
+    def send(self, number: int, block: Block) -> None:
+        """Blocks are numbered whether or not they arrive, so that the shard sees a gap."""
+        self.wait(MOST_IN_FLIGHT - 1)
+        self._look()
+        if self.actor is None or self.is_ousted:
+            self._lose(sum(block.counts))
+        else:
+            pending = cluster.call(self.actor, "add", self._holder, number, block)
+            self._flights.append((pending, self.actor, sum(block.counts)))
+            self.room -= sum(block.counts)
+
+    def wait(self, left: int = 0) -> None:
+        """Take answers until only so many blocks are in flight."""
+        while len(self._flights) > left:
+            pending, actor, steps = self._flights.popleft()
+            room = cluster.answer(pending)
+            if isinstance(room, Failure):
+                self._lose(steps)
+                if room.is_dead and actor is self.actor:
+                    self.actor, self.room = None, math.inf
+            elif room is None:
+                self.is_ousted = True
+                self._lose(steps)
+            else:
+                self.room = room - sum(flight[2] for flight in self._flights)
+
+    def _lose(self, steps: int) -> None:
+        if steps and not self.lost_steps:
+            why = "another has taken its rings" if self.is_ousted else "the shard doesn't answer"
+            _log.warning("a writer drops its steps for shard %d, since %s", self.shard, why)
+        self.lost_steps += steps
+
+    def release(self) -> None:
+        if self.actor is not None:
+            cluster.answer(cluster.call(self.actor, "release", self._holder))

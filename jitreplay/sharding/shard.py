@@ -1,0 +1,197 @@
+"""One shard: an ordinary buffer, the writers that hold its rings, and what it knows of the other shards."""
+
+import math
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitreplay import nests
+from jitreplay.buffer import ReplayBuffer, load
+from jitreplay.fields import Layout
+from jitreplay.kernels import tree
+from jitreplay.ring import Ids
+from jitreplay.samplers import Prioritized
+from jitreplay.sharding import cluster
+from jitreplay.sharding.blocks import Block, values_of
+from jitreplay.sharding.spec import LEASE, Spec
+
+
+class Holder(NamedTuple):
+    """Names one writer."""
+
+    machine: str
+    process: int
+    token: str
+
+
+@dataclass
+class _Tenure:
+    heard: float
+    block: int  # the number of its last block that arrived
+
+
+class News(NamedTuple):
+    """What the learner sends with each call."""
+
+    ids: Ids
+    errors: NDArray[np.float64]
+    largest: float  # mass, on the other shards
+    allowance: float  # the steps that this shard may have been given in all, under a rate limit
+
+
+class Report(NamedTuple):
+    """What each answer to the learner says of the shard."""
+
+    total: float  # mass
+    largest: float
+    smallest: float  # if weights are normalised by the buffer
+    size: int
+    added: int
+    ends: Ids  # per env: its first id that wasn't issued
+    writers: int | None  # those alive, or None if there never was one
+
+
+class Rows(NamedTuple):
+    """The shard's rows of several batches, one batch after another."""
+
+    fields: dict[str, Any]
+    ids: Ids
+    masses: NDArray[np.float64]  # empty without priorities
+
+
+class Shard:
+    """Runs as a Ray actor, one call at a time. It starts from the checkpoint at `path`, if there is one."""
+
+    def __init__(self, spec: Spec, number: int, views: Any, seed: int | None, path: Path | None) -> None:
+        self._spec, self._layout = spec, Layout(spec.fields)
+        self._holders: dict[int, Holder] = {}
+        self._tenures: dict[Holder, _Tenure] = {}
+        self._had_writer = False
+        self._largest_elsewhere = 0.0
+        limit = spec.rate_limit
+        self._allowance = math.inf if limit is None else limit.min_size + limit.tolerance / limit.samples_per_insert
+        self._fault: Exception | None = None
+        options = {"sampler": spec.sampler, "views": views, "ends": spec.ends, "output": "numpy", "seed": seed}
+        options |= {"capacity": spec.capacity_of(number), "num_envs": spec.envs_on(number), "fields": spec.fields}
+        try:
+            if path is None:
+                self._buffer = ReplayBuffer(**options)
+                self._buffer._reader.accept(self._layout)
+            else:
+                self._buffer = load(path, open_episodes="cut", progress=False, **options)
+        except Exception as error:  # Ray would report only that the actor died
+            self._fault = error
+
+    def check(self) -> Report:
+        if self._fault is not None:
+            raise self._fault
+        return self._report()
+
+    def _report(self) -> Report:
+        reader, sampler = self._buffer._reader, self._spec.sampler
+        reader.catch_up()
+        state: Any = reader.state
+        largest = smallest = 0.0
+        if isinstance(sampler, Prioritized):
+            total, largest = float(state.tree.total[0]), tree.extreme(state.tree, state.tree.highs, 1.0)
+            if sampler.normalize == "buffer":
+                smallest = tree.extreme(state.tree, state.tree.lows, -1.0)
+        else:
+            total = float(state._gated.tree.total[0] if reader.held.gated else len(reader.held))
+        writers = sum(time.monotonic() - tenure.heard < LEASE for tenure in self._tenures.values())
+        ends = reader.held.seen.ends.copy()
+        return Report(
+            total, largest, smallest, len(reader.held), self._added(), ends, writers if self._had_writer else None
+        )
+
+    def _added(self) -> int:
+        ring = self._buffer._reader.held.ring
+        return int((ring.ends // ring.envs).sum())
+
+    # The learner's calls.
+
+    def visit(self, news: News, counts: Ids | None = None) -> tuple[Report, Rows | None]:
+        """Take the news, and draw so many rows for each of several batches, if they can be drawn."""
+        self._largest_elsewhere, self._allowance = news.largest, news.allowance
+        if len(news.ids):
+            self._buffer.update_priorities(news.ids, news.errors)
+        report = self._report()
+        if counts is None or not (width := int(counts.max())):
+            return report, None
+        if not report.total or (self._spec.sampler.distinct and width > report.total):
+            return report, None
+        if not (self._spec.stratified or self._spec.sampler.distinct):
+            width += -width % (1 << max(width.bit_length() - 4, 0))  # few shapes, so that their memory is reused
+        batch = self._buffer.sample((len(counts), width))
+        # Rows come in random order, so the first of them are a fair draw too.
+        wanted = np.flatnonzero(np.arange(width) < counts[:, None])
+
+        def trim(array: NDArray[Any]) -> NDArray[Any]:
+            flat = array.reshape(len(counts) * width, *array.shape[2:])
+            return flat[: len(wanted)] if wanted[-1] < len(wanted) else flat.take(wanted, axis=0)
+
+        ids = trim(batch.ids)
+        masses = self._buffer.masses(ids) if self._spec.sampler.prioritized else np.zeros(0)
+        return report, Rows(nests.map_leaves(trim, dict(batch)), ids, masses)
+
+    def stats(self) -> dict[str, Any]:
+        return self._buffer.stats() | {"node": cluster.this_node(), "pid": os.getpid()}
+
+    def save(self, path: Path) -> None:
+        self._buffer.save(path, progress=False)
+
+    # The writers' calls.
+
+    def claim(self, writer: Holder, envs: list[int], dead: list[Holder]) -> dict[Holder, float]:
+        """Give a writer these rings, or else return who holds them, and for how many seconds each has been silent."""
+        now, others = time.monotonic(), {self._holders.get(env, writer) for env in envs} - {writer}
+        silent = {other: now - self._tenures[other].heard for other in others}
+        if living := {other: seconds for other, seconds in silent.items() if seconds < LEASE and other not in dead}:
+            return living
+        for other in others:
+            self.release(other)
+        self._holders |= dict.fromkeys(envs, writer)
+        self._tenures[writer] = _Tenure(now, -1)  # no block follows this one, so the first cuts too
+        self._had_writer = True
+        self._buffer.end_episode(envs)
+        return {}
+
+    def release(self, writer: Holder) -> None:
+        self._tenures.pop(writer, None)
+        self._holders = {env: holder for env, holder in self._holders.items() if holder != writer}
+
+    def add(self, writer: Holder, number: int, block: Block) -> float | cluster.Failure | None:
+        """Returns how many more steps the rate limit allows, or None if another writer has taken the rings."""
+        if self._fault is not None:
+            return cluster.Failure(False)
+        if writer not in self._tenures and self.claim(writer, block.envs, []):
+            return None
+        tenure = self._tenures[writer]
+        if number != tenure.block + 1:
+            self._buffer.end_episode(block.envs)
+        values, priorities = values_of(self._layout, block), self._priorities(block.priorities)
+        for env, steps, is_cut in block.runs():
+            if steps.start < steps.stop:
+                columns = nests.fill(self._spec.fields, (column[steps] for column in values))
+                self._buffer.extend(columns, envs=env, priority=None if priorities is None else priorities[steps])
+            if is_cut:
+                self._buffer.end_episode(env)
+        tenure.heard, tenure.block = time.monotonic(), number
+        return self._allowance - self._added()
+
+    def _priorities(self, given: NDArray[np.float64]) -> NDArray[np.float64] | None:
+        """Steps that have no priority get that of the largest mass on any shard."""
+        sampler = self._spec.sampler
+        if not isinstance(sampler, Prioritized):
+            return None
+        if not (missing := np.isnan(given)).any():
+            return given
+        mass = max(self._report().largest, self._largest_elsewhere) or 1.0
+        with np.errstate(over="ignore"):
+            first = np.float64(mass) ** (1 / sampler.alpha) - sampler.eps if sampler.alpha else 1.0
+        return np.where(missing, np.clip(first, 0, self._spec.largest_priority), given)

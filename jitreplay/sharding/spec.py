@@ -1,0 +1,77 @@
+"""How a buffer is cut into shards: which env lives where, what ids say, and which samplers survive the cut."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from jitreplay.checks import real, require, settle, whole
+from jitreplay.fields import Ends, complete, declare
+from jitreplay.pacing import RateLimit
+from jitreplay.ring import MAX_ENVS
+from jitreplay.samplers import Prioritized, Sampler, Uniform
+
+# An id is a shard's own, under the shard's number in bits 48 to 53 and its restores in bits 54 to 58.
+SHARD_SHIFT, RESTORES_SHIFT, ID_BITS = 48, 54, 59
+MAX_SHARDS, RESTORES = 2 ** (RESTORES_SHIFT - SHARD_SHIFT), 2 ** (ID_BITS - RESTORES_SHIFT)
+OWN_BITS = 2**SHARD_SHIFT - 1
+
+#: The seconds between a writer's signs of life, and those of silence after which another may take its rings.
+HEARTBEAT, LEASE = 1.0, 10.0
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What the learner, shards and writers all know. Env e is env `e // num_shards` of shard `e % num_shards`."""
+
+    capacity: int
+    fields: Any
+    num_shards: int
+    num_envs: int
+    sampler: Sampler
+    ends: Ends
+    rate_limit: RateLimit | None
+    block: int
+    flush_after: float
+
+    def __post_init__(self) -> None:
+        check_sampler(self.sampler)
+        if self.rate_limit is not None:
+            require("rate_limit", self.rate_limit, RateLimit, "RateLimit(8, 1000, 2000)")
+        if not (fields := complete(declare({} if self.fields is None else self.fields))):
+            raise ValueError("other processes need to know the fields: declare all of them with fields= or from_env()")
+        settle(self, fields=fields, num_envs=whole("num_envs", self.num_envs, 1, MAX_ENVS))
+        settle(self, num_shards=whole("num_shards", self.num_shards, 1, MAX_SHARDS))
+        if self.num_shards > self.num_envs:
+            raise ValueError(
+                f"each env's ring lives on one shard, so num_shards={self.num_shards} needs at least as many envs, "
+                f"not num_envs={self.num_envs}"
+            )
+        settle(self, capacity=-(-whole("capacity", self.capacity, 1, 2**62) // self.num_envs) * self.num_envs)
+        settle(
+            self, block=whole("block", self.block), flush_after=real("flush_after", self.flush_after, 1e-3, LEASE / 2)
+        )
+
+    def envs_on(self, shard: int) -> int:
+        return len(range(shard, self.num_envs, self.num_shards))
+
+    def capacity_of(self, shard: int) -> int:
+        return self.capacity // self.num_envs * self.envs_on(shard)
+
+    @property
+    def largest_priority(self) -> float:
+        return self.sampler.largest_priority(self.capacity)
+
+    @property
+    def stratified(self) -> bool:
+        return isinstance(self.sampler, Prioritized) and self.sampler.stratified is not False
+
+
+def check_sampler(sampler: Any) -> None:
+    require("sampler", sampler, Sampler, "Prioritized()")
+    if type(sampler) is Uniform or (type(sampler) is Prioritized and sampler.replace):
+        return
+    reason = {
+        "Prioritized": "without replacement, each draw changes the shards' shares of the next",
+        "Ranked": "a shard knows only the ranks among its own steps",
+        "Epochs": "a pass would lose the batches that were fetched ahead and dropped",
+    }.get(type(sampler).__name__, "its draws aren't known to follow the shards' total masses")
+    raise ValueError(f"{sampler} can't be sharded: {reason}. Use Uniform() or Prioritized().")

@@ -1,0 +1,260 @@
+"""Check and copy steps as a buffer does, into a small table, and send them on to their shards in blocks."""
+
+import atexit
+import math
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitreplay import nests
+from jitreplay.calls import CLOSED, Writing
+from jitreplay.fields import Frames, Layout
+from jitreplay.kernels.ring import CUT, HAS_PRIORITY
+from jitreplay.pacing import RateLimit, RateLimitError
+from jitreplay.ring import Ids, id_ranges
+from jitreplay.sharding import cluster
+from jitreplay.sharding.blocks import Block, share_frames
+from jitreplay.sharding.cluster import Address
+from jitreplay.sharding.links import Link, new_holder
+from jitreplay.sharding.spec import HEARTBEAT, Spec
+from jitreplay.storage import Heap
+from jitreplay.table import Table
+from jitreplay.tenure import Tenure
+from jitreplay.writer import Writer
+
+_BLOCK_BYTES = 2**23  # before frames are shared
+_FIRST_PAUSE, _LONGEST_PAUSE = 4e-3, 0.05  # seconds; each look costs a call
+
+
+def hold_back(call: str, peer: str, limit: RateLimit, is_free: Callable[[], bool]) -> None:
+    """Wait under a rate limit. `is_free` asks the shards, and raises if the peers are gone."""
+    began, pause = time.monotonic(), _FIRST_PAUSE
+    while not is_free():
+        if limit.timeout is not None and time.monotonic() - began >= limit.timeout:
+            raise RateLimitError(f"{call}() waited {limit.timeout:g} s for a {peer} to catch up, under {limit}")
+        time.sleep(pause)
+        pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+class _Sender(Writer):
+    """Its table holds `_depth` unsent steps for each env, and in the spare row the last one that was sent."""
+
+    def __init__(self, spec: Spec, address: Address, envs: Ids) -> None:
+        self._spec, self._address, self._envs, self._layout = spec, address, envs.ravel(), Layout(spec.fields)
+        plain = Layout(nests.map_leaves(lambda leaf: leaf.field if isinstance(leaf, Frames) else leaf, spec.fields))
+        count = envs.size
+        self._depth = max(min(spec.block, _BLOCK_BYTES // max(plain.width, 1)) // count, 1)
+        table = Table(Heap().open(), self._depth * count, count, plain.nest, spec.ends, priorities=True, bookkeeping=9)
+        table.allocate(plain)
+        tenure = Tenure(table, np.arange(count, dtype=np.int64), is_own=True)
+        super().__init__(tenure, envs.ndim == 1, spec.largest_priority, lambda layout: None, lambda: None)
+        self._stored = [table.column(leaf) for leaf in plain.leaves.values()]
+        self._sent = table.ring.ends.copy()
+        self._unsent = 0  # at most, of one env
+        self._blocks = 0
+        self._was_cut = self._is_released = False
+        self._last_send = 0.0
+        self._room = math.inf
+        self._fault: Exception | None = None
+        self._process = 0
+        self.links: dict[Link, Ids] = {}  # with the positions of each one's envs among the writer's
+        self.stopping = threading.Event()
+
+    def add(self, values: dict[str, Any], where: Any, envs: Any, priority: Any) -> None:
+        self._before("add")
+        super().add(values, where, envs, priority)
+
+    def extend(self, columns: dict[str, Any], envs: Any, priority: Any) -> None:
+        self._before("extend")
+        super().extend(columns, envs, priority)
+
+    def end_episode(self, envs: Any) -> None:
+        with self._lock:
+            self._check()
+            super().end_episode(envs)
+            self._was_cut = True
+
+    def _before(self, call: str) -> None:
+        if self._process != os.getpid() or self._fault is not None:
+            self._check()
+        if self._room < 0 and self._spec.rate_limit is not None:
+            hold_back(call, "reader", self._spec.rate_limit, self._has_room)
+
+    def _has_room(self) -> bool:
+        if self.stopping.is_set():
+            raise RateLimitError(f"add() is held back by {self._spec.rate_limit}, and it was closed", True)
+        self.flush()
+        return self._room >= 0
+
+    def _append(self, steps: int, lanes: Ids, priorities: NDArray[np.float64]) -> None:
+        if not self.links:
+            self._open()
+        width = len(lanes)
+        while steps:
+            if self._unsent == self._depth:
+                self._send()
+            count = min(steps, self._depth - self._unsent)
+            self._unsent += count
+            self._room -= count * width
+            super()._append(count, lanes, priorities[: count * width])
+            if steps := steps - count:
+                self._columns.places[:] += count * width * self._item_bytes
+                priorities = priorities[count * width :]
+
+    def _open(self) -> None:
+        cluster.join(self._address)
+        holder, links, shards = new_holder(), {}, self._envs % self._spec.num_shards
+        for shard in np.unique(shards).tolist():
+            lanes = np.flatnonzero(shards == shard)
+            link = Link(self._address, shard, (self._envs[lanes] // self._spec.num_shards).tolist(), holder)
+            links[link] = lanes
+            if other := link.claim():
+                for each in links:
+                    each.release()
+                raise ValueError(
+                    f"one of the envs {self._envs[lanes].tolist()} already has a live writer, in process "
+                    f"{other.process} on {other.machine.split()[0]}. Close that one first."
+                )
+        if self._is_alone(links):
+            self._raise_gone()
+        self.links, self._process, self._last_send = links, os.getpid(), time.monotonic()
+        self._room = math.inf if self._spec.rate_limit is None else 0
+        atexit.register(self.close)
+        threading.Thread(target=self._tend, name="jitreplay writer", daemon=True).start()
+
+    def _is_alone(self, links: dict[Link, Ids]) -> bool:
+        return all(link.actor is None for link in links) and not any(
+            cluster.find(self._address, shard) is not None for shard in range(self._spec.num_shards)
+        )
+
+    def _raise_gone(self) -> NoReturn:
+        message = "the buffer is closed, or all of its shards are lost"
+        raise ValueError(message) if self._spec.rate_limit is None else RateLimitError(message, True)
+
+    def _check(self) -> None:
+        if self._process not in (0, os.getpid()):
+            cluster.connected()
+        if self._fault is not None:
+            fault, self._fault = self._fault, self._fault if any(link.is_ousted for link in self.links) else None
+            raise fault
+
+    def _tend(self) -> None:
+        """Send steps that have waited, and signs of life. Close once the handle is dropped."""
+        pause = 0.0
+        while not self.stopping.wait(min(pause, HEARTBEAT)) and cluster.is_connected():
+            with self._lock:
+                silence, is_idle = time.monotonic() - self._last_send, not (self._unsent or self._was_cut)
+                if silence >= (HEARTBEAT if is_idle else self._spec.flush_after) and not self._is_released:
+                    self._send()
+                pause = self._last_send + self._spec.flush_after - time.monotonic()
+                pause = pause if pause > 0 else self._spec.flush_after
+        self.close()
+
+    def _send(self, *, wait: bool = False) -> None:
+        """What goes wrong is kept for the next call, which can still be refused whole."""
+        self._blocks += 1
+        starts, self._sent = self._sent, self._table.ring.ends.copy()
+        self._unsent, self._was_cut, self._last_send = 0, False, time.monotonic()
+        try:
+            for link, lanes in self.links.items():
+                link.send(self._blocks, self._block(link.envs, lanes, starts))
+            for link in self.links if wait else ():
+                link.wait()
+            self._room = min(link.room for link in self.links)
+            if any(link.is_ousted for link in self.links):
+                raise ValueError("this writer was silent for too long, and another has taken its rings")
+            if self._is_alone(self.links):
+                self._raise_gone()
+            self._fault = None
+        except Exception as error:
+            self._fault = error
+
+    def _block(self, envs: list[int], lanes: Ids, starts: Ids) -> Block:
+        ring, stops = self._table.ring, starts.copy()
+        stops[lanes] = self._sent[lanes]
+        slots = id_ranges(starts, stops) % ring.slots
+        marks, before = ring.marks[slots], ring.marks[(starts[lanes] - ring.envs) % ring.slots]
+        return Block(
+            envs,
+            ((stops - starts)[lanes] // ring.envs).tolist(),
+            (before & CUT != 0).tolist(),
+            marks & CUT != 0,
+            np.where(marks & HAS_PRIORITY, ring.priorities[slots], np.nan),
+            *share_frames(self._layout, [column[slots] for column in self._stored]),
+        )
+
+    def flush(self) -> None:
+        with self._lock:
+            if self.links and self._process == os.getpid():
+                self._send(wait=True)
+            self._check()
+
+    def close(self) -> None:
+        self.stopping.set()
+        atexit.unregister(self.close)
+        if self._process == os.getpid():
+            with self._lock:
+                if cluster.is_connected() and not self._is_released:
+                    self._is_released = True
+                    self._send(wait=True)
+                    for link in self.links:
+                        link.release()
+
+
+class ShardedWriter(Writing):
+    """Adds to some rings of a `ShardedBuffer`, from any process on a node of its cluster. `writer(...)` makes one.
+
+    It claims its rings at its first step, which cuts the episodes that are open there. A pickled copy starts afresh.
+    """
+
+    def __init__(self, spec: Spec, address: Address, envs: Ids) -> None:
+        self._arguments = spec, address, envs
+        self._config: Any = spec
+        self._writer = self._sender = _Sender(spec, address, envs)
+        weakref.finalize(self, self._sender.stopping.set).atexit = False
+
+    @property
+    def envs(self) -> tuple[int, ...]:
+        """The buffer's envs that it writes to."""
+        return tuple(self._arguments[2].ravel().tolist())
+
+    @property
+    def num_envs(self) -> int | None:
+        """The length of its values' env axis, if they have one."""
+        return len(self.envs) if self._arguments[2].ndim else None
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        return dict(nests.map_leaves(lambda field: field, self._config.fields))
+
+    @property
+    def lost_steps(self) -> int:
+        """The steps that it couldn't deliver, since their shard was lost."""
+        return sum(link.lost_steps for link in self._sender.links)
+
+    def __len__(self) -> int:
+        raise TypeError("a writer doesn't know how many steps the shards hold: use len(buffer)")
+
+    def __bool__(self) -> bool:
+        return True
+
+    def flush(self) -> None:
+        """Send the steps that are waiting, and return once their shards hold them."""
+        self._writer.flush()  # type: ignore[attr-defined]
+
+    def close(self) -> None:
+        """Flush, and free its rings for another writer."""
+        self._writer = CLOSED
+        self._sender.close()
+
+    def __reduce__(self) -> Any:
+        return ShardedWriter, self._arguments
+
+    def __repr__(self) -> str:
+        return f"<ShardedWriter of {f'{len(self.envs):,} envs' if self.num_envs else f'env {self.envs[0]}'}>"

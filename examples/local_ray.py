@@ -119,10 +119,6 @@ def local_cluster(nodes: int = 1, *, cpus: int = 2, store_bytes: int = 100 * 2**
             cluster.add_node(node_ip_address="127.0.0.1", resources={"TPU": 0}, **node)
         stack.callback(ray.shutdown)
         ray.init(address=cluster.address, **client)
-        # Until a node has run something, the others may not know of it, and would keep all work to themselves.
-        greet = ray.remote(lambda: None)
-        places = [{"ray.io/node-id": each["NodeID"]} for each in ray.nodes()]
-        ray.get([greet.options(label_selector=place).remote() for place in places], timeout=300)
         yield cluster
 
 

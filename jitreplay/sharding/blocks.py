@@ -1,6 +1,7 @@
 """Steps on their way to a shard. A frame that repeats within a block travels once."""
 
 import math
+import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ class Block(NamedTuple):
     cuts: NDArray[np.bool_]  # per step: whether it was cut after it
     priorities: NDArray[np.float64]  # NaN for a step that was given none
     columns: list[NDArray[Any]]  # per leaf: its values, or for `Frames`, positions in `frames`
-    frames: list[list[bytes]]  # per pool of the layout
+    frames: list[bytes]  # per pool of the layout, deflated if the pool compresses
 
     def runs(self) -> Iterator[tuple[int, slice, bool]]:
         """Each env's steps between cuts, which may be none, and whether a cut follows them."""
@@ -42,7 +43,11 @@ def _stack_shape(leaf: Leaf) -> tuple[int, int, int]:
     return outer, stack, leaf.field.nbytes // outer // stack
 
 
-def share_frames(layout: Layout, values: list[NDArray[Any]]) -> tuple[list[NDArray[Any]], list[list[bytes]]]:
+def _compresses(pool: list[Leaf]) -> bool:
+    return pool[0].frames is not None and pool[0].frames.compress
+
+
+def share_frames(layout: Layout, values: list[NDArray[Any]]) -> tuple[list[NDArray[Any]], list[bytes]]:
     """A block's `columns` and `frames`, from each leaf's values."""
     columns, pools = dict(zip(layout.leaves, values, strict=True)), []
     for leaves in layout.pools:
@@ -52,7 +57,7 @@ def share_frames(layout: Layout, values: list[NDArray[Any]]) -> tuple[list[NDArr
             stacks = np.ascontiguousarray(columns[leaf.path]).view(np.uint8).reshape(-1, *shape).swapaxes(1, 2)
             found = [seen.setdefault(frame.tobytes(), len(seen)) for stack in stacks for frame in stack]
             columns[leaf.path] = np.array(found, np.int64).reshape(-1, shape[1])
-        pools.append(list(seen))
+        pools.append(zlib.compress(b"".join(seen), 1) if _compresses(leaves) else b"".join(seen))
     return list(columns.values()), pools
 
 
@@ -60,10 +65,11 @@ def values_of(layout: Layout, block: Block) -> list[NDArray[Any]]:
     """Each leaf's values, as they were added."""
     columns = dict(zip(layout.leaves, block.columns, strict=True))
     for leaves, pool in zip(layout.pools, block.frames, strict=True):
+        frames = np.frombuffer(zlib.decompress(pool) if _compresses(leaves) else pool, np.uint8)
         for leaf in leaves:
             outer, _, inner = _stack_shape(leaf)
             positions: Ids = columns[leaf.path]
-            stacks = np.frombuffer(b"".join(pool), np.uint8).reshape(-1, outer, inner)[positions].swapaxes(1, 2)
+            stacks = frames.reshape(-1, outer, inner)[positions].swapaxes(1, 2)
             flat = np.ascontiguousarray(stacks).reshape(-1)
             columns[leaf.path] = flat.view(leaf.field.dtype).reshape(-1, *leaf.field.shape)
     return list(columns.values())

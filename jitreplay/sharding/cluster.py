@@ -79,7 +79,8 @@ def start(kind: type, address: Address, shard: int, options: dict[str, Any], *ar
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     nodes = sorted(node["NodeID"] for node in ray.nodes() if node["Alive"])
-    place = "SPREAD" if options else NodeAffinitySchedulingStrategy(nodes[shard % len(nodes)], soft=True)
+    # Ray puts an actor that reserves nothing on a random node, unless its affinity is hard.
+    place = "SPREAD" if options else NodeAffinitySchedulingStrategy(nodes[shard % len(nodes)], soft=False)
     chosen = {"num_cpus": 0, "enable_task_events": False, "scheduling_strategy": place} | options
     # Ray's own restart would bring a shard back empty, to issue its ids again.
     fixed = {"max_restarts": 0, "max_task_retries": 0, "max_concurrency": 1} | address.of(shard)

@@ -15,6 +15,7 @@ from jitreplay.sharding.shard import Report, Rows
 Floats = NDArray[np.float64]
 
 _ROUND_BYTES = 2**22  # past this, a call's cost is small beside its copies
+_INLINE_BYTES = 90_000  # a larger answer goes through the object stores, which costs several calls
 _MOST_ROUNDS = 4  # of one size, in flight
 _MOST_FAILURES = 64
 
@@ -74,8 +75,7 @@ class Rounds:
         raise RuntimeError(f"the shards failed to give a batch {_MOST_FAILURES} times in a row")
 
     def _fetch_ahead(self, size: int) -> None:
-        # Rounds start small, so that a caller who wants one batch doesn't pay for many.
-        count = max(min((self._prefetch + 1) // 2, _ROUND_BYTES // (size * self._row_bytes), self._taken), 1)
+        count = self._round_length(size)
         while True:
             ours = [each for each in self._rounds if each.size == size]
             ahead = sum(len(each.counts if each.visit else each.batches) for each in ours)
@@ -84,6 +84,13 @@ class Rounds:
                 return
             if self._send(size, count) is None:
                 return
+
+    def _round_length(self, size: int) -> int:
+        """Rounds start small, so that a caller who wants one batch doesn't pay for many."""
+        totals, batch_bytes = [report.total for report in self._fleet.reports.values()], size * self._row_bytes
+        inline = int(_INLINE_BYTES / batch_bytes / (max(totals) / sum(totals) if any(totals) else 1))
+        fitting = inline if inline >= 4 else _ROUND_BYTES // batch_bytes
+        return max(min((self._prefetch + 1) // 2, fitting, self._taken), 1)
 
     def _totals(self) -> Floats:
         totals = np.zeros(self._fleet.spec.num_shards)

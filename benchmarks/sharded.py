@@ -1,0 +1,193 @@
+"""`ShardedBuffer` on a private Ray cluster: what Atari costs a shard and the wire, and a learner's rate on CartPole.
+
+Costs are CPU time, which other work on the machine distorts less than it does the clock.
+"""
+
+import itertools
+import math
+import multiprocessing
+import pickle
+import time
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import psutil
+import torch
+
+import jitreplay as jr
+from benchmarks.atari import recording
+from benchmarks.harness import Targets, describe_machine, table
+from examples.local_ray import isolate, local_cluster
+
+GAME, STEPS, BATCH, BATCHES = "ms_pacman", 4000, 512, 30
+# The paper estimate's load: each actor's steps a second, the learner's batches a second, and the steps held.
+ACTORS, ACTOR_RATE, LEARNER_RATE, CAPACITY = 360, 35, 19, 2_000_000
+FLUSH_AFTER = 0.5
+SMALL_BATCH, TURNS, TURN_SECONDS = 128, 3, 3.0
+OPTIONS = {"sampler": jr.Prioritized(), "views": [jr.NStep(3, gamma=0.99)], "seed": 0}
+
+
+def cost(work: Callable[[], object], count: int, shard: int) -> list[float]:
+    """CPU milliseconds for each of `count` things: in this process, in the shard's, and in the rest of Ray.
+
+    What they use when idle is taken off.
+    """
+    this = psutil.Process()
+    groups = [[this], [psutil.Process(shard)], [each for each in this.children(recursive=True) if each.pid != shard]]
+
+    def used() -> Any:
+        return np.array([sum(sum(each.cpu_times()[:2]) for each in group if each.is_running()) for group in groups])
+
+    def timed(call: Callable[[], object]) -> tuple[Any, float]:
+        before, began = used(), time.perf_counter()
+        call()
+        return used() - before, time.perf_counter() - began
+
+    (idle, rested), (busy, worked) = timed(lambda: time.sleep(3)), timed(work)
+    return (1e3 * np.maximum(busy - idle * worked / rested, 0) / count).tolist()
+
+
+def atari() -> None:
+    import ray
+
+    steps = [step._asdict() for step in itertools.islice(recording(GAME), STEPS)]
+    flag, each_block = jr.Field((), bool), math.ceil(ACTOR_RATE * FLUSH_AFTER)
+    fields = {"obs": jr.Frames(4, compress=True, shape=(4, 84, 84), dtype="uint8"), "action": jr.Field((), "int64")}
+    fields |= {"reward": jr.Field(), "terminated": flag, "truncated": flag}
+    # On the other node, so that blocks and batches pass between two object stores.
+    here = ray.get_runtime_context().get_node_id()
+    away = {"label_selector": {"ray.io/node-id": f"!{here}"}}
+    options = {"num_shards": 1, "num_envs": 1, "block": each_block, "actor_options": away, "prefetch": 2} | OPTIONS
+    with jr.ShardedBuffer(STEPS, fields, **options) as buffer, buffer.writer(0) as writer:
+
+        def add() -> None:
+            for step in steps:
+                writer.add(step, priority=1.0)
+            writer.flush()
+
+        def learn(batches: int) -> None:
+            for _ in range(batches):
+                batch = buffer.sample(BATCH)
+                buffer.update_priorities(batch.ids, batch.reward + 1)
+            buffer.flush()
+
+        add(), learn(3)
+        shard = buffer.stats()["shards"][0]["pid"]
+        call = cost(lambda: [len(buffer) for _ in range(500)], 500, shard)
+        step, batch = cost(add, STEPS, shard), cost(lambda: learn(BATCHES), BATCHES, shard)
+        held = buffer.stats()["nbytes"] / len(buffer)
+        batch_bytes = len(pickle.dumps(buffer.sample(BATCH).numpy()))
+
+        blocks, link = [], next(iter(writer._sender.links))
+        send = link.send
+        link.send = lambda number, block: (blocks.append(len(pickle.dumps(block))), send(number, block))
+        add()
+        step_bytes = sum(blocks) / STEPS
+
+    rows = [["an empty call", *call, None], [f"a step, in blocks of {each_block}", *step, step_bytes]]
+    rows += [[f"a batch of {BATCH} and its update", *batch, batch_bytes]]
+    table(["CPU ms", "caller", "shard", "rest of Ray", "bytes on the wire"], rows)
+    print(f"On one core, a shard takes {1e3 / step[1]:,.0f} steps a second, or gives {1e3 / batch[1]:.0f} batches.")
+    print(f"It holds a step of {GAME} in {held:,.0f} bytes.\n")
+
+    rate = ACTORS * ACTOR_RATE
+    table(
+        [f"{rate:,} steps and {LEARNER_RATE} batches a second", "need"],
+        [
+            ["cores of one actor", ACTOR_RATE * step[0] / 1e3],
+            ["cores of all shards, for adds", rate * step[1] / 1e3],
+            ["cores of all shards, for samples", LEARNER_RATE * batch[1] / 1e3],
+            ["cores of the learner", LEARNER_RATE * batch[0] / 1e3],
+            ["cores of the rest of Ray", (rate * step[2] + LEARNER_RATE * batch[2]) / 1e3],
+            ["Gbit/s into the shards", 8 * rate * step_bytes / 1e9],
+            ["Gbit/s into the learner", 8 * LEARNER_RATE * batch_bytes / 1e9],
+            [f"GB for {CAPACITY:,} steps", CAPACITY * held / 1e9],
+        ],
+    )
+
+
+def network() -> torch.nn.Module:
+    layers = [torch.nn.Linear(4, 128), torch.nn.ReLU(), torch.nn.Linear(128, 128), torch.nn.ReLU()]
+    return torch.nn.Sequential(*layers, torch.nn.Linear(128, 2))
+
+
+def act(writers: list[Any], turn: Any) -> None:
+    """Play flat out, into the writer whose turn it is."""
+    torch.set_num_threads(1)
+    env, policy = gym.make("CartPole-v1"), network().requires_grad_(False)
+    obs, _ = env.reset(seed=0)
+    while (index := turn.value) >= 0:
+        action = int(policy(torch.from_numpy(obs)).argmax())
+        next_obs, reward, terminated, truncated, _ = env.step(action)
+        step = {"obs": obs, "action": action, "reward": reward, "next_obs": next_obs, "priority": 1.0}
+        writers[index].add(**step, terminated=terminated, truncated=truncated)
+        obs = env.reset()[0] if terminated or truncated else next_obs
+    for writer in writers:
+        writer.close()
+
+
+def cartpole(targets: Targets) -> None:
+    """Two actors and a double DQN learner, which take turns on shared memory and on two shards."""
+    env, options = gym.make("CartPole-v1"), {"num_envs": 2} | OPTIONS
+    online, target = network(), network()
+    optimizer = torch.optim.Adam(online.parameters())
+
+    def learn(buffer: Any) -> None:
+        batch = buffer.sample(SMALL_BATCH)
+        with torch.no_grad():
+            value = target(batch.next_obs).gather(1, online(batch.next_obs).argmax(1, keepdim=True))[:, 0]
+        error = online(batch.obs).gather(1, batch.action[:, None])[:, 0] - batch.reward - batch.discount * value
+        optimizer.zero_grad()
+        (batch.weights * error**2).mean().backward()
+        optimizer.step()
+        buffer.update_priorities(batch.ids, error)
+
+    context = multiprocessing.get_context("spawn")
+    turn, totals = context.RawValue("i", 0), np.zeros((2, 3))
+    with (
+        jr.ReplayBuffer.from_env(env, 100_000, storage=jr.Shared(), **options) as shared,
+        jr.ShardedBuffer.from_env(env, 100_000, num_shards=2, **options) as sharded,
+    ):
+        buffers = shared, sharded
+        actors = [context.Process(target=act, args=([b.writer(i) for b in buffers], turn), daemon=True) for i in (0, 1)]
+        for actor in actors:
+            actor.start()
+        for turn.value, buffer in enumerate(buffers):
+            while len(buffer) < 5000 or (
+                buffer is sharded and not all(s["size"] for s in buffer.stats()["shards"].values())
+            ):
+                if not all(actor.is_alive() for actor in actors):
+                    raise RuntimeError("an actor has died")
+                time.sleep(0.1)
+            for _ in range(50):
+                learn(buffer)
+        for turn.value, buffer in [*enumerate(buffers)] * TURNS:
+            began, cpu, count = time.perf_counter(), time.process_time(), 0
+            while time.perf_counter() - began < TURN_SECONDS:
+                learn(buffer)
+                count += 1
+            totals[turn.value] += count, time.perf_counter() - began, time.process_time() - cpu
+        turn.value = -1
+        for actor in actors:
+            actor.join()
+    rates, cpu_ms = totals[:, 0] / totals[:, 1], 1e3 * totals[:, 2] / totals[:, 0]
+    header = [f"CartPole, batches of {SMALL_BATCH}", "learner's steps a second", "its CPU ms a step"]
+    table(header, zip(["shared memory", "Ray"], rates, map("{:.2f}".format, cpu_ms), strict=True))
+    targets.at_least("the learner's rate on Ray, against shared memory", rates[1] / rates[0], 0.7)
+
+
+def main() -> None:
+    isolate()
+    torch.set_num_threads(1)
+    describe_machine("ray")
+    targets = Targets()
+    with local_cluster(nodes=2, store_bytes=200 * 2**20):
+        atari()
+        cartpole(targets)
+    targets.report()
+
+
+if __name__ == "__main__":
+    main()

@@ -28,6 +28,11 @@ bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.core
 	$(BIN)/python -m benchmarks.views
 	$(BIN)/python -m benchmarks.atari
+	$(BIN)/python -m benchmarks.disk
+	$(BIN)/python -m benchmarks.processes
+	$(BIN)/python -m benchmarks.collector
+	$(BIN)/python -m benchmarks.sharded
+	$(BIN)/python -m benchmarks.gpu
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,9 +1,10 @@
 """Ape-X on CartPole-v1: actors with their own epsilons and first priorities feed one prioritized learner.
 
-Needs the `examples` extra. It stops once 100 greedy episodes have a mean return of 475.
+Needs the `examples` extra, and the `ray` one for `--ray`. It stops once 100 greedy episodes have a mean return of 475.
 """
 
 import argparse
+import contextlib
 import copy
 import functools
 import logging
@@ -11,10 +12,12 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
 import torch
+from local_ray import isolate, local_cluster
 from torch import Tensor, nn
 
 import jitreplay as jr
@@ -92,25 +95,34 @@ class Learner:
         return evaluation.run()["episode_return"]
 
 
-def make_buffer(args: argparse.Namespace) -> jr.ReplayBuffer:
+@contextlib.contextmanager
+def open_buffer(args: argparse.Namespace) -> Iterator[jr.ReplayBuffer | jr.ShardedBuffer]:
     """The rate limit fixes the ratio of learning to acting, whatever the machine and its load."""
-    return jr.ReplayBuffer.from_env(
-        gym.make("CartPole-v1"),
-        100_000,
-        num_envs=args.actors,
-        sampler=jr.Prioritized(alpha=0.6, beta=0.4),
-        views=[jr.NStep(3, GAMMA)],
-        storage=jr.Shared(),
-        rate_limit=jr.RateLimit(BATCH / ENV_STEPS, WARM_UP, tolerance=20 * BATCH),
-        seed=args.seed,
-    )
+    env = gym.make("CartPole-v1")
+    options = {
+        "num_envs": args.actors,
+        "sampler": jr.Prioritized(alpha=0.6, beta=0.4),
+        "views": [jr.NStep(3, GAMMA)],
+        "rate_limit": jr.RateLimit(BATCH / ENV_STEPS, WARM_UP, tolerance=100 * BATCH),
+        "seed": args.seed,
+    }
+    if args.ray:
+        with (
+            local_cluster(),
+            jr.ShardedBuffer.from_env(env, 100_000, num_shards=min(args.actors, 2), **options) as buffer,
+        ):
+            yield buffer
+    else:
+        with jr.ReplayBuffer.from_env(env, 100_000, storage=jr.Shared(), **options) as buffer:
+            yield buffer
 
 
-def train(buffer: jr.ReplayBuffer, args: argparse.Namespace) -> float:
+def train(buffer: jr.ReplayBuffer | jr.ShardedBuffer, args: argparse.Namespace) -> float:
     learner, score = Learner(), 0.0
     actor, make_env = Actor(learner.online), functools.partial(gym.make, "CartPole-v1")
     options = {"num_workers": args.actors, "transform": actor.prioritize, "seed": args.seed}
     with jr.Collector(make_env, actor, buffer, **options) as collector:
+        buffer.sample(BATCH)  # this waits for the warm-up, which isn't timed
         began = time.perf_counter()
         for update in range(1, args.updates + 1):
             batch = buffer.sample(BATCH)
@@ -132,12 +144,15 @@ def main() -> None:
     parser.add_argument("--actors", type=int, default=2)
     parser.add_argument("--updates", type=int, default=40_000, help="the most training steps to take")
     parser.add_argument("--kill", action="store_true", help=f"kill an actor after {KILL_AT} training steps")
+    parser.add_argument("--ray", action="store_true", help="keep the steps in shards on a private Ray cluster")
     args = parser.parse_args()
+    if args.ray:
+        isolate()
     logging.basicConfig(level=logging.INFO, format="%(message)s", stream=sys.stdout)  # the monitor's tables
     torch.set_num_threads(1)
     torch.manual_seed(args.seed)
 
-    with make_buffer(args) as buffer:
+    with open_buffer(args) as buffer:
         score = train(buffer, args)
     sys.exit(0 if score >= GOAL else f"The mean return didn't reach {GOAL}.")
 

@@ -7,6 +7,7 @@ from jitreplay.auditing import Audit, Finding, audit
 from jitreplay.batch import Batch
 from jitreplay.buffer import ReplayBuffer, load
 from jitreplay.checks import CheckpointError
+from jitreplay.collecting import Collector, Worker, WorkerError, current_worker
 from jitreplay.fields import Ends, Field, Frames
 from jitreplay.handles import BufferReader, BufferWriter
 from jitreplay.mixing import Mix, mix
@@ -15,6 +16,7 @@ from jitreplay.prefetching import Batches
 from jitreplay.rollout import RolloutBuffer
 from jitreplay.samplers import Epochs, Prioritized, Ranked, Uniform
 from jitreplay.scenarios import Scenarios
+from jitreplay.sharding import ShardedBuffer, ShardedWriter
 from jitreplay.storage import Heap, Mapped, Shared
 from jitreplay.sumtree import SumTree
 from jitreplay.views import Hindsight, NStep, Sequence, sequence_priority
@@ -28,6 +30,7 @@ __all__ = [
     "BufferReader",
     "BufferWriter",
     "CheckpointError",
+    "Collector",
     "Ends",
     "Epochs",
     "Field",
@@ -46,11 +49,16 @@ __all__ = [
     "RolloutBuffer",
     "Scenarios",
     "Sequence",
+    "ShardedBuffer",
+    "ShardedWriter",
     "Shared",
     "SumTree",
     "Uniform",
+    "Worker",
+    "WorkerError",
     "audit",
     "classic",
+    "current_worker",
     "datasets",
     "gae",
     "load",

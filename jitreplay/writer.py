@@ -20,6 +20,7 @@ from jitreplay.table import Table, columns_of
 from jitreplay.tenure import Tenure
 
 _NO_PRIORITIES = np.zeros(0)
+_FLOATS = frozenset({float, np.float32, np.float64})
 
 
 class Writer:
@@ -47,6 +48,7 @@ class Writer:
         self._every_env = tenure.envs
         self._lead: tuple[int, ...] = (len(tenure.envs),) if batched else ()
         self._largest_priority = largest_priority
+        self._same_priority = np.zeros(len(tenure.envs) if len(table.ring.priorities) else 0)
         self._version = table.ring.version.data
         self._accept, self._announce = accept, announce
         self._intake: Intake | None = None
@@ -55,6 +57,14 @@ class Writer:
         with self._lock:
             if where is None and envs is None and priority is None:
                 lanes, lead, priorities = self._every_env, self._lead, _NO_PRIORITIES
+            elif (
+                where is None
+                and envs is None
+                and type(priority) in _FLOATS
+                and 0 <= float(priority) <= self._largest_priority
+            ):
+                lanes, lead, priorities = self._every_env, self._lead, self._same_priority
+                priorities.fill(priority)
             else:
                 if is_remote(where) or is_remote(envs) or is_remote(priority):
                     values, where, envs, priority = to_host(values, where, envs, priority)

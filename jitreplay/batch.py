@@ -101,8 +101,27 @@ class Batch(Mapping[str, Any]):
         device = torch.device(device)
         return self._map(lambda value: torch.as_tensor(value).to(device, non_blocking=non_blocking))
 
+    def to_tensordict(self) -> Any:
+        """The same batch as a `TensorDict`, with `ids` and `weights` among its keys. Positions in tuples become keys."""
+        try:
+            from tensordict import TensorDict
+        except ModuleNotFoundError as error:
+            raise ImportError('to_tensordict() needs tensordict: install jitreplay with its "torchrl" extra') from error
+        batch = self.to("cpu") if isinstance(self.ids, np.ndarray) else self
+        content = _with_text_keys({**batch, "ids": batch.ids, "weights": batch.weights})
+        return TensorDict(content, batch_size=batch.ids.shape, device=batch.ids.device)
+
     def _map(self, function: Callable[[Any], Any]) -> "Batch":
         return Batch(nests.map_leaves(function, self.__dict__), function(self.ids), function(self.weights))
+
+
+def _with_text_keys(nest: Any) -> Any:
+    if not nests.is_container(nest):
+        return nest
+    keys = getattr(nest, "_fields", None) or [str(key) for key, _ in nests.children(nest)]
+    if len(set(keys)) < len(keys):
+        raise ValueError(f"a TensorDict's keys are strings, so it can't tell {show(list(nest))} apart")
+    return {key: _with_text_keys(child) for key, (_, child) in zip(keys, nests.children(nest), strict=True)}
 
 
 def _with_own_memory(value: Any) -> Any:

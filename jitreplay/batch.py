@@ -1,12 +1,17 @@
 """A batch of steps, as the user receives it."""
 
-from collections.abc import Callable, Iterator, Mapping
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jitreplay import nests
 from jitreplay.checks import show, to_array
+
+_is_a_pytree = False
+_registering = threading.Lock()
 
 
 class Batch(Mapping[str, Any]):
@@ -24,6 +29,8 @@ class Batch(Mapping[str, Any]):
         self.__dict__ = dict(fields)
         self._ids = self._raw_ids = ids
         self._weights = weights
+        if not _is_a_pytree and "torch" in sys.modules:
+            register_pytree()
 
     _convert: Callable[[Any], Any]
     _raw_weights: Any
@@ -102,7 +109,7 @@ class Batch(Mapping[str, Any]):
         return self._map(lambda value: torch.as_tensor(value).to(device, non_blocking=non_blocking))
 
     def to_tensordict(self) -> Any:
-        """The same batch as a `TensorDict`, with `ids` and `weights` among its keys. Positions in tuples become keys."""
+        """The same batch as a `TensorDict`, with `ids` and `weights` among its keys. A tuple becomes a dict."""
         try:
             from tensordict import TensorDict
         except ModuleNotFoundError as error:
@@ -130,6 +137,35 @@ def _with_own_memory(value: Any) -> Any:
         value.clone()
         if hasattr(value, "untyped_storage") and value.untyped_storage().nbytes() > value.nbytes
         else value
+    )
+
+
+def register_pytree() -> None:
+    """Tell torch how to take a batch apart, once it has been imported."""
+    global _is_a_pytree
+    with _registering:
+        if not _is_a_pytree and "torch" in sys.modules:
+            register_pytree_of(Batch)
+            _is_a_pytree = True
+
+
+def register_pytree_of(kind: type[Batch]) -> None:
+    from torch.utils import _pytree
+
+    def flatten(batch: Batch) -> tuple[list[Any], list[str]]:
+        return [*vars(batch).values(), batch.ids, batch.weights], list(batch)
+
+    def flatten_with_keys(batch: Batch) -> tuple[list[tuple[Any, Any]], list[str]]:
+        values, names = flatten(batch)
+        return list(zip(map(_pytree.GetAttrKey, [*names, "ids", "weights"]), values, strict=True)), names
+
+    def unflatten(values: Iterable[Any], names: list[str]) -> Batch:
+        *fields, ids, weights = values
+        return Batch(dict(zip(names, fields, strict=True)), ids, weights)
+
+    name = f"jitreplay.{kind.__name__}"
+    _pytree.register_pytree_node(
+        kind, flatten, unflatten, serialized_type_name=name, flatten_with_keys_fn=flatten_with_keys
     )
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from jitreplay.batch import register_pytree
 from jitreplay.checks import choice, show
 from jitreplay.delivery.base import Delivery
 from jitreplay.delivery.pool import Pool, Pools
@@ -18,6 +19,7 @@ def new_delivery(table: Table, output: str, device: Any, transfer: str) -> Deliv
         if str(device) != "cpu" or transfer in ("direct", "mirror"):
             given = f"device={show(device)}" if str(device) != "cpu" else f"transfer={transfer!r}"
             raise ValueError(f"output='numpy' stays on the CPU, so {given} needs output='torch'")
+        register_pytree()
         return Delivery()
     if transfer == "auto" and str(device) == "cpu":
         return TensorDelivery()

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from jitreplay import nests
-from jitreplay.batch import Batch, lazy_batch
+from jitreplay.batch import Batch, lazy_batch, register_pytree
 from jitreplay.checks import show
 from jitreplay.delivery.pool import Pool
 from jitreplay.delivery.tensors import TensorDelivery
@@ -103,6 +103,7 @@ class CopyDelivery(TensorDelivery):
     """Everything is queued on the device's current stream. It works with the CPU as the device too."""
 
     def __init__(self, table: Table, device: Any) -> None:
+        register_pytree()
         self.table = table
         try:
             self.device = torch.empty(0, device=torch.device(device)).device
@@ -110,7 +111,7 @@ class CopyDelivery(TensorDelivery):
             raise ValueError(f"device={show(device)} can't be used here: {str(error).splitlines()[0]}") from None
         self.is_cuda = self.device.type == "cuda"
         self._int64, self._float32, self._tensor = torch.int64, torch.float32, Tensor
-        self.convert = functools.partial(_send, self.device)  # type: ignore[method-assign]
+        self.convert = functools.partial(_send, self.device)
 
     def new_pool(self, plan: Plan) -> Pool:
         return StagingPool(plan.finish(), self.device)

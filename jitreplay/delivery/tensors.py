@@ -1,9 +1,12 @@
 """Delivery as torch tensors on the CPU. torch isn't imported before the first batch."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from jitreplay.batch import register_pytree
 from jitreplay.delivery.base import Delivery
 from jitreplay.fields import Layout
 from jitreplay.nests import label
@@ -22,13 +25,13 @@ class TensorDelivery(Delivery):
                     "Store numbers, or pass output='numpy'."
                 )
 
-    def convert(self, array: Any) -> Any:
-        """Import torch, and put the real conversion in this method's place."""
+    @functools.cached_property
+    def convert(self) -> Callable[[Any], Any]:  # type: ignore[override]
         import torch
 
-        vars(self)["convert"] = torch.from_numpy
+        register_pytree()
         self._int64, self._float32, self._tensor = torch.int64, torch.float32, torch.Tensor
-        return torch.from_numpy(array)
+        return torch.from_numpy
 
     def hand_over(self, data: Any) -> Any:
         import torch

@@ -1,0 +1,95 @@
+"""What a buffer shows in a notebook. It reads the rings alone, so it draws nothing and never waits for a sample."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from jitreplay import markup, outputs
+from jitreplay.episodes import episode_table
+from jitreplay.fields import Field, Frames
+from jitreplay.memory import show_bytes
+from jitreplay.ring import Held, steps_added
+from jitreplay.table import Table
+
+_NEWEST = 250_000  # the most rewards that a card reads
+
+
+class Shown:
+    """A buffer with a card. IPython asks for the bundle in a terminal too, where its output cache is the same."""
+
+    def _repr_html_(self) -> str:
+        raise NotImplementedError
+
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        outputs.watch(self)
+        return {"text/html": self._repr_html_()}
+
+
+def closed_card(title: str, capacity: int) -> str:
+    return markup.card(title, f"of {_some(capacity, 'step')}, closed")
+
+
+def buffer_card(title: str, buffer: Any) -> str:
+    """The card of an open `ReplayBuffer` or `BufferReader`."""
+    table, config, size = buffer._table, buffer._config, len(buffer)
+    envs = "" if buffer.num_envs is None else f" in {_some(buffer.num_envs, 'env')}"
+    sampled = int(buffer._reader.arrays.kept["reader.sampled"][0])
+    rows = [
+        ("memory", f"{show_bytes(buffer.nbytes)}, in {type(config.storage).__name__} storage"),
+        ("traffic", f"{_some(steps_added(table.ring), 'step')} added, {_some(sampled, 'row')} sampled"),
+        ("sampler", str(buffer.sampler)),
+        *(("view", str(view)) for view in buffer.views),
+        *(_episodes(table, size) if size else ()),
+        *([("fields", "set by the first add")] if not table.nest else ()),
+    ]
+    return markup.card(
+        title,
+        f"{size:,} of {_some(buffer.capacity, 'step')}{envs} ({100 * size // buffer.capacity}%)",
+        markup.bar(size / buffer.capacity),
+        markup.facts(rows),
+        markup.field_table(table.nest, ("shape", "dtype", "a step"), _cells) if table.nest else "",
+    )
+
+
+def _episodes(table: Table, size: int) -> list[tuple[str, str]]:
+    held, reward = Held(table.ring), table.nest.get("reward")
+    rewards = max(math.prod(reward.shape), 1) if isinstance(reward, Field) else 1
+    with table.lock, np.errstate(all="ignore"):
+        held.look()
+        seen, envs, oldest = held.seen, table.ring.envs, held.seen.oldest.copy()
+        if size * rewards > _NEWEST:
+            np.maximum(oldest, seen.ends - max(_NEWEST // rewards // envs, 1) * envs, out=seen.oldest)
+        rows = episode_table(table, held)
+        clipped = seen.oldest > oldest
+        # An episode that begins where the reading does may have begun earlier.
+        is_whole = rows["whole"] & ~(clipped[rows["env"]] & (rows["first_id"] == seen.oldest[rows["env"]]))
+        whole, steps = rows[is_whole & (rows["end"] != "open")], int(rows["length"].sum())
+        counts = {end: np.count_nonzero(rows["end"] == end) for end in ("terminated", "truncated", "cut", "open")}
+        ends = ", ".join(f"{count:,} {end}" for end, count in counts.items() if count)
+        found = [("episodes", ends + (f", in the newest {steps:,} steps" if clipped.any() else ""))]
+        # Where few episodes fit into what was read, those that do are the short ones.
+        if len(whole) and (not clipped.any() or 2 * whole["length"].sum() >= steps):
+            found.append(("length", _spread(whole["length"])))
+            if isinstance(reward, Field) and reward.dtype.kind in "biuf" and math.prod(reward.shape) == 1:
+                found.append(("return", _spread(whole["return"])))
+    return found
+
+
+def _spread(values: Any) -> str:
+    mean, low, high = (
+        f"{value:,.0f}" if 100 <= abs(value) < 1e12 else f"{value:.3g}"
+        for value in (values.mean(), values.min(), values.max())
+    )
+    return mean if low == high else f"mean {mean}, from {low} to {high}"
+
+
+def _cells(spec: Field | Frames) -> tuple[str, str, str]:
+    if isinstance(spec, Field):
+        return str(spec.shape), str(spec.dtype), show_bytes(spec.nbytes) if spec.nbytes != 1 else "1 byte"
+    kept = f"{_some(spec.stack, 'frame')}, {'compressed' if spec.compress else 'shared'}"
+    return "?" if spec.shape is None else str(spec.shape), "?" if spec.dtype is None else str(spec.dtype), kept
+
+
+def _some(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,299 @@
+"""Pictures of what a buffer holds and what it serves. They draw no samples and change nothing.
+
+Each takes a `ReplayBuffer` or a reader, draws on `ax` or on a new figure, and returns the axes. They need the `plots`
+extra, and import matplotlib only when called.
+"""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitreplay import nests
+from jitreplay.batch import Batch
+from jitreplay.calls import Reading
+from jitreplay.checks import integers, show, whole
+from jitreplay.fields import Field, Frames
+from jitreplay.ring import Ids
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+__all__ = ["ages", "coverage", "frames", "priorities", "returns"]
+
+_BINS = 50
+_MOST_DOTS = 2000
+_MOST_LINES = 10
+_MOST_FRAMES = 64
+_LEAST_SIDE = 8  # of a matrix that is taken for an image unasked
+_DIGIT_INCHES = 0.09
+_GREY = (0.5, 0.5, 0.5, 0.4)
+
+
+def priorities(buffer: Reading, *, ax: "Axes | None" = None) -> "Axes":
+    """How the steps spread over masses, beside how the draws will. The title says how lopsided the draws are."""
+    ids = _held("priorities", buffer)
+    if not buffer.sampler.prioritized:
+        raise ValueError(f"priorities() needs a sampler such as Prioritized(), but the buffer's is {buffer.sampler}")
+    masses = _masses("priorities", buffer, ids)
+    masses = masses[masses > 0]
+    ax = _axes(ax)
+    logs, top = np.log10(masses).clip(-100, 100), -(-len(ids) // 100)
+    span = logs.min() - 0.5, logs.max() + 0.5
+    steps, edges = np.histogram(logs, _BINS, span)
+    draws, _ = np.histogram(logs, _BINS, span, weights=masses / masses.sum())
+    _compare(ax, 10**edges, steps / len(ids), draws, "draws")
+    share, none = np.sort(masses)[-top:].sum() / masses.sum(), 1 - len(masses) / len(ids)
+    ax.set(xscale="log", xlabel="mass of a step" + (f" ({_percent(none)} have none)" if none else ""))
+    return _titled(ax, f"The top {_percent(top / len(ids))} of steps get {_percent(share)} of draws")
+
+
+def coverage(buffer: Reading, *, ax: "Axes | None" = None) -> "Axes":
+    """How often the held steps have been sampled. It needs `track_coverage=True`."""
+    ids = _held("coverage", buffer)
+    if buffer._reader.coverage is None:
+        raise ValueError("coverage() needs a buffer made with track_coverage=True")
+    counts = buffer.sample_counts(ids)
+    ax = _axes(ax)
+    most = int(counts.max())
+    base = next(base for base, limit in ((2, 64), (4, 1024), (10, 10**6), (100, 10**12)) if most < limit)
+    starts = list(range(most + 1)) if most < 12 else [0, *(base**i for i in range(6) if base**i <= most)]
+    shares = np.histogram(counts, [*starts, most + 1])[0] / len(counts)
+    ax.bar(range(len(starts)), shares, color=["C3"] + ["C0"] * (len(starts) - 1))
+    is_range = np.diff(starts, append=most + 1 if most < 12 else np.inf) > 1
+    labels = [
+        _short(start).replace(",000", "k") + "+" * int(more) for start, more in zip(starts, is_range, strict=True)
+    ]
+    ax.set_xticks(range(len(starts)), labels)
+    ax.set(xlabel=f"times sampled (at most {most:,})", ylabel="share of steps")
+    _in_percent(ax)
+    return _titled(ax, f"Never sampled: {_percent(shares[0])} of steps")
+
+
+def ages(buffer: Reading, samples: Any = None, *, ax: "Axes | None" = None) -> "Axes":
+    """How old samples are, beside how old the held steps are. An age is the steps that an env has added since.
+
+    Args:
+        samples: A batch, ids, or a list of either, whose ages are taken now. By default it is the draws that the
+            masses imply.
+    """
+    ids = _held("ages", buffer)
+    if samples is None:
+        drawn, weights = ids, _masses("ages", buffer, ids)
+    else:
+        drawn = buffer._reader.held.issued(_ids_of("samples", samples))
+        if not len(drawn := drawn[drawn >= 0]):
+            raise ValueError("ages() was given no samples. Leave them out to see what the masses imply.")
+        weights = np.ones(len(drawn))
+    ax = _axes(ax)
+    ends, weights = buffer._table.ring.ends.copy(), weights / weights.sum()
+    held, shown = ((ends[each % len(ends)] - each) // len(ends) - 1 for each in (ids, drawn))
+    count = int(max(held.max(), shown.max())) + 1
+    width = -(-count // _BINS)
+    edges = np.append(np.arange(0, count, width), count)
+    # The last bin may be narrower, and is scaled up so that even ages look even.
+    steps, draws = (
+        np.bincount(each // width, by, len(edges) - 1) * width / np.diff(edges)
+        for each, by in ((held, None), (shown, weights))
+    )
+    _compare(ax, edges, steps / len(held), draws, "draws" if samples is None else f"{len(drawn):,} samples")
+    ax.set(xlabel="age in env steps")
+    _in_steps(ax)
+    return _titled(ax, f"Mean age: {(shown * weights).sum():,.0f} drawn, {held.mean():,.0f} held")
+
+
+def returns(buffer: Reading, *, ax: "Axes | None" = None) -> "Axes":
+    """The return of each episode that has ended and is held whole, by when it ended, with a running mean.
+
+    A reward of several numbers gets a line for each of the first 10. Beyond 2,000 episodes, a band from the lowest
+    to the highest stands for the dots.
+    """
+    _check("returns", buffer)
+    reward = buffer.fields.get("reward")
+    if not (isinstance(reward, Field) and reward.dtype.kind in "biuf" and reward.nbytes):
+        raise ValueError(f"returns() needs a field 'reward' of numbers, but the fields are {show(list(buffer.fields))}")
+    with np.errstate(all="ignore"):
+        episodes = buffer.episodes()
+    kept = episodes["whole"] & (episodes["end"] != "open")
+    if not kept.any():
+        raise ValueError(
+            f"returns() needs an episode that has ended and is held whole, but there is none. Episodes end at the "
+            f"flags that {buffer.ends} names, and at end_episode()."
+        )
+    ax = _axes(ax)
+    times = (episodes["first_id"] // (buffer.num_envs or 1) + episodes["length"])[kept]
+    values = episodes["return"][kept].reshape(len(times), -1)[:, :_MOST_LINES]
+    order = np.argsort(times, kind="stable")
+    order = order[np.isfinite(values).all(axis=1)[order]]
+    for i, column in enumerate(values[order].T if len(order) else ()):
+        _trend(ax, times[order], column, f"C{i}", f"reward[{i}]")
+    if values.shape[1] > 1 and len(order):
+        ax.legend(frameon=False, ncols=2)
+    ax.set(xlabel="env step at the episode's end", ylabel="return")
+    _in_steps(ax)
+    lost = f", and {len(times) - len(order):,} not finite" if len(order) < len(times) else ""
+    return _titled(ax, f"Returns of {len(order):,} episode{'s' * (len(order) != 1)}{lost}")
+
+
+def frames(
+    buffer: Reading, ids: Any = None, *, field: str | None = None, count: int = 8, ax: "Axes | None" = None
+) -> "Axes":
+    """A strip of images, one for each step. Of a stack it shows the last frame.
+
+    Args:
+        ids: The steps, as ids or a batch, of which the first `count` are shown. By default they are one env's newest.
+        field: Its name, with dots inside a nest. By default it is the first field that holds images.
+        count: The most steps to show, up to 64.
+    """
+    _check("frames", buffer)
+    count, (path, spec) = whole("count", count, 1, _MOST_FRAMES), _image_field(buffer.fields, field)
+    if ids is None:
+        held, envs = buffer.ids(), buffer.num_envs or 1
+        ids = held[held % envs == held[0] % envs][-count:]
+    ids = _ids_of("ids", ids)
+    if not len(ids := ids[ids != -1][:count]):
+        raise ValueError("frames() was given no ids. Leave them out to see the newest steps.")
+    steps = dict(nests.leaves(dict(buffer.get(ids).numpy())))[path]
+    images = np.stack([_picture(step, spec) for step in steps])
+    height, width = images.shape[1:3]
+    if images.ndim == 3 or images.dtype != np.uint8:
+        images = np.ma.masked_invalid(images.astype(np.float64))
+        images = ((images - images.min()) / (np.ma.ptp(images) or 1)).filled(np.nan if images.ndim == 3 else 0)
+    inches = min(1.1, 14 / len(ids))
+    ax = _axes(ax, (max(inches * len(ids), 2.5), inches * min(height / width, 3) + 0.8))
+    for i, image in enumerate(images):
+        left, right, top = i - 0.47, i + 0.47, 0.94 * height / width
+        ax.imshow(image, "gray", vmin=0, vmax=1, extent=(left, right, 0, top))
+        ax.fill([left, right, right, left], [0, 0, top, top], fill=False, edgecolor="0.4", clip_on=False)
+    room = ax.get_position().width * ax.figure.bbox.width / ax.figure.dpi / len(ids)
+    every = 1 + int(_DIGIT_INCHES * (len(str(ids.max())) + 1) / room)
+    ax.set_xticks(range(0, len(ids), every), map(str, ids[::every]))
+    ax.set(xlim=(-0.5, len(ids) - 0.5), yticks=[], xlabel="id", frame_on=False)
+    ax.tick_params(length=0)
+    return _titled(ax, show(nests.dotted(path))[1:-1])
+
+
+def _check(call: str, buffer: Any) -> None:
+    if not isinstance(buffer, Reading):
+        raise TypeError(f"{call}() takes a ReplayBuffer or its reader(), not {show(buffer)}")
+    if not len(buffer):
+        raise ValueError(f"the buffer is empty: add steps before calling {call}()")
+
+
+def _held(call: str, buffer: Reading) -> Ids:
+    _check(call, buffer)
+    return buffer.ids()
+
+
+def _masses(call: str, buffer: Reading, ids: Ids) -> NDArray[np.float64]:
+    masses = buffer.masses(ids)
+    if not masses.any():
+        raise ValueError(
+            f"{call}() has nothing to show: none of the {len(ids):,} steps held can be drawn, since their "
+            "priorities are zero or the views can't serve them yet"
+        )
+    return masses
+
+
+def _ids_of(name: str, given: Any) -> Ids:
+    if isinstance(given, Batch):
+        given = given.ids
+    elif isinstance(given, Iterable) and not isinstance(given, str) and not hasattr(given, "shape"):
+        if not hasattr(given, "__len__"):
+            raise TypeError(f"{name} must be a batch, ids, or a list of either, not the iterator {show(given)}")
+        if not all(isinstance(each, int | np.integer) for each in given):
+            return np.concatenate([_ids_of(name, each) for each in given])
+    return integers(name, given).ravel()
+
+
+def _axes(ax: Any, size: tuple[float, float] = (5, 3)) -> "Axes":
+    try:
+        from matplotlib.axes import Axes
+    except ModuleNotFoundError as error:
+        raise ImportError('jitreplay.plots needs matplotlib: install jitreplay with its "plots" extra') from error
+    if ax is None:
+        from matplotlib import pyplot
+
+        return pyplot.subplots(figsize=size, layout="constrained")[1]
+    if not isinstance(ax, Axes):
+        raise TypeError(f"ax must be one matplotlib Axes, not {show(ax)}")
+    return ax
+
+
+def _titled(ax: "Axes", title: str) -> "Axes":
+    ax.set_title(title, fontsize="medium", parse_math=False)
+    ax.spines[["top", "right"]].set_visible(False)
+    return ax
+
+
+def _compare(ax: "Axes", edges: Any, steps: Any, draws: Any, label: str) -> None:
+    ax.stairs(steps, edges, fill=True, color=_GREY, linewidth=0, label="held steps")
+    ax.stairs(draws, edges, color="C0", linewidth=1.5, label=label)
+    ax.set(ylabel="share", ylim=(0, 1.3 * max(steps.max(), draws.max())))
+    ax.legend(frameon=False, ncols=2, loc="upper center", fontsize="small")
+    _in_percent(ax)
+
+
+def _trend(ax: "Axes", times: Ids, values: NDArray[np.float64], colour: str, label: str) -> None:
+    picks = np.unique(np.linspace(0, len(values) - 1, _MOST_DOTS // 4).astype(np.int64))
+    if len(values) <= _MOST_DOTS:
+        ax.scatter(times, values, 8, colour, alpha=0.35, linewidths=0)
+    else:
+        lows, highs = np.minimum.reduceat(values, picks[:-1]), np.maximum.reduceat(values, picks[:-1])
+        ax.stairs(highs, times[picks], baseline=lows, fill=True, color=colour, alpha=0.25)
+    window = -(-len(values) // 20)
+    means = [values[max(pick + 1 - window, 0) : pick + 1].mean() for pick in picks]
+    ax.plot(times[picks], means, colour, label=label)
+
+
+def _in_steps(ax: "Axes") -> None:
+    from matplotlib.ticker import MaxNLocator
+
+    ax.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=True))
+    ax.xaxis.set_major_formatter(lambda count, _: _short(count))
+
+
+def _in_percent(ax: "Axes") -> None:
+    ax.yaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%" if share < 1.001 else "")
+
+
+def _percent(share: float) -> str:
+    """It says 0% and 100% only when they are exact."""
+    return "under 1%" if 0 < share < 0.005 else "over 99%" if 0.995 <= share < 1 else f"{share:.0%}"
+
+
+def _short(count: float) -> str:
+    if count >= 10**6 and count % 10**4 == 0:
+        return f"{count / 10**6:g}M"
+    return f"{count / 1000:,.0f}k" if count >= 10**4 and count % 1000 == 0 else f"{count:,.0f}"
+
+
+def _image_field(fields: dict[str, Any], name: str | None) -> tuple[nests.Path, Field | Frames]:
+    leaves = list(nests.leaves(fields))
+    for path, spec in leaves:
+        if name is None or name == nests.dotted(path):
+            is_numbers = spec.dtype.kind in "biuf" and 0 not in spec.shape
+            sides = _picture(np.broadcast_to(0, spec.shape), spec).shape[:2] if is_numbers else ()
+            if len(sides) == 2 and (name is not None or isinstance(spec, Frames) or min(sides) >= _LEAST_SIDE):
+                return path, spec
+            if name is not None:
+                raise ValueError(f"{nests.label(path)} holds no images, but {spec.dtype} of shape {spec.shape}")
+    shapes = show({nests.dotted(path): spec.shape for path, spec in leaves})
+    if name is not None:
+        raise ValueError(f"there is no field {show(name)} among {shapes}")
+    raise ValueError(f"frames() found no field of images among {shapes}. Name a small one with field=.")
+
+
+def _picture(value: NDArray[Any], spec: Field | Frames) -> NDArray[Any]:
+    """One step's value as (height, width) or (height, width, 3), or with fewer axes if it is no image."""
+    if isinstance(spec, Frames):
+        value = np.split(value, spec.stack, spec.axis)[-1]
+    if value.ndim > 2:
+        value = value.squeeze() if value.squeeze().ndim >= 2 else value
+    while value.ndim > 3:
+        value = value[-1]
+    if value.ndim == 3 and value.shape[-1] != 3:
+        value = np.moveaxis(value, 0, -1) if value.shape[0] <= value.shape[-1] else value
+        value = value if value.shape[-1] == 3 else value[..., -1]
+    return value

@@ -1,6 +1,6 @@
 """A fast, small and strict experience replay buffer for reinforcement learning."""
 
-from jitreplay import classic, datasets
+from jitreplay import classic, datasets, plots
 from jitreplay.adapters.recording import record
 from jitreplay.advantages import gae
 from jitreplay.auditing import Audit, Finding, audit
@@ -63,6 +63,7 @@ __all__ = [
     "gae",
     "load",
     "mix",
+    "plots",
     "record",
     "sequence_priority",
 ]

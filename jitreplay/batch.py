@@ -9,6 +9,7 @@ import numpy as np
 
 from jitreplay import nests
 from jitreplay.checks import show, to_array
+from jitreplay.markup import batch_card
 
 _is_a_pytree = False
 _registering = threading.Lock()
@@ -92,6 +93,12 @@ class Batch(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         return f"Batch({', '.join([f'batch_size={self.batch_size}', *describe(self.__dict__)])})"
+
+    def _repr_html_(self) -> str:
+        return batch_card(self)
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return list(self)
 
     def unpack(self, *names: str) -> tuple[Any, ...]:
         """The named fields in that order, or all of them. `"ids"` and `"weights"` may be among the names."""

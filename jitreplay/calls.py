@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from jitreplay import nests
 from jitreplay.batch import Batch
+from jitreplay.cards import Shown, buffer_card, closed_card
 from jitreplay.checks import flag
 from jitreplay.config import Config
 from jitreplay.fields import Ends
@@ -107,8 +108,12 @@ class Writing(Steps):
     push = store = append
 
 
-class Reading(Steps):
+class Reading(Steps, Shown):
     _reader: Reader
+
+    def _repr_html_(self) -> str:
+        title = type(self).__name__
+        return closed_card(title, self.capacity) if self._table is CLOSED else buffer_card(title, self)
 
     def sample(self, n: int | tuple[int, int], beta: float | None = None) -> Batch:
         """Draw a batch of `n` rows in random order, or with `(k, n)`, k independent batches along a leading axis.

@@ -11,6 +11,7 @@ from jitreplay import editing
 from jitreplay.advantages import gae
 from jitreplay.batch import Batch
 from jitreplay.buffer import ReplayBuffer
+from jitreplay.cards import Shown, buffer_card
 from jitreplay.checks import floats, to_array, whole
 from jitreplay.fields import Ends, Layout, infer
 from jitreplay.kernels.ring import CUT, ENDED, TERMINATED
@@ -23,7 +24,7 @@ from jitreplay.writer import merge
 _COMPUTED = ("advantages", "returns")
 
 
-class RolloutBuffer:
+class RolloutBuffer(Shown):
     """Up to `steps` steps of each of `num_envs` envs. Add, `finish`, take `minibatches`, and add again.
 
     Each step needs a `reward`, a `value` and the flags that `ends` names. Envs may hold different numbers of steps.
@@ -68,6 +69,9 @@ class RolloutBuffer:
     def __repr__(self) -> str:
         state = "finished" if self._finished else "collecting"
         return f"<RolloutBuffer: {len(self):,} of {self._buffer.capacity:,} steps, {state}>"
+
+    def _repr_html_(self) -> str:
+        return buffer_card(type(self).__name__, self._buffer)
 
     def _counts(self) -> NDArray[np.int64]:
         ring = self._buffer._table.ring

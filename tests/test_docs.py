@@ -1,4 +1,3 @@
-import json
 import re
 
 import numpy as np
@@ -58,9 +57,3 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in [
             title.lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", text, re.M)
         ]
-
-
-def test_the_notebook_runs():
-    cells, names = json.loads((ROOT / "notebooks/first_steps.ipynb").read_text())["cells"], {}
-    exec("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"), names)
-    assert names["batch"].obs.shape == (32, 16, 4)

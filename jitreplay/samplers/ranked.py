@@ -172,7 +172,21 @@ class _RankedState(MassState):
         priorities.weigh(masses, weights, size, self._config.beta if beta is None else beta, math.inf)
 
     def masses(self, ids: Ids) -> Floats:
-        self._take_arrivals()
+        """Arrivals are placed as the next sample would place them, and taken out again, so that no draw changes."""
+        held = self.held
+        slots = id_ranges(np.maximum(self._placed, held.seen.oldest), held.seen.ends) % held.ring.slots
+        small = [(array, array.copy()) for array in (self._counts, self._band_sizes, self._keyed, self._placed)]
+        bands, masses = self._bands[slots], self.state.kept[slots]
+        try:
+            self._take_arrivals()
+            return self._current_masses(ids)
+        finally:
+            self._bands[slots] = bands
+            priorities.set_masses(self.state, slots, masses, len(slots))
+            for array, before in small:
+                array[:] = before
+
+    def _current_masses(self, ids: Ids) -> Floats:
         if not self._is_due():
             return super().masses(ids)
         slots, ranks = self._slots_by_rank(), np.empty(self.held.ring.slots)  # as the next sample will set them

@@ -57,3 +57,7 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in [
             title.lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", text, re.M)
         ]
+
+
+def test_the_api_reference_lists_every_public_name():
+    assert sorted(re.findall(r"^::: jitreplay\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.M)) == sorted(jr.__all__)

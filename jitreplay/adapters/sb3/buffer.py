@@ -1,0 +1,196 @@
+"""jitreplay's buffer behind the interface of the library's."""
+
+import copy
+import warnings
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common import buffers
+from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
+
+from jitreplay.adapters.sb3.returns import Returns
+from jitreplay.adapters.sb3.steps import exact, fields_of, flags_of
+from jitreplay.batch import Batch
+from jitreplay.buffer import ReplayBuffer as Buffer
+from jitreplay.checks import flag, whole
+from jitreplay.samplers import Sampler, Uniform
+from jitreplay.storage import Heap, Storage
+from jitreplay.views import NStep
+
+_CPU = torch.device("cpu")
+
+
+def _global_seed() -> int:
+    """The next number of numpy's global generator, which the library's own buffers draw from. It isn't advanced."""
+    return int(copy.deepcopy(np.random.get_bit_generator()).random_raw())  # type: ignore[attr-defined, unused-ignore]
+
+
+def _no_array(_: object) -> NoReturn:
+    raise AttributeError("the steps aren't kept in arrays by field. Read them with .buffer.get(.buffer.ids()).")
+
+
+class ReplayBuffer(buffers.ReplayBuffer):
+    """A `replay_buffer_class` for DQN, SAC and TD3, whose keyword-only arguments go in `replay_buffer_kwargs`.
+
+    Args:
+        handle_timeout_termination: Bootstrap where a time limit ended the episode.
+        n_steps: The most rewards in a return. It needs `gamma`.
+        gamma: The model's.
+        fields: Which observations are `Frames`, as in `{"obs": Frames(4)}` or `{"obs": {"pixels": Frames(4)}}`.
+        sampler: Which steps are drawn.
+        storage: Where the bytes live.
+        seed: By default it follows from the state of numpy's global generator, which the model's `seed` sets.
+        track_coverage: Count how often each step is sampled.
+
+    Attributes:
+        buffer: The `jitreplay.ReplayBuffer` that holds the steps, with numpy output.
+    """
+
+    observations = next_observations = actions = rewards = dones = timeouts = property(_no_array)
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: Any,
+        action_space: Any,
+        device: Any = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
+        *,
+        n_steps: int = 1,
+        gamma: float | None = None,
+        fields: Mapping[str, Any] | None = None,
+        sampler: Sampler = Uniform(),
+        storage: Storage = Heap(),
+        seed: int | None = None,
+        track_coverage: bool = False,
+    ) -> None:
+        if optimize_memory_usage:
+            raise ValueError(
+                "leave optimize_memory_usage off, and pass replay_buffer_kwargs={'fields': {'obs': Frames(4)}}, which "
+                "keeps each frame once. Frames(1) suits observations that aren't stacked."
+            )
+        if whole("n_steps", n_steps) > 1 and gamma is None:
+            raise ValueError(
+                f"n_steps={n_steps} needs the model's gamma, which the library doesn't pass on. "
+                f"Write replay_buffer_kwargs={{'n_steps': {n_steps}, 'gamma': 0.99}}."
+            )
+        rows = max(whole("buffer_size", buffer_size, 1, 2**62) // whole("n_envs", n_envs), 1)
+        # The direct parent's constructor would allocate its arrays.
+        buffers.BaseBuffer.__init__(self, rows, observation_space, action_space, device, n_envs)
+        self.optimize_memory_usage = False
+        self.handle_timeout_termination = flag("handle_timeout_termination", handle_timeout_termination)
+        self.n_steps, self.gamma = n_steps, gamma
+        views = [] if gamma is None else [NStep(n_steps, gamma)]
+        self._fields = fields_of(observation_space, action_space, fields)
+        self._returns = Returns(views[0], self._fields, n_envs) if views else None
+        self.buffer = Buffer(
+            rows * n_envs,
+            self._fields | (self._returns.fields if self._returns else {}),
+            num_envs=n_envs,
+            sampler=sampler,
+            views=views,
+            storage=storage,
+            output="numpy",
+            seed=_global_seed() if seed is None else seed,
+            track_coverage=track_coverage,
+        )
+        self.full, self.pos = len(self.buffer) == rows * n_envs, len(self.buffer) // n_envs % rows
+        self._is_dict = isinstance(observation_space, spaces.Dict)
+        self._no_flags = np.zeros(n_envs, bool)
+        self._no_dones = self._no_flags.tobytes()
+
+    def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
+        """Add one step for each env. A step that is refused changes nothing."""
+        if type(done) is np.ndarray and done.tobytes() == self._no_dones:
+            terminated = truncated = self._no_flags
+        else:
+            terminated, truncated = flags_of(done, infos, self.n_envs, self.handle_timeout_termination)
+        step = {
+            "obs": obs,
+            "action": action,
+            "reward": reward,
+            "next_obs": next_obs,
+            "terminated": terminated,
+            "truncated": truncated,
+        }
+        try:
+            self.buffer.add(step) if self._returns is None else self._returns.add(self.buffer, step)
+        except ValueError:
+            self._add_reshaped(step)
+        self.pos += 1
+        if self.pos == self.buffer_size:
+            self.full, self.pos = True, 0
+
+    def _add_reshaped(self, step: dict[str, Any]) -> None:
+        try:
+            step = exact(self._fields, step, self.n_envs)
+        except ValueError as error:
+            raise error from None
+        self.buffer.add(step) if self._returns is None else self._returns.add(self.buffer, step)
+
+    def sample(self, batch_size: int, env: Any = None) -> Any:
+        """The library's named tuple of tensors, normalised by `env` if that is a `VecNormalize`."""
+        if self.buffer.sampler.prioritized:
+            warnings.warn(
+                "sample() drops the weights of a prioritized buffer, and no priority is updated. Use PrioritizedDQN, "
+                "PrioritizedSAC or PrioritizedTD3, or call sample_weighted() and update_priorities().",
+                stacklevel=2,
+            )
+        return self._samples_of(self.buffer.sample(batch_size), env)
+
+    def sample_weighted(
+        self, batch_size: int, env: Any = None, beta: float | None = None
+    ) -> tuple[Any, torch.Tensor, torch.Tensor]:
+        """What `sample` gives, its importance weights shaped (B, 1), and its ids for `update_priorities`."""
+        batch = self.buffer.sample(batch_size, beta)
+        return self._samples_of(batch, env), self._on_device(batch.weights[:, None]), torch.from_numpy(batch.ids)
+
+    def update_priorities(self, ids: Any, errors: Any) -> None:
+        """Set each step's priority to `abs(error)`. `errors` is shaped (B,) or (B, 1), and may be on any device."""
+        self.buffer.update_priorities(ids, errors)
+
+    def end_episode(self, envs: Any = None) -> None:
+        """Say that these envs (by default all) were reset with no `done`."""
+        self.buffer.end_episode(envs)
+
+    def reset(self) -> None:
+        """Drop every step."""
+        self.buffer.clear()
+        self.full, self.pos = False, 0
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__ = state
+        self.end_episode()  # the envs weren't saved with it
+
+    def __repr__(self) -> str:
+        return f"<Stable-Baselines3 adapter of {self.buffer!r}>"
+
+    def _on_device(self, array: Any) -> torch.Tensor:
+        return torch.from_numpy(array).to(self.device)
+
+    def _samples_of(self, batch: Batch, env: Any) -> Any:
+        tensor = torch.from_numpy if self.device == _CPU else self._on_device
+        obs, next_obs, rewards, returns = batch.obs, batch.next_obs, batch.reward, self._returns
+        if env is not None:
+            obs, next_obs = env.normalize_obs(obs), env.normalize_obs(next_obs)
+            rewards = env.normalize_reward(rewards) if returns is None else returns.normalized(batch, env)
+        if self._is_dict:
+            obs = {key: tensor(obs[key].reshape(-1, *shape)) for key, shape in self.obs_shape.items()}
+            next_obs = {key: tensor(next_obs[key].reshape(-1, *shape)) for key, shape in self.obs_shape.items()}
+        elif obs.ndim == 1:
+            obs, next_obs = tensor(obs[:, None]), tensor(next_obs[:, None])
+        else:
+            obs, next_obs = tensor(obs), tensor(next_obs)
+        return (DictReplayBufferSamples if self._is_dict else ReplayBufferSamples)(
+            obs,
+            tensor(batch.action.reshape(-1, self.action_dim)),
+            next_obs,
+            tensor(batch.terminated.astype(np.float32)[:, None]),
+            tensor(rewards[:, None]),
+            None if returns is None else tensor(returns.discounts(batch)[:, None]),
+        )

@@ -1,0 +1,130 @@
+"""What the prioritized algorithms share: their buffer, the schedule of beta, and the weighted loss."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from stable_baselines3.common import buffers
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+
+from jitreplay.adapters.sb3.buffer import ReplayBuffer
+from jitreplay.buffer import ReplayBuffer as Buffer
+from jitreplay.checks import real, show
+from jitreplay.samplers import Prioritized, Ranked
+
+_DEFAULTS = (None, buffers.ReplayBuffer, buffers.DictReplayBuffer, buffers.NStepReplayBuffer)
+
+
+class Draw(NamedTuple):
+    steps: Any
+    weights: torch.Tensor
+    ids: torch.Tensor
+
+
+class PrioritizedAlgorithm(OffPolicyAlgorithm):
+    """It comes before one of the library's algorithms among the bases, and takes all of that one's arguments.
+
+    Args:
+        alpha: How much priorities matter. By default the sampler's, which is 0.6.
+        beta: The weights' exponent at the start of `learn`. By default the sampler's, which is 0.4.
+        final_beta: The exponent at its end, reached along a line.
+    """
+
+    replay_buffer: ReplayBuffer
+    replay_buffer_class: Any
+    replay_buffer_kwargs: dict[str, Any]
+    n_steps: int
+
+    def __init__(
+        self, *args: Any, alpha: float | None = None, beta: float | None = None, final_beta: float = 1.0, **kwargs: Any
+    ) -> None:
+        self.alpha, self.beta, self.final_beta = alpha, beta, final_beta
+        super().__init__(*args, **kwargs)
+
+    @property
+    def current_beta(self) -> float:
+        first, left = self._sampler().beta, min(max(self._current_progress_remaining, 0.0), 1.0)
+        return left * first + (1 - left) * self.final_beta
+
+    def _sampler(self) -> Prioritized | Ranked:
+        sampler = self.replay_buffer_kwargs.get("sampler", Prioritized())
+        if not isinstance(sampler, Prioritized | Ranked):
+            raise TypeError(f"{type(self).__name__} needs the sampler Prioritized() or Ranked(), not {show(sampler)}")
+        given: dict[str, Any] = {"alpha": self.alpha, "beta": self.beta}
+        return replace(sampler, **{name: value for name, value in given.items() if value is not None})
+
+    def _setup_model(self) -> None:
+        self.final_beta = real("final_beta", self.final_beta)
+        if self.replay_buffer_class in _DEFAULTS:  # a plain model's file names the class that the library chose
+            self.replay_buffer_class = ReplayBuffer
+        if not issubclass(self.replay_buffer_class, ReplayBuffer):
+            raise TypeError(
+                f"{type(self).__name__} needs jitreplay's ReplayBuffer or a subclass, not {self.replay_buffer_class}. "
+                "Leave replay_buffer_class out."
+            )
+        given, n_steps = self.replay_buffer_kwargs, self.n_steps
+        own = {"gamma": self.gamma} | ({} if n_steps == 1 else {"n_steps": n_steps})
+        for name, value in own.items():
+            if given.get(name, value) != value:
+                raise ValueError(f"{name} is {value}, but {given[name]} in replay_buffer_kwargs. Leave it out there.")
+        options = given | own | {"sampler": self._sampler()}
+        if options.get("n_steps", 1) == 1:
+            del options["gamma"]
+        # The library would warn that n_steps is ignored. What the user gave is put back, since that is what is saved.
+        self.replay_buffer_kwargs, self.n_steps = options, 1
+        try:
+            super()._setup_model()
+        finally:
+            self.replay_buffer_kwargs, self.n_steps = given, n_steps
+
+    def _setup_learn(
+        self, total_timesteps: int, callback: Any = None, reset_num_timesteps: bool = True, *args: Any, **kwargs: Any
+    ) -> Any:
+        if reset_num_timesteps or self._last_obs is None:
+            self.replay_buffer.end_episode()
+        return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
+
+    def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
+        """Load a buffer that this adapter saved with the same n-step returns. It takes on this model's sampler."""
+        own = self.replay_buffer
+        try:
+            super().load_replay_buffer(path, truncate_last_traj)
+            loaded = self.replay_buffer
+        finally:
+            self.replay_buffer = own
+        if not isinstance(loaded, ReplayBuffer):
+            raise TypeError(f"{type(self).__name__} needs a buffer saved by jitreplay's adapter, not {type(loaded)}")
+        old, sampler = loaded.buffer, self._sampler()
+        if old.views != own.buffer.views:
+            saved, wanted = (each.views or "one-step returns" for each in (old, own.buffer))
+            raise ValueError(f"the saved buffer has {saved}, but the model has {wanted}. Match its n_steps and gamma.")
+        if old.sampler != sampler:
+            options: dict[str, Any] = {"num_envs": old.num_envs, "views": old.views, "output": "numpy"}
+            loaded.buffer = Buffer(old.capacity, old.fields, sampler=sampler, **options)
+            loaded.buffer.load_state_dict(old.state_dict())
+        self.replay_buffer = loaded
+
+    def _begin_training(self, *optimizers: Any) -> float:
+        self.policy.set_training_mode(True)
+        self._update_learning_rate([each for each in optimizers if each is not None])
+        self.logger.record("train/beta", beta := self.current_beta)
+        return beta
+
+    def _draw(self, batch_size: int, beta: float) -> Draw:
+        return Draw(*self.replay_buffer.sample_weighted(batch_size, self._vec_normalize_env, beta))
+
+    def _td_loss(
+        self, draw: Draw, values: Sequence[torch.Tensor], next_value: torch.Tensor, loss: Callable[..., torch.Tensor]
+    ) -> torch.Tensor:
+        """The sum of each critic's weighted loss. A step's largest error among them becomes its priority."""
+        steps, estimates = draw.steps, torch.cat(list(values), 1)
+        discount = self.gamma if steps.discounts is None else steps.discounts
+        goal = (steps.rewards + (1 - steps.dones) * discount * next_value).expand_as(estimates)
+        self.replay_buffer.update_priorities(draw.ids, (estimates.detach() - goal).abs().amax(1))
+        return (draw.weights * loss(estimates, goal, reduction="none")).mean(0).sum()
+
+    def _end_training(self, history: dict[str, list[float]]) -> None:
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        for name, values in history.items():
+            self.logger.record(f"train/{name}", sum(values) / len(values))

@@ -1,0 +1,70 @@
+"""What the library's n-step returns need beyond `NStep`."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitreplay import nests
+from jitreplay.adapters.sb3.steps import Step, exact
+from jitreplay.batch import Batch
+from jitreplay.buffer import ReplayBuffer
+from jitreplay.fields import Field
+from jitreplay.views import NStep
+
+
+class Returns:
+    """Stops returns at resets that set no flag, and recovers each return's length and single rewards.
+
+    The library's discount is `gamma ** k` even after a termination, and `VecNormalize` clips each reward before the
+    sum. So a step stores its `phase`, which counts steps modulo n, and its env's last n rewards, each at its own phase.
+    `NStep` reads the `next_` fields from a return's last step, which therefore tells of all the steps before it.
+    """
+
+    def __init__(self, view: NStep, fields: dict[str, Any], envs: int) -> None:
+        phase = Field((), np.int16 if view.n < 2**15 else np.int32)
+        self.fields = {"phase": phase, "next_phase": phase, "next_rewards": Field((view.n,))}
+        self._given, self._envs, self._n = fields, envs, view.n
+        self._dtypes = {key: spec.dtype for (*_, key), spec in nests.leaves(fields["obs"], ("obs",))}
+        self._dtype = getattr(fields["obs"], "dtype", None)
+        self._powers = (view.gamma ** np.arange(view.n + 1)).astype(np.float32)
+        self._phases = list(np.arange(view.n, dtype=phase.dtype)[:, None].repeat(envs, 1))
+        self._phase = 0
+        self._rewards = np.zeros((envs, view.n))  # wide, so that only the buffer refuses a value
+        self._latest: list[bytes] = []  # each leaf of the newest steps' `next_obs`
+
+    def add(self, buffer: ReplayBuffer, step: Step) -> None:
+        phase = self._phase
+        try:
+            obs, latest = self._bytes(step["obs"]), self._bytes(step["next_obs"])
+            self._rewards[:, phase] = step["reward"]
+        except (AttributeError, LookupError, TypeError, ValueError):
+            obs = None
+        if obs != self._latest:
+            step = exact(self._given, step, self._envs)  # refuses a bad step before any episode is ended
+            obs, latest = self._bytes(step["obs"]), self._bytes(step["next_obs"])
+            self._rewards[:, phase] = step["reward"]
+            buffer.end_episode(self._changed(obs))
+        phases = self._phases[phase]
+        buffer.add(step, phase=phases, next_phase=phases, next_rewards=self._rewards)
+        self._phase, self._latest = (phase + 1) % self._n, latest
+
+    def _bytes(self, obs: Any) -> list[bytes]:
+        """It raises unless each leaf is an array of its field's dtype."""
+        if self._dtype is not None:
+            return [obs.astype(self._dtype, casting="no", copy=False).tobytes()]
+        return [obs[key].astype(dtype, casting="no", copy=False).tobytes() for key, dtype in self._dtypes.items()]
+
+    def _changed(self, obs: list[bytes]) -> NDArray[np.bool_]:
+        changed = np.zeros(self._envs, bool)
+        for new, old in zip(obs, self._latest, strict=False):
+            changed |= (np.frombuffer(new, np.uint8) != np.frombuffer(old, np.uint8)).reshape(self._envs, -1).any(1)
+        return changed
+
+    def discounts(self, batch: Batch) -> NDArray[np.float32]:
+        return self._powers[1:].take(batch.next_phase - batch.phase)  # a negative index wraps, as phases do
+
+    def normalized(self, batch: Batch, env: Any) -> NDArray[np.float32]:
+        delays = (np.arange(self._n) - batch.phase[:, None]) % self._n
+        inside = delays <= (batch.next_phase - batch.phase)[:, None] % self._n
+        return (np.where(inside, env.normalize_reward(batch.next_rewards), 0) * self._powers[delays]).sum(1)

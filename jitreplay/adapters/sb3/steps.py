@@ -1,0 +1,72 @@
+"""The library's spaces as fields, and its steps as values for them."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import NDArray
+
+from jitreplay import casting, nests
+from jitreplay.checks import show, to_array
+from jitreplay.fields import Field, Frames
+
+Step = dict[str, Any]
+
+
+def fields_of(observation_space: Any, action_space: Any, given: Any) -> dict[str, Any]:
+    """The usual fields of a transition, with the library's dtypes: it narrows float64 actions, but not observations."""
+    if not isinstance(given := {} if given is None else given, Mapping) or given.keys() - {"obs"}:
+        raise ValueError(
+            f"fields can only say which observations are frames, as in {{'obs': Frames(4)}}: {show(given)}"
+        )
+    obs = _observation(observation_space, given.get("obs"), ("obs",))
+    action = Field(action_space.shape, np.float32 if action_space.dtype == np.float64 else action_space.dtype)
+    flags = dict.fromkeys(("terminated", "truncated"), Field((), bool))
+    return {"obs": obs, "action": action, "reward": Field(), "next_obs": obs, **flags}
+
+
+def _observation(space: Any, given: Any, path: nests.Path) -> Any:
+    if isinstance(space, spaces.Dict):
+        if not isinstance(given := {} if given is None else given, Mapping) or given.keys() - space.keys():
+            raise ValueError(f"{nests.label(path)} needs a dict with some of {list(space.keys())}, not {show(given)}")
+        return {key: _observation(child, given.get(key), (*path, key)) for key, child in space.items()}
+    if given is None:
+        return Field(space.shape, space.dtype)
+    if not isinstance(given, Frames):
+        raise TypeError(f"{nests.label(path)} follows its space, so it can only be Frames(...), not {show(given)}")
+    if given.shape not in (None, space.shape) or np.dtype(given.dtype or space.dtype) != space.dtype:
+        raise ValueError(f"{nests.label(path)} is {space.dtype}{list(space.shape)}, so it can't be {given}")
+    return replace(given, shape=space.shape, dtype=space.dtype)
+
+
+def exact(fields: dict[str, Any], step: Step, envs: int) -> Step:
+    """A step as checked arrays of its fields' shapes. Axes of length 1 may be missing or extra, and actions flat."""
+    arrays = []
+    for (path, value), (_, spec) in zip(casting.match(fields, step), nests.leaves(fields), strict=True):
+        field = Field(spec.shape, spec.dtype) if isinstance(spec, Frames) else spec
+        arrays.append(_exact(path, field, value, envs))
+    return nests.fill(fields, iter(arrays))
+
+
+def _exact(path: nests.Path, field: Field, value: Any, envs: int) -> NDArray[Any]:
+    array, shape = to_array(nests.label(path), value), (envs, *field.shape)
+    if array.shape != shape:
+        allowed = [shape, (envs, int(np.prod(field.shape)))] if path == ("action",) else [shape]
+        if array.squeeze().shape in [tuple(size for size in each if size != 1) for each in allowed]:
+            array = array.reshape(shape)
+    return casting.cast(path, field, array, (envs,))
+
+
+def flags_of(done: Any, infos: Any, envs: int, timeouts: bool) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    """`terminated` and `truncated`. The library's `done` is set for both, and `infos` tells them apart."""
+    if not (type(done) is np.ndarray and done.dtype == bool and done.shape == (envs,)):
+        done = _exact(("done",), Field((), bool), done, envs)
+    truncated = np.zeros(envs, bool)
+    if timeouts:
+        if not isinstance(infos, list | tuple | np.ndarray) or len(infos) != envs:
+            raise ValueError(f"infos must be a list with a dict for each of {envs} envs, not {show(infos)}")
+        for env in done.nonzero()[0].tolist():
+            truncated[env] = infos[env].get("TimeLimit.truncated", False)
+    return done ^ truncated, truncated

@@ -1,6 +1,6 @@
 import copy
 import pickle
-import subprocess
+import runpy
 import sys
 
 import gymnasium as gym
@@ -181,6 +181,16 @@ def test_frames_of_the_librarys_stacks_are_kept_once_and_equal_its_own(peer, opt
     assert ours.buffer.nbytes < 60 * 4 * 36 * 36
 
 
+def test_a_transposed_image_is_read_again_after_it_was_changed_in_place():
+    buffer = ReplayBuffer(9, Dict(image=Box(0, 9, (2, 1, 2), np.uint8)), Discrete(2), "cpu")
+    memory = np.array([[[[0, 1], [2, 3]]]], np.uint8)
+    for _ in range(2):
+        obs = {"image": memory.transpose(0, 3, 1, 2)}
+        buffer.add(obs, obs, [0], [0], [False], [{}])
+        memory += 4
+    assert buffer.buffer.get(buffer.buffer.ids()).obs["image"].ravel().tolist() == [0, 2, 1, 3, 4, 6, 5, 7]
+
+
 def test_returns_work_with_dict_observations_which_the_library_refuses():
     buffer = ReplayBuffer(9, Dict(x=Discrete(9)), Discrete(2), "cpu", seed=0, **THREE_STEPS)
     for x, reward in enumerate([1, 10, 100, 1000]):
@@ -193,6 +203,12 @@ def test_returns_work_with_dict_observations_which_the_library_refuses():
         [2, 3, 100, 1, 0.5],
         [3, 4, 1000, 0, 0.5],
     ]
+
+
+def test_the_audit_finds_no_fault_in_the_fields_that_returns_add():
+    report = str(jr.audit(make(PrioritizedDQN, envs=2, n_steps=3, learning_starts=99).learn(50).replay_buffer.buffer))
+    assert "50 steps" in report
+    assert "FAULT" not in report
 
 
 def test_a_return_stops_at_a_reset_that_set_no_flag():
@@ -476,8 +492,8 @@ def test_a_missing_library_names_the_extra():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("script", "steps"), [("sb3_pendulum.py", "120"), ("sb3_cartpole.py", "520")])
-def test_an_example_runs_and_reports_that_it_had_too_few_steps(tmp_path, script, steps):
-    command = [sys.executable, ROOT / "examples" / script, "--steps", steps]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
-    assert f"after {steps} steps" in done.stdout, done.stderr
-    assert done.returncode == 1
+def test_an_example_runs_and_reports_that_it_had_too_few_steps(script, steps, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [script, "--steps", steps])
+    with pytest.raises(SystemExit, match="didn't reach"):
+        runpy.run_path(str(ROOT / "examples" / script), run_name="__main__")
+    assert f"after {steps} steps" in capsys.readouterr().out

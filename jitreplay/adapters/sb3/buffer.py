@@ -12,10 +12,11 @@ from stable_baselines3.common import buffers
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 
 from jitreplay.adapters.sb3.returns import Returns
-from jitreplay.adapters.sb3.steps import exact, fields_of, flags_of
+from jitreplay.adapters.sb3.steps import Images, exact, fields_of, flags_of
 from jitreplay.batch import Batch
 from jitreplay.buffer import ReplayBuffer as Buffer
 from jitreplay.checks import flag, whole
+from jitreplay.nests import leaves
 from jitreplay.samplers import Sampler, Uniform
 from jitreplay.storage import Heap, Storage
 from jitreplay.views import NStep
@@ -101,6 +102,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         )
         self.full, self.pos = len(self.buffer) == rows * n_envs, len(self.buffer) // n_envs % rows
         self._is_dict = isinstance(observation_space, spaces.Dict)
+        self._images = Images() if any(len(each.shape) == 3 for _, each in leaves(self._fields["obs"])) else None
         self._no_flags = np.zeros(n_envs, bool)
         self._no_dones = self._no_flags.tobytes()
 
@@ -110,6 +112,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
             terminated = truncated = self._no_flags
         else:
             terminated, truncated = flags_of(done, infos, self.n_envs, self.handle_timeout_termination)
+        if self._images is not None:
+            obs, next_obs = self._images.contiguous(obs), self._images.contiguous(next_obs)
         step = {
             "obs": obs,
             "action": action,

@@ -101,6 +101,7 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
             raise ValueError(f"the saved buffer has {saved}, but the model has {wanted}. Match its n_steps and gamma.")
         if old.sampler != sampler:
             options: dict[str, Any] = {"num_envs": old.num_envs, "views": old.views, "output": "numpy"}
+            options["track_coverage"] = self.replay_buffer_kwargs.get("track_coverage", False)
             loaded.buffer = Buffer(old.capacity, old.fields, sampler=sampler, **options)
             loaded.buffer.load_state_dict(old.state_dict())
         self.replay_buffer = loaded

@@ -27,7 +27,8 @@ class Returns:
         self._given, self._envs, self._n = fields, envs, view.n
         self._dtypes = {key: spec.dtype for (*_, key), spec in nests.leaves(fields["obs"], ("obs",))}
         self._dtype = getattr(fields["obs"], "dtype", None)
-        self._powers = (view.gamma ** np.arange(view.n + 1)).astype(np.float32)
+        self._powers = (view.gamma ** np.arange(view.n)).astype(np.float32)
+        self._discounts = np.array([view.gamma**view.n, *self._powers[1:]], np.float32)  # by length modulo n
         self._phases = list(np.arange(view.n, dtype=phase.dtype)[:, None].repeat(envs, 1))
         self._phase = 0
         self._rewards = np.zeros((envs, view.n))  # wide, so that only the buffer refuses a value
@@ -45,14 +46,16 @@ class Returns:
             obs, latest = self._bytes(step["obs"]), self._bytes(step["next_obs"])
             self._rewards[:, phase] = step["reward"]
             buffer.end_episode(self._changed(obs))
-        phases = self._phases[phase]
-        buffer.add(step, phase=phases, next_phase=phases, next_rewards=self._rewards)
-        self._phase, self._latest = (phase + 1) % self._n, latest
+        following = (phase + 1) % self._n
+        step["phase"], step["next_phase"] = self._phases[phase], self._phases[following]
+        step["next_rewards"] = self._rewards
+        buffer.add(step)
+        self._phase, self._latest = following, latest
 
     def _bytes(self, obs: Any) -> list[bytes]:
         """It raises unless each leaf is an array of its field's dtype."""
         if self._dtype is not None:
-            return [obs.astype(self._dtype, casting="no", copy=False).tobytes()]
+            return [(obs if obs.dtype is self._dtype else obs.astype(self._dtype, casting="no")).tobytes()]
         return [obs[key].astype(dtype, casting="no", copy=False).tobytes() for key, dtype in self._dtypes.items()]
 
     def _changed(self, obs: list[bytes]) -> NDArray[np.bool_]:
@@ -62,9 +65,9 @@ class Returns:
         return changed
 
     def discounts(self, batch: Batch) -> NDArray[np.float32]:
-        return self._powers[1:].take(batch.next_phase - batch.phase)  # a negative index wraps, as phases do
+        return self._discounts.take(batch.next_phase - batch.phase)  # a negative index wraps, as phases do
 
     def normalized(self, batch: Batch, env: Any) -> NDArray[np.float32]:
         delays = (np.arange(self._n) - batch.phase[:, None]) % self._n
-        inside = delays <= (batch.next_phase - batch.phase)[:, None] % self._n
+        inside = delays <= (batch.next_phase - batch.phase - 1)[:, None] % self._n
         return (np.where(inside, env.normalize_reward(batch.next_rewards), 0) * self._powers[delays]).sum(1)

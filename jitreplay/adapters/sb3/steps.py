@@ -43,7 +43,7 @@ def _observation(space: Any, given: Any, path: nests.Path) -> Any:
 
 def exact(fields: dict[str, Any], step: Step, envs: int) -> Step:
     """A step as checked arrays of its fields' shapes. Axes of length 1 may be missing or extra, and actions flat."""
-    arrays = []
+    arrays, step = [], {name: step[name] for name in fields}
     for (path, value), (_, spec) in zip(casting.match(fields, step), nests.leaves(fields), strict=True):
         field = Field(spec.shape, spec.dtype) if isinstance(spec, Frames) else spec
         arrays.append(_exact(path, field, value, envs))
@@ -57,6 +57,26 @@ def _exact(path: nests.Path, field: Field, value: Any, envs: int) -> NDArray[Any
         if array.squeeze().shape in [tuple(size for size in each if size != 1) for each in allowed]:
             array = array.reshape(shape)
     return casting.cast(path, field, array, (envs,))
+
+
+class Images:
+    """Lays out contiguously the images that `VecTransposeImage` hands over as views, with the channels last in memory.
+
+    That copy is most of an add. An `obs` is usually the previous `next_obs`, so each image's latest copy is kept.
+    """
+
+    def __init__(self) -> None:
+        self._latest: dict[Any, tuple[Any, NDArray[Any]]] = {}
+
+    def contiguous(self, value: Any, key: Any = None) -> Any:
+        if isinstance(value, dict) and key is None:
+            return {name: self.contiguous(child, name) for name, child in value.items()}
+        if type(value) is not np.ndarray or value.ndim != 4 or value.flags.c_contiguous:
+            return value
+        content = value.shape, value.dtype, value.transpose(0, 2, 3, 1).tobytes()
+        if key not in self._latest or self._latest[key][0] != content:
+            self._latest[key] = content, value.copy()
+        return self._latest[key][1]
 
 
 def flags_of(done: Any, infos: Any, envs: int, timeouts: bool) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:

@@ -1,0 +1,109 @@
+"""The Stable-Baselines3 adapter beside that library's own buffers, through the calls that its algorithms make."""
+
+import itertools
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box, Discrete
+from stable_baselines3.common import buffers
+
+import jitreplay as jr
+from benchmarks import atari, workload
+from benchmarks.harness import Call, Targets, build, describe_machine, race, table
+from benchmarks.peers.atari import ACTIONS, FRAME, STACK, Play
+from jitreplay.adapters.sb3 import ReplayBuffer
+
+OURS, THEIRS = "jitreplay", "Stable-Baselines3"
+EPISODE = 500  # steps
+Step = tuple[Any, ...]
+
+
+def episode(envs: int) -> list[Step]:
+    """What the library hands over, until all envs time out."""
+    data = workload.columns(EPISODE + 1, envs)
+    obs, ends = data["obs"], [False] * (EPISODE - 1) + [True]
+    return [
+        (obs[t], obs[t + 1], data["action"][t], data["reward"][t], np.full(envs, end), infos(end) * envs)
+        for t, end in enumerate(ends)
+    ]
+
+
+def infos(timed_out: bool) -> list[dict[str, bool]]:
+    return [{"TimeLimit.truncated": timed_out}]
+
+
+def adder(buffer: Any, steps: list[Step]) -> Call:
+    cycle = itertools.cycle(steps)
+    return lambda: buffer.add(*next(cycle))
+
+
+def speed(targets: Targets) -> None:
+    spaces, rows = (Box(0, 1, (workload.OBS,)), Box(0, 1, (workload.ACTION,))), []
+    for what, envs, peer, options in (
+        ("1 env", 1, buffers.ReplayBuffer, {}),
+        ("16 envs", 16, buffers.ReplayBuffer, {}),
+        ("1 env, 3-step returns", 1, buffers.NStepReplayBuffer, {"n_steps": 3, "gamma": 0.99}),
+    ):
+        kinds, steps = {OURS: ReplayBuffer, THEIRS: peer}, episode(envs)
+        made = {name: kind(workload.STEPS, *spaces, "cpu", envs, **options) for name, kind in kinds.items()}
+        adders = {name: adder(buffer, steps) for name, buffer in made.items()}
+        for add, _ in itertools.product(adders.values(), range(workload.STEPS // envs)):
+            add()
+        samples, adds = race({name: partial(buffer.sample, 256) for name, buffer in made.items()}), race(adders)
+        rows.append([what, samples[OURS], samples[THEIRS], adds[OURS], adds[THEIRS]])
+        targets.at_least(f"sample of 256, {what}", samples[THEIRS] / samples[OURS], 4)
+        targets.at_least(f"add, {what}", adds[THEIRS] / adds[OURS], 1)
+    table(["µs per call", *(f"{call}: {name}" for call in ("sample 256", "add") for name in (OURS, THEIRS))], rows)
+
+
+def stacks(play: Play) -> Iterator[Step]:
+    """As from `VecFrameStack` and `VecTransposeImage`: the channels come first, but lie last in memory."""
+    for obs, action, reward, next_obs, terminated, truncated in play:
+        obs, next_obs = (np.stack(list(each), -1)[None].transpose(0, 3, 1, 2) for each in (obs, next_obs))
+        done = np.array([terminated or truncated])
+        yield obs, next_obs, np.array([action]), np.array([reward], np.float32), done, infos(truncated)
+
+
+def bytes_a_step(buffer: Any) -> float:
+    if isinstance(buffer, ReplayBuffer):
+        return buffer.buffer.nbytes / len(buffer.buffer)
+    return sum(value.nbytes for value in vars(buffer).values() if isinstance(value, np.ndarray)) / buffer.size()
+
+
+def pong(targets: Targets, play: Play) -> None:
+    common = (len(play), Box(0, 255, (STACK, *FRAME), np.uint8), Discrete(ACTIONS), "cpu")
+    compressed, optimized = f"{OURS}, compressed", f"{THEIRS}, optimize_memory_usage"
+    made = {
+        OURS: ReplayBuffer(*common, fields={"obs": jr.Frames(STACK)}),
+        compressed: ReplayBuffer(*common, fields={"obs": jr.Frames(STACK, compress=True)}),
+        THEIRS: buffers.ReplayBuffer(*common),
+        optimized: buffers.ReplayBuffer(*common, optimize_memory_usage=True, handle_timeout_termination=False),
+    }
+    for step in stacks(play):
+        for buffer in made.values():
+            buffer.add(*step)
+    sizes = {name: bytes_a_step(buffer) for name, buffer in made.items()}
+    samples = race({name: partial(buffer.sample, 256) for name, buffer in made.items()})
+    steps = list(stacks(atari.pack([itertools.islice(play, 100, 100 + atari.ADD_STEPS)])))
+    adds = race({name: adder(buffer, steps) for name, buffer in made.items()})
+    header = [f"Pong, {len(play):,} steps", "bytes a step", "sample 256, µs", "add, µs"]
+    table(header, ([name, sizes[name], samples[name], adds[name]] for name in made))
+    targets.at_least("Pong: memory", sizes[THEIRS] / sizes[OURS], 7)
+    targets.at_least("Pong: memory, compressed", sizes[THEIRS] / sizes[compressed], 50)
+    targets.at_least("Pong: sample of 256", samples[THEIRS] / samples[OURS], 4)
+    targets.at_least("Pong: add", adds[THEIRS] / adds[OURS], 1)
+
+
+def main() -> None:
+    describe_machine("stable-baselines3")
+    targets = Targets()
+    speed(targets)
+    for play in build({"Pong": partial(atari.recording, "pong")}).values():
+        pong(targets, play)
+    targets.report()
+
+
+if __name__ == "__main__":
+    main()

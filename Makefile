@@ -36,6 +36,7 @@ bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.collector
 	$(BIN)/python -m benchmarks.sharded
 	$(BIN)/python -m benchmarks.gpu
+	$(BIN)/python -m benchmarks.sb3
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,0 +1,303 @@
+"""The calls of TorchRL's `TensorDictReplayBuffer`, over a jitreplay buffer."""
+
+import math
+import threading
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+import numpy as np
+
+from jitreplay import buffer as core
+from jitreplay import casting, nests
+from jitreplay.adapters.torchrl import batches, keys, losses, trajectories, views
+from jitreplay.adapters.torchrl.keys import MASK, REWARD, Columns, Key
+from jitreplay.checks import batch_shape, choice, show
+from jitreplay.fields import Field, Frames
+from jitreplay.storage import Heap
+from jitreplay.views import NStep, Sequence, sequence_priority
+
+
+class ReplayBuffer:
+    """Takes TensorDicts of steps from a collector, and gives a loss TensorDicts with the same keys.
+
+    Args:
+        capacity: Steps over all envs.
+        fields: A `Frames` or a `Field` for some keys. The rest keep the shape and dtype that they first come with.
+        batch_size: The size of a sample that names none.
+        loss: The loss that will be fed. It tells `td_error` and `priority_key`, and must have `NStep`'s gamma.
+        td_error: Whether the loss writes its error `"squared"` or `"absolute"`. Priorities need this or `loss`.
+        priority_key: Where it writes that, if not to `"td_error"`.
+        options: Those of `jitreplay.ReplayBuffer`, except `ends` and `output`.
+
+    Attributes:
+        buffer: The `jitreplay.ReplayBuffer` inside, to look at. The first steps may replace it.
+        beta: Overrides the sampler's, for annealing.
+    """
+
+    shared = False
+
+    def __init__(
+        self,
+        capacity: int | float,
+        fields: Mapping[Any, Any] | None = None,
+        *,
+        batch_size: int | None = None,
+        loss: Any = None,
+        td_error: str | None = None,
+        priority_key: str | tuple[str, ...] | None = None,
+        **options: Any,
+    ) -> None:
+        try:
+            from tensordict import TensorDict
+        except ModuleNotFoundError as error:
+            raise ImportError('this buffer needs TorchRL: install jitreplay with its "torchrl" extra') from error
+        for name in options.keys() & {"ends", "output"}:
+            raise TypeError(f"this buffer takes no {name}=: it reads TorchRL's flags, and gives TensorDicts")
+        if batch_size is not None:
+            batch_shape(batch_size)
+        if td_error is not None:
+            choice("td_error", td_error, "squared", "absolute")
+        if loss is not None:
+            losses.check(loss)
+            td_error = td_error or losses.td_error_of(loss)
+            priority_key = priority_key or getattr(loss.tensor_keys, "priority", None)
+        self._priority_key = keys.as_key(priority_key or "td_error")
+        self._declared, self._options = keys.declared({} if fields is None else fields), options
+        self._weighted = getattr(options.get("sampler"), "prioritized", False) is True
+        if self._weighted and td_error is None:
+            raise ValueError(
+                "priorities need to know what the loss writes: pass loss= for a DQN, SAC, DDPG or TD3 loss, "
+                "or say td_error='squared' or td_error='absolute'"
+            )
+        given = options.get("views")
+        for view in given if isinstance(given, list | tuple) else ():
+            views.check([view])
+            if loss is not None and isinstance(view, NStep):
+                losses.require_gamma(loss, view.gamma)
+        self.buffer = core.ReplayBuffer(capacity, keys.nest_of(self._declared.items()), **options)
+        self._views: object = None  # those that were last checked against the stored keys
+        self.batch_size, self._squared = batch_size, td_error == "squared"
+        self.beta: float | None = None
+        # TorchRL's collectors and trainers look here.
+        self.storage = self._storage = SimpleNamespace(device=options.get("device", "cpu"), initialized=True)
+        self._make, self._lock = TensorDict._new_unsafe, threading.Lock()
+        self._rings = self.buffer.num_envs or 1
+        self._time, self._tails = 0, [""] * self._rings
+        self._axes: dict[Key, int] = {}
+
+    def __len__(self) -> int:
+        return len(self.buffer)
+
+    def __repr__(self) -> str:
+        return f"<TorchRL adapter of {self.buffer!r}>"
+
+    @property
+    def write_count(self) -> int:
+        """The steps added since the buffer was last empty."""
+        return self._time * self._rings
+
+    def add(self, data: Any) -> None:
+        """Add one step, or one for each env."""
+        self.extend(_tensordict(data).unsqueeze(-1))
+
+    def extend(self, data: Any) -> None:
+        """Add steps shaped (T,) or (envs, T), flattened or not, without the padding that a collector's mask marks."""
+        columns, rows, axes = self._steps_of(_tensordict(data))
+        errors = columns.pop(self._priority_key, None)
+        if not (count := len(next(iter(columns.values())))):
+            return
+        views.check_keys(self.buffer.views, columns, timed=rows is not None)
+        links = trajectories.link(columns, rows, self._rings)
+        if links.breaker and self.buffer.views:
+            warnings.warn(
+                f"in most steps, {keys.label(links.breaker)} differs from its value under 'next' in the step before, "
+                "so returns and windows stop there. Add steps in order, and let the policy write to another key.",
+                stacklevel=2,
+            )
+        with self._lock:
+            buffer = self.buffer if len(self.buffer) else self._buffer_for(columns)
+            times = np.tile(self._time + np.arange(count // self._rings), self._rings)
+            values = keys.nest_of(columns.items())
+            values |= {"terminated": links.terminated.ravel(), "truncated": links.truncated.ravel()}
+            values |= {"ring_time": times.astype(np.int32), "next_ring_time": (times + 1).astype(np.int32)}
+            priority = self._priorities_of(errors) if self._weighted and errors is not None else None
+            broken = [not head or head != tail for head, tail in zip(links.heads, self._tails, strict=True)]
+            if len(buffer) and any(broken):
+                _require_fit(buffer, values, count)  # a cut can't be taken back
+                buffer.end_episode(broken if buffer.num_envs else None)
+            buffer.extend(
+                nests.map_leaves(self._by_time, values), priority=None if priority is None else self._by_time(priority)
+            )
+            self.buffer, self._tails, self._axes = buffer, links.tails, axes
+            self._time += count // self._rings
+
+    def _steps_of(self, data: Any) -> tuple[Columns, Any, dict[Key, int]]:
+        """One row a step, env by env; each one's row in `data`, if that has a time axis; and further batch axes."""
+        if not data.ndim:
+            raise ValueError("extend() needs a time axis, but the data has batch size []. For one step use add().")
+        columns, axes = keys.read(data)
+        timed, lead = "time" in data.names, tuple(data.shape)
+        time, count = data.names.index("time") if timed else data.ndim - 1, math.prod(lead)
+        columns = {
+            key: np.moveaxis(array, time, data.ndim - 1).reshape(count, *array.shape[data.ndim :])
+            for key, array in columns.items()
+            if key not in (("index",), ("priority_weight",))
+        }
+        if not columns.keys() - {self._priority_key}:
+            raise ValueError(f"a step needs at least one tensor, but the data has the keys {list(data.keys())}")
+        rows = np.arange(count) // max(lead[time], 1)
+        if MASK in columns:
+            if columns[MASK].size != count:
+                raise ValueError(f"{keys.label(MASK)} must be one flag a step, but has shape {tuple(data[MASK].shape)}")
+            real = columns[MASK].ravel() != 0
+            columns, rows = {key: array[real] for key, array in columns.items()}, rows[real]
+        elif self.buffer.num_envs and data.ndim > 1 and count != self._rings * lead[time]:
+            raise ValueError(
+                f"the data has batch size {list(lead)}, but num_envs={self._rings} needs [{self._rings}, T]"
+            )
+        if len(rows) % self._rings:
+            raise ValueError(
+                f"{len(rows):,} steps can't be shared among num_envs={self._rings}. "
+                "Leave num_envs out for batches whose envs took different numbers of steps."
+            )
+        return columns, rows if timed else None, {key: n - data.ndim for key, n in axes.items() if n > data.ndim}
+
+    def _follow_views(self) -> None:
+        """Views can be set on the buffer inside, and a checkpoint can bring steps that were added under others."""
+        views.check(now := self.buffer.views)
+        if len(self.buffer):
+            views.check_keys(now, keys.keys_of(self.buffer.fields), timed=True)
+        self._returns, self._windows = (any(isinstance(view, kind) for view in now) for kind in (NStep, Sequence))
+        self._views = now
+
+    def _buffer_for(self, columns: Columns) -> core.ReplayBuffer:
+        """The buffer, or a new one where it would infer float32 for another dtype, which TorchRL keeps."""
+        fields: dict[Key, Field | Frames] = {}
+        known = dict(nests.leaves(self.buffer.fields))
+        for key, array in columns.items():
+            spec = known.get(keys.path_of(key))
+            if spec is None and key[0] == "next" and isinstance(self._declared.get(key[1:]), Frames):
+                continue
+            if array.dtype != np.float32 and (array.dtype.kind == "f" or key[:2] == REWARD):
+                if spec is None:
+                    fields[key] = Field(array.shape[1:], array.dtype)
+                elif isinstance(spec, Frames) and spec.dtype is None:
+                    fields[key] = replace(spec, dtype=array.dtype)
+        if not fields or "ring_time" in self.buffer.fields:
+            return self.buffer
+        if not isinstance(self._options.get("storage", Heap()), Heap):
+            raise ValueError(f"with this storage, declare what isn't float32: fields={self._declared | fields}")
+        nest = keys.nest_of((self._declared | fields).items())
+        options: dict[str, Any] = self._options | {"views": self.buffer.views}
+        return core.ReplayBuffer(self.buffer.capacity, nest, **options)
+
+    def _by_time(self, array: Any) -> Any:
+        if not self.buffer.num_envs:
+            return array
+        return array.reshape(self._rings, len(array) // self._rings, *array.shape[1:]).swapaxes(0, 1)
+
+    def _priorities_of(self, errors: Any) -> Any:
+        largest = self.buffer.sampler.largest_priority(self.buffer.capacity)
+        with np.errstate(invalid="ignore"):
+            sizes = (np.sqrt if self._squared else np.abs)(errors.astype(np.float64)).reshape(len(errors), -1).max(1)
+        for error in errors[~(sizes <= largest)][:1]:
+            raise ValueError(f"{keys.label(self._priority_key)} holds {error}, which gives no priority")
+        return sizes
+
+    def sample(self, batch_size: int | None = None, return_info: bool = False) -> Any:
+        """A TensorDict of steps, with their ids in `index`, and `priority_weight` if the sampler has priorities."""
+        if (size := self.batch_size if batch_size is None else batch_size) is None:
+            raise ValueError("no batch size is known: pass batch_size= to the buffer or to sample()")
+        if self.buffer.views is not self._views:
+            self._follow_views()
+        batch = self.buffer.sample(size, self.beta)
+        data = batches.to_tensordict(
+            self._make, batch, self._axes, weighted=self._weighted, returns=self._returns, windows=self._windows
+        )
+        return (data, dict(data.select("index", "priority_weight", strict=False))) if return_info else data
+
+    def __iter__(self) -> Iterator[Any]:
+        while True:
+            yield self.sample()
+
+    def update_tensordict_priority(self, data: Any) -> None:
+        """Set priorities from the errors that a loss wrote into a sample. A sampler without any ignores them."""
+        if not self._weighted:
+            return
+        index, errors = data.get("index", None), data.get(self._priority_key, None)
+        if index is None or errors is None:
+            missing = keys.label(("index",) if index is None else self._priority_key)
+            raise ValueError(f"the data lacks {missing}: pass a sample of this buffer that the loss has seen")
+        if self.buffer.views is not self._views:
+            self._follow_views()
+        if not self._windows:
+            return self.update_priority(index, errors)
+        if data.names[-1:] != ["time"]:
+            raise ValueError(f"a window has one priority, so keep the sample's time axis, not {list(data.shape)}")
+        sizes = self._sizes(index, errors).reshape(index.shape)
+        self.buffer.update_priorities(index[..., 0], sequence_priority(sizes, data.get(MASK)))
+
+    def update_priority(self, index: Any, priority: Any) -> None:
+        """The same for tensors of ids and of what the loss wrote. Of several errors for a step, the largest counts."""
+        self.buffer.update_priorities(index, self._sizes(index, priority))
+
+    def _sizes(self, index: Any, errors: Any) -> Any:
+        if not (hasattr(index, "numel") and hasattr(errors, "numel")):
+            raise TypeError(f"ids and errors must be tensors, not {show(index)} and {show(errors)}")
+        if self._squared:
+            errors = errors.sqrt()
+        if errors.ndim > index.ndim and errors.shape[index.ndim :] != (1,):
+            errors = errors.abs().flatten(index.ndim).amax(-1)
+        return errors
+
+    def empty(self) -> None:
+        """Drop every step."""
+        with self._lock:
+            self.buffer.clear()
+            self._time, self._tails = 0, [""] * self._rings
+
+    def share(self, shared: bool = True) -> NoReturn:
+        """Not offered. A collector with several processes calls it."""
+        raise TypeError(
+            "other processes can't write to this buffer. Leave replay_buffer= out of the collector, "
+            "and call extend() with each batch that it yields."
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        """A checkpoint in memory, which `torch.save` can write and `torch.load` reads with its defaults."""
+        with self._lock:
+            own = {"time": self._time, "tails": list(self._tails), "axes": [[*key, n] for key, n in self._axes.items()]}
+            return {"buffer": self.buffer.state_dict(), **own}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Replace the steps, the priorities and the random stream. The buffer keeps its own arguments."""
+        if not isinstance(state, Mapping) or state.keys() != {"buffer", "time", "tails", "axes"}:
+            raise TypeError(f"the result of this adapter's state_dict() is needed, not {show(state)}")
+        own = int(state["time"]), list(state["tails"]), {tuple(key): n for *key, n in state["axes"]}
+        with self._lock:
+            self.buffer.load_state_dict(state["buffer"])
+            self._time, self._tails, self._axes = own
+            self._views = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
+
+
+def _tensordict(data: Any) -> Any:
+    from tensordict import TensorDictBase
+
+    if not isinstance(data, TensorDictBase):
+        raise TypeError(f"this buffer takes a TensorDict, not {show(data)}")
+    return data
+
+
+def _require_fit(buffer: core.ReplayBuffer, values: dict[str, Any], count: int) -> None:
+    specs = dict(nests.leaves(fields := buffer.fields))
+    for path, value in casting.match(fields, values):
+        casting.cast(path, Field(specs[path].shape, specs[path].dtype), value, (count,), None)

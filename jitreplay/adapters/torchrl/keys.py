@@ -1,0 +1,95 @@
+"""Between a TensorDict's keys and a buffer's fields. Each side follows from the other, so no table is kept."""
+
+import functools
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from jitreplay import nests
+from jitreplay.checks import show, to_array
+from jitreplay.fields import RESERVED_NAMES
+
+Key = tuple[str, ...]
+Columns = dict[Key, Any]
+
+REWARD, MASK, TRAJECTORY = ("next", "reward"), ("collector", "mask"), ("collector", "traj_ids")
+STEPS = "steps_to_next_obs"
+FLAGS = ("done", "terminated", "truncated")
+
+# The fields that the adapter or a view makes. `next_ring_time - ring_time` is the number of steps in a return.
+_OWN = frozenset("terminated truncated ring_time next_ring_time discount mask step_ids is_first".split())
+
+
+def as_key(key: Any) -> Key:
+    parts = (key,) if isinstance(key, str) else key
+    if not (isinstance(parts, tuple) and parts and all(isinstance(part, str) for part in parts)):
+        raise TypeError(f"a key is a string or a tuple of strings, not {show(key)}")
+    return parts
+
+
+def label(key: Key) -> str:
+    return f"key {key if key[1:] else key[0]!r}"
+
+
+def path_of(key: Key) -> Key:
+    """`("next", "x")` is the field `next_x`. A name that would mean something else to the buffer gets `root_`."""
+    if key[:2] == REWARD:
+        return key[1:]
+    prefix, (name, *rest) = ("next_", key[1:]) if key[0] == "next" and key[1:] else ("", key)
+    taken = not prefix and (name in _OWN or name in RESERVED_NAMES or name == "reward")
+    if taken or name.startswith(("_", "next_", "root_", "ring_")):
+        name = f"root_{name}"
+    return (prefix + name, *rest)
+
+
+@functools.cache
+def key_of(name: str) -> tuple[bool, str | None]:
+    """Whether a field belongs under "next", and its key there, or None if it is not the user's."""
+    if name in _OWN:
+        return False, None
+    return name == "reward" or name.startswith("next_"), name.removeprefix("next_").removeprefix("root_")
+
+
+def keys_of(fields: Mapping[str, Any]) -> list[Key]:
+    found = [(*key_of(str(name)), rest) for (name, *rest), _ in nests.leaves(fields)]
+    return [(*["next"] * is_next, name, *map(str, rest)) for is_next, name, rest in found if name is not None]
+
+
+def carried(keys: Collection[Key]) -> list[Key]:
+    """The keys that a step takes over from the "next" of the one before it."""
+    return sorted(key for key in keys if ("next", *key) in keys and key[-1] not in (*FLAGS, "reward"))
+
+
+def nest_of(values: Iterable[tuple[Key, Any]]) -> dict[str, Any]:
+    nest: dict[str, Any] = {}
+    for key, value in values:
+        *parents, name = path_of(key)
+        functools.reduce(lambda node, parent: node.setdefault(parent, {}), parents, nest)[name] = value
+    return nest
+
+
+def declared(fields: Any) -> dict[Key, Any]:
+    """A user's `fields`, which may nest or have tuples for keys."""
+    if not isinstance(fields, Mapping):
+        raise TypeError(f"fields must be a dict, not {show(fields)}. For example: fields={{'pixels': Frames(4)}}")
+    return {tuple(part for key in path for part in as_key(key)): spec for path, spec in nests.leaves(fields)}
+
+
+def read(data: Any, prefix: Key = ()) -> tuple[Columns, dict[Key, int]]:
+    """A TensorDict's tensors as arrays, and the number of batch axes of each TensorDict in it."""
+    from tensordict import TensorDictBase
+
+    columns: Columns = {}
+    axes: dict[Key, int] = {}
+    for name, value in data.items():
+        key = (*prefix, name)
+        if isinstance(value, TensorDictBase) and not hasattr(value, "from_nontensordata"):
+            inner, inner_axes = read(value, key)
+            columns |= inner
+            axes |= {key: value.ndim, **inner_axes}
+        elif hasattr(value, "untyped_storage") and not hasattr(value, "batch_size"):
+            columns[key] = to_array(label(key), value)
+        else:
+            raise TypeError(
+                f"{label(key)} holds a {type(value).__name__}, but only tensors are stored. Pass data.exclude({key!r})."
+            )
+    return columns, axes

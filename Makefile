@@ -37,6 +37,7 @@ bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks.sharded
 	$(BIN)/python -m benchmarks.gpu
 	$(BIN)/python -m benchmarks.sb3
+	$(BIN)/python -m benchmarks.torchrl_adapter
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

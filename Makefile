@@ -13,9 +13,12 @@ demo: $(VENV)/.has-examples
 test: $(VENV)/.has-dev
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
-# The same tests with every kernel's indices and argument types checked, in a cache folder of their own.
+KERNEL_TESTS := buffer classic coverage damage formats frames model priorities rollout samplers sumtree transfers values views
+
+# The tests that exercise the kernels, with every index and argument type checked, in a cache folder of their own.
 test-bounds: $(VENV)/.has-dev
-	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=.cache/numba-bounds $(BIN)/python -m pytest -n 2 -m "not slow" $(ARGS)
+	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=.cache/numba-bounds $(BIN)/python -m pytest -n 2 -m "not slow" \
+		$(KERNEL_TESTS:%=tests/test_%.py) $(ARGS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

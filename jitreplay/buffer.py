@@ -144,7 +144,11 @@ class ReplayBuffer(Reading, Writing):
 
     def load_state_dict(self, state: Mapping[str, Any], *, open_episodes: str = "continue") -> None:
         """Replace the steps, the priorities and the random stream. The buffer keeps its own arguments."""
-        self._wire(checkpoint.replace_content(self._parts, checkpoint.State(state), open_episodes))
+        try:
+            self._wire(checkpoint.replace_content(self._parts, checkpoint.State(state), open_episodes))
+        finally:
+            if self._parts.closed:  # a mapped folder was emptied, and then couldn't be filled
+                self.close()
 
     def __getstate__(self) -> dict[str, Any]:
         code = {"fields": self.fields, "sampler": self.sampler, "views": self.views}

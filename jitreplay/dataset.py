@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from torch.utils.data import IterableDataset, default_convert, get_worker_info
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 from jitreplay.batch import Batch, register_pytree_of
 from jitreplay.calls import Reading
@@ -38,6 +39,11 @@ class _LoadedBatch(Batch):
         self._ids, self._weights = default_convert([self.ids, self.weights])  # type: ignore[no-untyped-call]
 
 
+def _refuse_to_stack(*_: object, **__: object) -> None:
+    raise ValueError("a buffer's dataset gives whole batches, so its loader needs DataLoader(dataset, batch_size=None)")
+
+
+default_collate_fn_map[_LoadedBatch] = _refuse_to_stack
 MutableMapping.register(_LoadedBatch)
 register_pytree_of(_LoadedBatch)
 

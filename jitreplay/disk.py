@@ -17,7 +17,7 @@ FORMAT = 1
 MAX_DOCUMENT = 2**26  # bytes
 DOCUMENT_DRAFT = "draft.tmp"
 
-_HEAD = re.compile(rb'\{"format":(\d{1,9}),"checksum":"([0-9a-f]{8})",')
+SEAL = re.compile(rb'\{"format":(\d{1,9}),"checksum":"([0-9a-f]{8})",')
 
 
 def as_path(path: Any) -> Path:
@@ -86,7 +86,7 @@ def unseal(text: bytes, name: object) -> dict[str, Any]:
         raise CheckpointError(
             f"{name} is of format {show(version)}, newer than this version reads ({FORMAT}). Upgrade jitreplay."
         )
-    if not (head := _HEAD.match(text)) or int(head[2], 16) != zlib.crc32(text[head.end() :]):
+    if not (head := SEAL.match(text)) or int(head[2], 16) != zlib.crc32(text[head.end() :]):
         raise CheckpointError(f"{name} is damaged or was edited: its checksum doesn't match")
     return content
 

@@ -90,7 +90,10 @@ class Pace:
                     self._claims.join(LEARNERS)
                     self._leave = weakref.finalize(self, self._claims.leave, LEARNERS, os.getpid())
                     self._words[LEARNING] = 1
-        self._wait("sample", "writer", lambda: self._lead() >= -self._limit.tolerance, self._may_add)
+        self._wait("sample", "writer", self.may_sample_now, self._may_add)
+
+    def may_sample_now(self) -> bool:
+        return self._lead() >= -self._limit.tolerance
 
     def _may_sample(self) -> bool:
         """Once sampling has begun, a reader that never sampled, such as an owner that only looks on, doesn't count."""
@@ -99,8 +102,8 @@ class Pace:
     def _may_add(self) -> bool:
         return not self._words[HANDLES] or self._claims.anyone(WRITERS)
 
-    def count(self, rows: int) -> None:
-        bump(self._table.pace, SAMPLED, rows)
+    def count(self, batch: Batch) -> None:
+        bump(self._table.pace, SAMPLED, batch._raw_ids.size)
 
     def _wait(self, call: str, peer: str, is_free: Callable[[], bool], peer_lives: Callable[[], bool]) -> None:
         if is_free():
@@ -125,8 +128,7 @@ class PacedReader(Reader):
     def sample(self, n: Any, beta: Any) -> Batch:
         self.pace.before_sample()
         batch = super().sample(n, beta)
-        size = batch.batch_size
-        self.pace.count(size if isinstance(size, int) else math.prod(size))
+        self.pace.count(batch)
         return batch
 
     def after_clear(self) -> None:

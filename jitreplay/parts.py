@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from jitreplay.description import Description, blaming, describe, read_descripti
 from jitreplay.fields import Layout, complete
 from jitreplay.kernels.ring import cut
 from jitreplay.pacing import Pace, PacedReader, PacedWriter
+from jitreplay.progress import Progress
 from jitreplay.reader import Reader
 from jitreplay.ring import MAX_CAPACITY, Ids
 from jitreplay.storage import Arrays
@@ -81,6 +82,8 @@ class Parts:
 
     Attributes:
         journals: What the latest saves wrote, by folder.
+        saving: The folders that it is being saved to.
+        check_source: Checks the files of a mapped load, if that hasn't been done.
         lent: Whether a handle has been made.
     """
 
@@ -93,7 +96,9 @@ class Parts:
         tenure = Tenure(table, np.arange(config.envs, dtype=np.int64), is_own=True)
         self.writer = new_writer(config, tenure, config.num_envs is not None, self.reader)
         self.journals: dict[Any, Any] = {}
-        self.lent = False
+        self.saving: set[Any] = set()
+        self.check_source: Callable[[Progress], None] | None = None
+        self.lent = self.closed = False
         self._leave = attend(self.reader)
 
     @property
@@ -131,6 +136,7 @@ class Parts:
             return replace(self.config, fields=table.nest, views=self.reader.views)
 
     def close(self) -> None:
+        self.closed = True
         stop_waiting(self.reader)
         stop_waiting(self.writer)
         self.writer.tenure.release()
@@ -158,7 +164,7 @@ def open_parts(config: Config) -> Parts:
         with blaming(where):
             stored = read_description(arrays.recall())
         _require_the_same(stored, config, where)
-        fields = stored.fields_under(config.fields) if stored.complete else config.fields
+        fields = stored.fields_under(config.fields) if stored.complete else stored.config.fields | config.fields
         parts = Parts(replace(config, fields=fields), arrays, is_complete=stored.complete)
         with blaming(where):
             parts.table.restore()

@@ -35,7 +35,7 @@ class Batches:
 
     def __init__(self, reader: Callable[[], Reader], size: Any, count: Any, prefetch: Any, beta: Any) -> None:
         shape = batch_shape(size)
-        self._reader, self._size, self._rows = reader, shape if len(shape) > 1 else shape[0], math.prod(shape)
+        self._reader, self._size = reader, shape if len(shape) > 1 else shape[0]
         self._left = math.inf if count is None else whole("count", count, 0, 2**62)
         self._prefetch = whole("prefetch", prefetch, 0, MAX_PREFETCH)
         self.beta = None if beta is None else real("beta", beta)
@@ -59,7 +59,7 @@ class Batches:
             if reader.queued_size == self._size:
                 self._queue.extend(reader.queue)
                 self._streams.extend([reader.delivery.stream()] * len(self._queue))
-            reader.queue, reader.queued_size = self._queue, self._size
+            reader.queue, reader.queued_size, reader.queue_is_taken = self._queue, self._size, True
         _DRAWING_AHEAD[reader] = weakref.ref(self)
         thread = threading.Thread(target=_serve, args=(self._jobs,), name="jitreplay-prefetch", daemon=True)
         thread.start()
@@ -91,7 +91,7 @@ class Batches:
             raise RuntimeError("an iterator's thread doesn't survive a fork: call batches() in the child")
         if reader.queue is not self._queue:
             raise RuntimeError("the buffer's content was replaced during this loop: call batches() again")
-        while len(self._streams) < min(self._prefetch + 1, self._left):
+        while len(self._streams) < min(self._prefetch + 1, self._left) and self._may_draw(reader):
             self._ask(reader)
         if not self._queue:
             with reader.lock:  # which the thread holds until it has queued the batch
@@ -103,10 +103,16 @@ class Batches:
         reader.delivery.take_over(batch, stream)
         return batch
 
-    def _ask(self, reader: Reader) -> None:
-        if isinstance(reader, PacedReader):  # here, since the thread would wait with the writers locked out
+    def _may_draw(self, reader: Reader) -> bool:
+        """Wait for a rate limit only with no batch to hand out, and here: the thread would lock the writers out."""
+        if isinstance(reader, PacedReader):
+            with reader.lock:  # so that the last draw has been counted
+                if self._streams:
+                    return reader.pace.may_sample_now()
             reader.pace.before_sample()
-            reader.pace.count(self._rows)
+        return True
+
+    def _ask(self, reader: Reader) -> None:
         begun, stream = threading.Lock(), reader.delivery.stream()
         begun.acquire()
         self._jobs.put((reader, self._size, self.beta, stream, self._queue, begun))
@@ -136,8 +142,10 @@ def _draw(reader: Reader, size: Any, beta: Any, stream: Any, queue: deque[Any], 
     with reader.lock, reader.table.lock:
         begun.release()
         try:
-            with reader.delivery.following(stream):
-                queue.append(Reader.sample(reader, size, beta))
+            reader.delivery.follow(stream)
+            queue.append(batch := Reader.sample(reader, size, beta))
+            if isinstance(reader, PacedReader):
+                reader.pace.count(batch)
         except BaseException as error:
             queue.append(error)
 

@@ -52,6 +52,7 @@ class Reader:
         self.held = Held(table.ring)
         self.largest_priority = sampler.largest_priority(table.capacity)
         self._rng = arrays.new("reader.rng", 1, fill=seed_word(seed))
+        self._is_seeded = seed is not None
         self._sampled = arrays.new("reader.sampled", 1).data
         self._update = self._new_update(arrays.new("reader.stale", 1), 0)
         self.coverage = Coverage(self.held, arrays) if track_coverage else None
@@ -64,13 +65,17 @@ class Reader:
         self._followed = -1
         self.queue: deque[Batch | BaseException] = deque()
         self.queued_size: int | tuple[int, ...] = 0
+        self.queue_is_taken = False
         self._episodes = EpisodeIndex(self.held)
         table.arrays.claims.watchers.add(self)
 
     def after_fork(self) -> None:
         if self.arrays.lasting:
             self.lock = _NotInAFork()
-        elif not self.sampler.exclusive:
+            return
+        if not self._is_seeded:  # or all children would draw the same batches
+            self._rng[0] = seed_word(None)
+        if not self.sampler.exclusive:
             self.lock = threading.RLock()
 
     def restore(self, *, sampler: bool, exact: bool) -> None:
@@ -82,8 +87,16 @@ class Reader:
         if sampler:
             self.state.restore(exact)
 
-    def reseed(self, seed: int) -> None:
-        self._rng[0] = seed_word(seed)
+    def reseed(self, seed: int | None) -> None:
+        """Start a new random stream, or with None, hold to the present one."""
+        self._is_seeded = True
+        if seed is not None:
+            self._rng[0] = seed_word(seed)
+
+    def drop_loaded_queue(self) -> None:
+        """Forget the batches that a checkpoint brought, unless an iterator has taken them over."""
+        if not self.queue_is_taken:
+            self.queue.clear()
 
     def accept(self, layout: Layout) -> None:
         self.delivery.accept(layout)
@@ -102,6 +115,7 @@ class Reader:
             self._start_views(views)
             self._look()
             self.state.regate()
+            self.drop_loaded_queue()
 
     def _look(self) -> None:
         with self.table.lock:
@@ -257,6 +271,7 @@ class Reader:
     def after_clear(self) -> None:
         self._look()
         self.state.clear()
+        self.drop_loaded_queue()
 
     def stats(self) -> dict[str, Any]:
         with self.lock:

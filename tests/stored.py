@@ -75,7 +75,7 @@ def files_of(folder):
 
 
 def sizes_of(folder):
-    return [path.stat().st_size for path in sorted(folder.glob("*.bin"))]
+    return [path.stat().st_size for path in sorted(folder.glob("*.pieces"))]
 
 
 def read_sealed(path):
@@ -101,7 +101,7 @@ def read_arrays(folder):
 
 def write_arrays(folder, arrays):
     """Make a checkpoint hold these arrays instead, with valid checksums."""
-    manifest, name = read_sealed(folder / "manifest.json"), "000001-00000000.bin"
+    manifest, name = read_sealed(folder / "manifest.json"), "000001-00000000.pieces"
     pieces = [[key, 0, array.nbytes, 0, zlib.crc32(array)] for key, array in arrays.items()]
     (folder / name).write_bytes(b"".join(array.tobytes() for array in arrays.values()))
     write_sealed(folder / "manifest.json", manifest | {"files": [{"name": name, "pieces": pieces}]})

@@ -183,6 +183,7 @@ def test_the_last_ids_work_and_then_adds_are_refused():
     ring = buffer._table.ring
     ring.version[0] = ID_LIMIT // 3 - 12
     ring.ends[:] = ring.floors[:] = ring.origins[:] = ring.ends + 3 * ring.version[0]
+    buffer._writer.tenure.resume()
     buffer.extend(x=np.arange(30).reshape(10, 3))
     batch = buffer.sample(21)
     assert sorted(batch.x) == list(range(9, 30))

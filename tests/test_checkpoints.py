@@ -1,4 +1,5 @@
 import collections
+import contextlib
 import copy
 import errno
 import gc
@@ -166,9 +167,9 @@ def test_a_folder_of_other_things_is_refused_but_things_beside_a_checkpoint_are_
     with pytest.raises(FileNotFoundError, match="no checkpoint at"):
         jr.load(path)
     buffer.save(path / "deep" / "er")
-    (path / "deep/er/weights.bin").write_text("mine")
+    (path / "deep/er/weights.pieces").write_text("mine")
     assert held(reloaded(counting(2), path / "deep/er")) == [0, 1]
-    assert (path / "deep/er/weights.bin").read_text() == "mine"
+    assert (path / "deep/er/weights.pieces").read_text() == "mine"
 
 
 def test_two_saves_to_one_folder_cannot_overlap(path):
@@ -273,9 +274,9 @@ def test_a_folder_that_changed_since_the_last_save_gets_a_new_base(path, meddle)
     buffer = counting(10_000)
     loaded = reloaded(buffer, path)
     if meddle == "a lost file":
-        next(path.glob("*.bin")).unlink()
+        next(path.glob("*.pieces")).unlink()
     elif meddle == "a short file":
-        os.truncate(next(path.glob("*.bin")), 5)
+        os.truncate(next(path.glob("*.pieces")), 5)
     else:
         other = loaded if meddle == "its own copy" else counting(10_000)
         other.assign(5000, x=-1)
@@ -622,3 +623,40 @@ def test_hindsight_is_passed_again_or_dropped(path):
         reloaded(fed(9, views=[HINDSIGHT, *VIEWS["nstep"]]), path)
     assert "relabelled" in jr.load(path, views=[HINDSIGHT]).sample(2)
     assert "relabelled" not in jr.load(path, views=[]).sample(2)
+
+
+@pytest.mark.parametrize("earlier_saves", [0, 1])
+@pytest.mark.parametrize("exits", [False, True])
+def test_a_signals_handler_can_save_in_the_middle_of_a_save(earlier_saves, exits, tmp_path):
+    buffer, path, calls = counting(3, capacity=9), tmp_path / "buffer", []
+    for _ in range(earlier_saves):
+        buffer.save(path)
+    buffer.add(x=3)
+
+    def handler(*_):
+        if not calls:
+            calls.append(buffer.save(path))
+            if exits:
+                raise SystemExit
+
+    with contextlib.suppress(SystemExit):
+        buffer.save(path, progress=handler)
+    assert held(jr.load(path)) == [0, 1, 2, 3]
+    buffer.add(x=4)
+    buffer.save(path)
+    assert held(jr.load(path)) == [0, 1, 2, 3, 4]
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_folder_with_another_programs_manifest_is_refused(tmp_path):
+    (tmp_path / "manifest.json").write_text('{"format":"parquet"}')
+    (tmp_path / "100000-20261225.bin").touch()
+    with pytest.raises(FileExistsError, match="no checkpoint"):
+        counting(3).save(tmp_path)
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_a_save_follows_a_link_to_a_folder_that_is_yet_to_be_made(tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "real")
+    counting(3).save(tmp_path / "link")
+    assert held(jr.load(tmp_path / "real")) == [0, 1, 2]

@@ -25,7 +25,7 @@ def test_info_says_what_a_checkpoint_holds(tmp_path, run):
     buffer.add(obs={"screen": [0, 0]}, done=False, envs=1)
     buffer.sample(3)
     buffer.save(tmp_path)
-    size = next(tmp_path.glob("*.bin")).stat().st_size
+    size = next(tmp_path.glob("*.pieces")).stat().st_size
     assert run("info", tmp_path) == (
         0,
         f"""checkpoint: {tmp_path}
@@ -59,7 +59,7 @@ def test_code_and_devices_are_not_needed_and_nothing_is_written(tmp_path, run):
 
 def test_only_verify_reads_the_steps(tmp_path, run):
     counting(3).save(tmp_path)
-    with open(file := next(tmp_path.glob("*.bin")), "r+b") as opened:
+    with open(file := next(tmp_path.glob("*.pieces")), "r+b") as opened:
         opened.write(b"!")
     assert run("info", tmp_path)[0] == 0
     complaint = f"jitreplay: {file} is damaged: the checksum of bytes 0 to 24 of the array 'rows' doesn't match\n"

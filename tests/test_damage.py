@@ -121,7 +121,7 @@ FIELD = ("buffer", "fields", "items", 0)
 @pytest.mark.parametrize(
     ("place", "value", "cause"),
     [
-        (("files", 0, "name"), "../000001-00000000.bin", "isn't the name of one of its files"),
+        (("files", 0, "name"), "../000001-00000000.pieces", "isn't the name of one of its files"),
         (("files",), [], "at least one file"),
         (("files", 0, "pieces", 0, 1), 10**6, "ends outside the array 'rows'"),
         (("files", 0, "pieces", 0, 1), -8, "a whole number from 0"),
@@ -338,3 +338,16 @@ def test_a_hostile_mapped_folder_is_refused_or_safe_to_use(tmp_path, kind):
         if opened is not None:
             exercise(random, opened, tmp_path / "again")
     assert min(outcomes[True], outcomes[False]) > 2
+
+
+def test_a_mapped_load_gives_no_damaged_byte_a_new_checksum(tmp_path):
+    buffer = jr.ReplayBuffer(4, output="numpy")
+    buffer.add(x=np.frombuffer(b"a step's value", np.uint8))
+    buffer.save(tmp_path / "old")
+    (file,) = (tmp_path / "old").glob("*.pieces")
+    file.write_bytes(file.read_bytes().replace(b"value", b"valve"))
+    mapped = jr.load(tmp_path / "old", mmap=True)
+    for call in (lambda: mapped.save(tmp_path / "new"), mapped.state_dict):
+        with pytest.raises(jr.CheckpointError, match=f"{file.name} is damaged"):
+            call()
+    assert not (tmp_path / "new").exists()

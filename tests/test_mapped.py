@@ -141,7 +141,7 @@ def test_a_state_dict_replaces_what_the_folder_holds_and_a_pickle_is_a_copy_in_m
 
 def test_a_checkpoint_that_is_damaged_leaves_nothing_in_the_folder_it_was_loaded_into(tmp_path):
     counting(3).save(tmp_path / "saved")
-    with open(next(tmp_path.glob("saved/*.bin")), "r+b") as file:
+    with open(next(tmp_path.glob("saved/*.pieces")), "r+b") as file:
         file.write(b"!")
     with pytest.raises(jr.CheckpointError, match="checksum"):
         jr.load(tmp_path / "saved", storage=jr.Mapped(tmp_path / "mapped"))
@@ -153,3 +153,20 @@ def test_bad_arguments_are_refused():
         jr.Mapped("folder", mode="r+")
     with pytest.raises(TypeError, match="path of a folder"):
         jr.Mapped(None)
+
+
+def test_a_state_dict_loads_into_a_folder_that_holds_other_things_too(tmp_path):
+    with jr.ReplayBuffer(4, storage=jr.Mapped(tmp_path), output="numpy") as buffer:
+        buffer.add(x=1)
+        buffer.save(tmp_path / "saved")
+        state = buffer.state_dict()
+        buffer.add(x=2)
+        buffer.load_state_dict(state)
+    assert held(jr.ReplayBuffer(4, storage=jr.Mapped(tmp_path, "open"))) == held(jr.load(tmp_path / "saved")) == [1]
+
+
+def test_declared_fields_outlive_a_close_before_the_first_add(tmp_path):
+    jr.ReplayBuffer(4, {"x": jr.Field((), "float64")}, storage=jr.Mapped(tmp_path)).close()
+    buffer = jr.ReplayBuffer(4, storage=jr.Mapped(tmp_path, "open"), output="numpy")
+    buffer.add(x=0.1)
+    assert held(buffer) == [0.1]

@@ -192,3 +192,23 @@ def test_queued_draws_are_dropped_where_they_no_longer_fit(size, overrides, tmp_
         buffer.save(tmp_path)
     assert next(jr.load(tmp_path).batches(4)).x.max() < 4
     assert next(jr.load(tmp_path, **overrides).batches(size, prefetch=2)).x.tolist() == [9] * size
+
+
+@pytest.mark.parametrize("change", [lambda buffer: buffer.clear(), lambda buffer: setattr(buffer, "views", [])])
+def test_a_loaded_queue_does_not_outlive_a_clear_or_a_change_of_views(change):
+    buffer = counting(4)
+    with buffer.batches(4, prefetch=2) as batches:
+        next(batches)
+        loaded = pickle.loads(pickle.dumps(buffer))
+    change(loaded)
+    loaded.extend(x=[9, 9, 9, 9])
+    assert next(loaded.batches(4)).x.tolist() == [9, 9, 9, 9]
+
+
+def test_a_rate_limit_withholds_no_batch_that_is_ready_and_is_charged_for_real_rows():
+    buffer = counting(10, sampler=jr.Epochs(), rate_limit=jr.RateLimit(1, 10, 10, timeout=0))
+    batches = buffer.batches(8, prefetch=5)
+    assert [next(batches).batch_size for _ in range(3)] == [8, 2, 8]
+    with pytest.raises(jr.RateLimitError):
+        next(batches)
+    batches.close()

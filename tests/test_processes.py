@@ -10,7 +10,7 @@ import pytest
 
 import jitreplay as jr
 from tests.actors import Actor, close, draw, new_buffer, write
-from tests.helpers import all_masses, held, plain, refused
+from tests.helpers import all_masses, held, plain, refused, run_python
 
 slow = pytest.mark.slow
 
@@ -278,3 +278,22 @@ def test_a_vector_env_records_through_a_writer_of_as_many_envs(shared):
         envs.step(np.array([0, 1]))
         assert held(buffer, "obs") == first[::-1].tolist()
         assert episodes(buffer) == [(0, 1, "open"), (2, 1, "open")]
+
+
+@pytest.mark.slow
+def test_forked_learners_with_no_seed_draw_different_batches():
+    code = """
+    import os, jitreplay as jr
+    for seed in (None, 0):
+        buffer = jr.ReplayBuffer(1000, output="numpy", seed=seed)
+        buffer.extend(x=list(range(1000)))
+        buffer.sample(8)
+        for _ in range(2):
+            if not os.fork():
+                print(buffer.sample(8).x, flush=True)
+                os._exit(0)
+            os.wait()
+    """
+    first, second, *seeded = run_python(code).splitlines()
+    assert first != second
+    assert seeded[0] == seeded[1]

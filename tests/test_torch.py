@@ -122,8 +122,10 @@ def test_workers_start_from_the_buffers_priorities():
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error:a DataLoader's workers keep")
 def test_workers_warn_that_updates_do_not_reach_them():
+    batches = iter(loaded(counting(4, sampler=plain()).dataset(2, count=2)))
     with pytest.raises(UserWarning, match="update_priorities.. doesn't reach"):
-        list(loaded(counting(4, sampler=plain()).dataset(2, count=2)))
+        next(batches)
+    assert len(list(batches)) == 1  # the other worker's, after which both end
 
 
 def test_a_dataset_refuses_bad_arguments_and_an_endless_one_has_no_length():
@@ -134,3 +136,9 @@ def test_a_dataset_refuses_bad_arguments_and_an_endless_one_has_no_length():
     with pytest.raises(TypeError, match="endless"):
         len(counting(4).dataset(2))
     assert np.isin(next(iter(counting(4).dataset(2))).x, range(4)).all()
+
+
+@pytest.mark.parametrize("batch_size", [1, 3])
+def test_a_loader_that_would_stack_batches_is_refused(batch_size):
+    with pytest.raises(ValueError, match="batch_size=None"):
+        next(iter(DataLoader(counting(4).dataset(2), batch_size=batch_size)))

@@ -337,6 +337,35 @@ def test_no_add_overwrites_a_row_that_the_gpu_has_yet_to_read(transfer):
 
 
 @needs_cuda
+@pytest.mark.parametrize("transfer", ["direct", "mirror"])
+def test_a_gather_on_one_stream_comes_after_what_was_queued_on_another(transfer):
+    buffer = counting(1000, output="torch", device="cuda", transfer=transfer)
+    buffer.sample(512)
+    buffer.extend(x=np.arange(1000, 2000))
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        first = buffer.sample(512)
+    second = buffer.sample(512)
+    buffer.extend(x=np.arange(2000, 3000))
+    torch.cuda.synchronize()
+    assert all((batch.x == batch.ids).all() for batch in (first, second))
+
+
+def test_a_change_of_stream_waits_for_the_last_one():
+    waited = []
+
+    class Stream(torch.Stream):
+        def synchronize(self):
+            waited.append(self.stream_id)
+
+    buffer = counting(4, output="torch", transfer="mirror")
+    for number in (1, 1, 2, 2, 1):
+        buffer._reader.delivery.stream = lambda number=number: Stream(stream_id=number, device_index=0, device_type=0)
+        buffer.sample(1)
+    assert waited == [1, 2]
+
+
+@needs_cuda
 def test_direct_takes_none_of_the_gpus_memory_and_gives_its_pages_back():
     for _ in range(3):
         before = torch.cuda.memory_allocated()

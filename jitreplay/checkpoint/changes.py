@@ -19,6 +19,7 @@ from jitreplay.kernels.codec import SLACK
 from jitreplay.kernels.digest import digest_blocks
 from jitreplay.kernels.ring import HAS_PRIORITY, Ring
 from jitreplay.parts import Parts
+from jitreplay.progress import Progress
 from jitreplay.ring import Held, Ids, id_slices, oldest_ids
 from jitreplay.storage.arrays import is_bulk
 
@@ -81,7 +82,10 @@ class Changes:
     The cursors come last. They leave out the steps that other processes overwrote up to then.
     """
 
-    def __init__(self, parts: Parts, since: Mark | None) -> None:
+    def __init__(self, parts: Parts, since: Mark | None, progress: Progress) -> None:
+        if since is None and parts.check_source is not None:
+            parts.check_source(progress)
+            parts.check_source = None
         self._parts, table = parts, parts.table
         self._held = Held(table.ring)
         self._held.look()

@@ -5,6 +5,7 @@ import ctypes
 import functools
 import mmap
 import os
+import weakref
 import zlib
 from collections.abc import Iterator
 from io import FileIO
@@ -30,7 +31,7 @@ _ATTEMPTS = 8
 
 class Folder(Source):
     def __init__(self, path: Path, stack: contextlib.ExitStack) -> None:
-        self.path, self.name = path, str(path / MANIFEST)
+        self.path, self.name, self._stack = path, str(path / MANIFEST), stack
         for _ in range(_ATTEMPTS):  # a save may replace the files between the manifest's reading and their opening
             content, self._text = read_document(path / MANIFEST)
             self.manifest, self.format = read_manifest(content, self.name), content["format"]
@@ -65,9 +66,13 @@ class Folder(Source):
                 elif target is not None:
                     _read(opened, position, target)
 
+    def defer_checks(self, parts: Parts) -> None:
+        weakref.finalize(parts, self._stack.pop_all().close)  # the files stay open, since a save may remove them
+        parts.check_source = lambda progress: self.fill({}, progress, mapped=False, check_all=True)
+
     def remember(self, parts: Parts, *, digest: bool) -> None:
         mark = mark_of(parts, parts.table.ring.ends.copy(), digest=digest)
-        parts.journals[self.path] = Journal(mark, self._text, self.manifest.files)
+        parts.journals[self.path.resolve()] = Journal(mark, self._text, self.manifest.files)
 
 
 @contextlib.contextmanager
@@ -83,11 +88,15 @@ def open_folder(path: Path) -> Iterator[Folder]:
 
 
 def _read(file: FileIO, position: int, target: Bytes) -> None:
-    file.seek(position)
     while len(target):
-        if not (count := file.readinto(target.data)):
+        if hasattr(os, "preadv"):  # a forked child shares the file's own position
+            count = os.preadv(file.fileno(), [target[: 2**30].data], position)
+        else:
+            file.seek(position)
+            count = file.readinto(target.data)
+        if not count:
             raise CheckpointError(f"{file.name} was cut short while it was being read")
-        target = target[count:]
+        target, position = target[count:], position + count
 
 
 def _read_checked(file: FileIO, piece: Piece, position: int, target: Bytes | None, progress: Progress) -> None:

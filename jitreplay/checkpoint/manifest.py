@@ -17,7 +17,7 @@ from jitreplay.parts import Parts
 from jitreplay.progress import Progress
 
 MANIFEST = "manifest.json"
-FILE_NAME = re.compile(r"[0-9]{6,12}-[0-9a-f]{8}\.bin")
+FILE_NAME = re.compile(r"[0-9]{6,12}-[0-9a-f]{8}\.pieces")
 MAX_FILES = 64
 MAX_PADDING = 2**16
 
@@ -134,6 +134,9 @@ class Source(ABC):
         With `mapped`, they may be mapped instead, and the steps' own values are checked only with `check_all`. That
         also checks the pieces of other arrays than these.
         """
+
+    def defer_checks(self, parts: Parts) -> None:  # noqa: B027
+        """Let parts that have mapped the steps unchecked check them before they give them new checksums."""
 
     def remember(self, parts: Parts, *, digest: bool) -> None:  # noqa: B027
         """Let parts that were just filled save only their changes here."""

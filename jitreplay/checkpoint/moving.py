@@ -6,6 +6,7 @@ from jitreplay import nests
 from jitreplay.kernels.ring import ENDED
 from jitreplay.parts import Parts
 from jitreplay.plan import read_steps
+from jitreplay.progress import Progress
 from jitreplay.reader import Reader
 from jitreplay.ring import Held, Ids, restore_ring
 from jitreplay.writer import Writer
@@ -13,8 +14,8 @@ from jitreplay.writer import Writer
 _CHUNK = 2**24  # bytes of steps that move at a time
 
 
-def move_steps(old: Parts, new: Parts) -> None:
-    """Fill empty parts with each env's newest steps, as many as fit."""
+def move_steps(old: Parts, new: Parts, progress: Progress, work: int) -> None:
+    """Fill empty parts with each env's newest steps, as many as fit. To `progress`, that is `work` bytes."""
     old.reader.catch_up()
     held, ring, layout = old.reader.held, new.table.ring, old.table.layout
     ends = held.seen.ends
@@ -23,13 +24,18 @@ def move_steps(old: Parts, new: Parts) -> None:
     ring.origins[:] = [_origin(held, env, int(first)) for env, first in enumerate(firsts)]
     new.writer.tenure.resume()
     leaves = [] if layout is None else list(layout.leaves.values())
-    span = (_CHUNK // (sum(leaf.field.nbytes for leaf in leaves) + 64) + 1) * ring.envs
+    each = sum(leaf.field.nbytes for leaf in leaves)
+    span = (_CHUNK // (each + 64) + 1) * ring.envs
+    left = int((ends - firsts).sum()) // ring.envs
     for env in range(ring.envs):
         for start in range(firsts[env], ends[env], span):
             ids = np.arange(start, min(start + span, ends[env]), ring.envs)
             columns = nests.fill(new.table.nest, iter(read_steps(old.table, leaves, ids)))
             Writer.extend(new.writer, columns, None if new.config.num_envs is None else env, None)  # past a rate limit
             ring.marks[ids % ring.slots] = held.ring.marks[ids % held.ring.slots] & ENDED
+            progress.advance(done := work * len(ids) // left)
+            work, left = work - done, left - len(ids)
+    progress.advance(work)
     new.writer.tenure.release()
     np.copyto(ring.floors, held.ring.floors, where=firsts == ends - new.table.capacity)  # strides count from there
     restore_ring(ring)

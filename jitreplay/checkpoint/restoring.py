@@ -49,13 +49,15 @@ def restore(source: Source, overrides: dict[str, Any], progress: Progress, *, mm
     with opening(config) as arrays:
         parts = Parts(config, arrays, is_complete=stored.complete)
         if config.capacity != stored.config.capacity:
-            move_steps(peek(source, config, progress, check_all=True), parts)
+            progress.expect(work := sum(file.size for file in source.manifest.files))
+            move_steps(peek(source, config, progress, check_all=True), parts, progress, work)
         else:
             _fill(source, parts, progress, mapped=mmap, check_all=not mmap)
             if config.sampler.prioritized and not stored.is_continued_by(config.sampler):
                 inherit_priorities(peek(source, config, Progress(), check_all=False).reader, parts.reader)
-        if config.seed is not None:
-            parts.reader.reseed(config.seed)
+        if mmap:
+            source.defer_checks(parts)
+        parts.reader.reseed(config.seed)
         return parts.begin(open_episodes)
 
 
@@ -71,6 +73,8 @@ def replace_content(parts: Parts, source: Source, open_episodes: str) -> Parts:
     def into(storage: Storage) -> Parts:
         return restore(source, own | {"storage": storage}, Progress(), mmap=False, open_episodes=open_episodes)
 
+    with parts.reader.lock:
+        parts.reader.delivery.shed()
     if isinstance(storage, Mapped):  # its folder has room for one buffer only
         into(Heap())
         parts.table.arrays.erase()

@@ -26,7 +26,7 @@ from jitreplay.checkpoint.manifest import (
     write_manifest,
 )
 from jitreplay.description import require_describable
-from jitreplay.disk import DOCUMENT_DRAFT, open_plain, sync, sync_folder, write_all, write_document
+from jitreplay.disk import DOCUMENT_DRAFT, SEAL, open_plain, sync, sync_folder, write_all, write_document
 from jitreplay.parts import Parts
 from jitreplay.progress import Progress
 from jitreplay.threads import Background
@@ -42,51 +42,66 @@ _MOST_JOURNALS = 8
 
 def save(parts: Parts, folder: Path, progress: Progress) -> None:
     require_describable(parts.table.nest)
+    folder = folder.resolve()
+    with still(parts):
+        if folder in parts.saving:
+            # Only a signal's handler gets here. The save that it interrupted may go on, so no file is removed.
+            _save(parts, folder, progress, is_alone=False)
+            return
+        parts.saving.add(folder)
+        before = parts.journals.get(folder)
+        try:
+            _save(parts, folder, progress, is_alone=True)
+        except FileNotFoundError:
+            if parts.journals.get(folder) is before:  # otherwise such a handler has finished the job
+                raise
+        finally:
+            parts.saving.discard(folder)
+
+
+def _save(parts: Parts, folder: Path, progress: Progress, *, is_alone: bool) -> None:
     # A first save is built beside its place, so that a folder at `path` always holds a whole checkpoint.
     place = folder if folder.exists() else folder.with_name(f".{folder.name}.saving")
     if not folder.is_dir() and place is folder:
         raise NotADirectoryError(f"a checkpoint is a folder, but {folder} is a file")
     place.mkdir(parents=True, exist_ok=True)
-    with still(parts), _only_saver(place):
+    with _only_saver(place) if is_alone else contextlib.nullcontext():
         _require_ours(place)
         try:
+            if is_alone:
+                _tidy(place)
             journal = _commit(parts, place, parts.journals.get(folder), progress)
             if place is not folder:
                 place.rename(folder)
                 sync_folder(folder.parent)
-        except BaseException:
-            if place is not folder:
-                shutil.rmtree(place, ignore_errors=True)
+            parts.journals.pop(folder, None)
+            parts.journals = dict([*parts.journals.items(), (folder, journal)][-_MOST_JOURNALS:])
+        except OSError as error:
+            if error.errno and error.filename is None:  # a failed write names no file
+                error.filename = str(folder)
             raise
-        parts.journals.pop(folder, None)
-        parts.journals = dict([*parts.journals.items(), (folder, journal)][-_MOST_JOURNALS:])
-        _tidy(folder)
+        finally:
+            if is_alone:
+                _tidy(folder)
+                if place is not folder:
+                    shutil.rmtree(place, ignore_errors=True)
 
 
 def _commit(parts: Parts, folder: Path, journal: Journal | None, progress: Progress) -> Journal:
-    _tidy(folder)
     files = journal.files if journal is not None and _is_intact(folder, journal) else []
-    changes = Changes(parts, journal.mark if journal and files else None)
+    changes = Changes(parts, journal.mark if journal and files else None, progress)
     if files and (
         len(files) == MAX_FILES
         or sum(file.size for file in files) + changes.nbytes > _GROWTH * changes.whole_size
         or sum(len(file.pieces) for file in files[1:]) + changes.count > _MOST_PIECES
     ):
-        files, changes = [], Changes(parts, None)
+        files, changes = [], Changes(parts, None, progress)
     serial = max((int(path.name.split("-")[0]) for path in _data_files(folder)), default=0) % 10**11 + 1
-    name = f"{serial:06}-{os.urandom(4).hex()}.bin"
+    name = f"{serial:06}-{os.urandom(4).hex()}.pieces"
     progress.expect(changes.nbytes)
-    try:
-        with open_plain(folder / name, "xb") as file:
-            files = [*files, File(name, _write_pieces(file, changes, progress))]
-        return Journal(
-            changes.mark, write_document(folder / MANIFEST, write_manifest(parts, files, changes.queue)), files
-        )
-    except BaseException as error:
-        _tidy(folder)
-        if isinstance(error, OSError) and error.errno and error.filename is None:  # a failed write names no file
-            error.filename = str(folder)
-        raise
+    with open_plain(folder / name, "xb") as file:
+        files = [*files, File(name, _write_pieces(file, changes, progress))]
+    return Journal(changes.mark, write_document(folder / MANIFEST, write_manifest(parts, files, changes.queue)), files)
 
 
 def _write_pieces(file: FileIO, changes: Changes, progress: Progress) -> list[Piece]:
@@ -177,7 +192,7 @@ def _manifest_text(folder: Path) -> bytes:
 
 def _require_ours(folder: Path) -> None:
     """Refuse a folder of other things. Those that were put beside a checkpoint are left alone."""
-    if not _data_files(folder) and not _manifest_text(folder).startswith(b'{"format":'):
+    if not _data_files(folder) and not SEAL.match(_manifest_text(folder)):
         for path in folder.iterdir():
             if path.name != DOCUMENT_DRAFT:
                 raise FileExistsError(
@@ -194,7 +209,8 @@ def _is_intact(folder: Path, journal: Journal) -> bool:
 def _tidy(folder: Path) -> None:
     """Remove the files that the manifest doesn't name: those that it replaced, and those of failed saves."""
     with contextlib.suppress(OSError):
+        paths = [*_data_files(folder), folder / DOCUMENT_DRAFT]  # first, in case a signal's handler saves meanwhile
         named = set(re.findall(FILE_NAME.pattern.encode(), _manifest_text(folder)))
-        for path in [*_data_files(folder), folder / DOCUMENT_DRAFT]:
+        for path in paths:
             if path.name.encode() not in named:
                 path.unlink(missing_ok=True)

@@ -22,13 +22,13 @@ def capture(parts: Parts, wrap: Callable[[Bytes], Any]) -> dict[str, Any]:
     require_describable(parts.table.nest)
     pieces, data = [], []
     with still(parts):
-        for name, offset, run in (changes := Changes(parts, None)):
+        for name, offset, run in (changes := Changes(parts, None, Progress())):
             for start in range(0, len(run), _PIECE):
                 copy = run[start : start + _PIECE].copy()
                 pieces.append(Piece(name, offset + start, len(copy), 0, zlib.crc32(copy.data)))
                 data.append(wrap(copy))
         return {
-            "manifest": seal(write_manifest(parts, [File("000001-00000000.bin", pieces)], changes.queue)).decode(),
+            "manifest": seal(write_manifest(parts, [File("000001-00000000.pieces", pieces)], changes.queue)).decode(),
             "pieces": data,
         }
 

@@ -1,7 +1,6 @@
 """Delivery as numpy arrays, which the other deliveries refine."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -39,14 +38,17 @@ class Delivery:
     def stream(self) -> Any:
         """What a thread that delivers on this one's behalf must know."""
 
-    def following(self, stream: Any) -> AbstractContextManager[object]:
-        return nullcontext()
+    def follow(self, stream: Any) -> None:
+        """Have this thread deliver as the one that called `stream` would."""
 
     def take_over(self, batch: Batch, stream: Any) -> None:
-        """Make a batch that was delivered while following `stream` safe to use here and now."""
+        """Make a batch that was delivered on `stream` safe to use here and now."""
 
     def finish(self) -> None:
         """Wait until every batch has arrived, on whichever stream."""
+
+    def shed(self) -> None:
+        """Free the memory on a device that can be filled again from the host."""
 
     def hand_over(self, data: NDArray[np.uint8]) -> Any:
         """New bytes in a form that `torch.load` accepts by default."""

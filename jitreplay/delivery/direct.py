@@ -1,5 +1,6 @@
 """`transfer="direct"`: the GPU gathers from the host's rows in place, which takes none of its memory."""
 
+import contextlib
 import functools
 import mmap
 import os
@@ -58,6 +59,8 @@ class LockedPages:
             with torch.cuda.device(self.device):
                 error = int(_runtime().cudaHostRegister(self._array.ctypes.data + start, stop - start, _MAPPED))
             if error:
+                with contextlib.suppress(RuntimeError):  # or the next launch, whoever's it is, would raise it too
+                    torch.ones(1, device=self.device)
                 raise RuntimeError(
                     f"transfer='direct' couldn't lock {stop - start:,} more bytes of the buffer for the GPU "
                     f"(CUDA error {error}). Use transfer='copy'."

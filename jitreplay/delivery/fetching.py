@@ -6,6 +6,8 @@ from typing import Any
 
 from jitreplay import nests
 
+_MOST_JOINED = 2**26  # bytes; past this, the copy that joins them costs more than the transfers that it saves
+
 
 def is_remote(value: Any) -> bool:
     return getattr(value, "is_cpu", True) is False
@@ -20,7 +22,7 @@ def to_host(*arguments: Any) -> tuple[Any, ...]:
     _find(arguments, 0, found, torch)
     fetched: dict[int, Any] = {}
     for tensors in found.values():
-        if len(tensors) > 1:
+        if len(tensors) > 1 and sum(each.numel() * each.element_size() for each in tensors.values()) <= _MOST_JOINED:
             fetched |= _fetch(list(tensors.values()), torch)
     return _replace(arguments, 0, fetched) if fetched else arguments
 
@@ -48,6 +50,10 @@ def _fetch(tensors: list[Any], torch: Any) -> dict[int, Any]:
     flat = (tensor.detach().resolve_conj().resolve_neg().reshape(-1) for tensor in tensors)
     dense = (each if each.stride(0) == 1 else each.clone(memory_format=torch.contiguous_format) for each in flat)
     joined = torch.cat([each.view(torch.uint8) for each in dense])
-    host = torch.empty_like(joined, device="cpu", pin_memory=True).copy_(joined) if joined.is_cuda else joined.cpu()
+    try:
+        host = torch.empty(len(joined), dtype=torch.uint8, device="cpu", pin_memory=True) if joined.is_cuda else None
+    except RuntimeError:  # no more pages can be locked
+        host = None
+    host = joined.cpu() if host is None else host.copy_(joined)
     pieces = zip(tensors, host.split([tensor.numel() * tensor.element_size() for tensor in tensors]), strict=True)
     return {id(tensor): piece.view(tensor.dtype).view(tensor.shape) for tensor, piece in pieces}

@@ -65,10 +65,9 @@ class GatheringDelivery(CopyDelivery, ABC):
 
     def follow_stream(self) -> None:
         """Order what comes next after all earlier work of this delivery, if the caller has changed streams."""
-        if (stream := self.stream()) != self._last_stream:
-            if self._last_stream is not None:
-                self._last_stream.synchronize()
-            self._last_stream = stream
+        last, self._last_stream = self._last_stream, self.stream()
+        if last is not None and last != self._last_stream:  # a torch stream is never unequal to None
+            last.synchronize()
 
 
 class _Gather:

@@ -51,6 +51,10 @@ class MirrorDelivery(GatheringDelivery):
                 f"{show_bytes(room)} free. Use transfer='direct' or 'copy', or a smaller capacity."
             )
 
+    def shed(self) -> None:
+        self.finish()
+        self._copies, self._followed = {}, (-1, -1)
+
     def _allocate(self, name: str, count: int, width: int) -> None:
         if self._copies.pop(name, None) is not None and self.is_cuda:
             self.stream().synchronize()  # it may have been made on another stream, which could reuse it at once

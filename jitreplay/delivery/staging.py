@@ -2,7 +2,7 @@
 
 import functools
 import math
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -94,6 +94,7 @@ class StagingPool(Pool):
             stage = Stage(self.plan.nbytes, self._device)
             block = Block(self.plan, stage.memory)
             block.extra = stage
+            block.weights.fill(1)
         block.extra.arrived = None
         staged.append(block)
         return block
@@ -125,6 +126,8 @@ class CopyDelivery(TensorDelivery):
 
     def deliver(self, plan: Plan, block: Block, weighted: bool) -> Batch:
         stage = block.extra
+        if stage is None and not weighted:
+            block.weights.fill(1)
         if stage is not None and stage.arrived is not None:
             arrived, stage.arrived = stage.arrived, None
         else:
@@ -132,14 +135,16 @@ class CopyDelivery(TensorDelivery):
         values = map(arrived.__getitem__, plan.paths)
         fields = nests.fill(plan.nest, values) if plan.names is None else dict(zip(plan.names, values, strict=True))
         batch = lazy_batch(fields, block.shown_ids.copy(), None, self.convert)
-        batch._ids, batch._weights = arrived["ids"], arrived["weights"] if weighted else None
+        batch._ids, batch._weights = arrived["ids"], arrived["weights"]
         return batch
 
     def stream(self) -> Any:
         return torch.cuda.current_stream(self.device) if self.is_cuda else None
 
-    def following(self, stream: Any) -> AbstractContextManager[object]:
-        return nullcontext() if stream is None else torch.cuda.stream(stream)
+    def follow(self, stream: Any) -> None:
+        if stream is not None:
+            torch.cuda.set_device(self.device)  # a new thread starts on the first GPU, and would make a context there
+            torch.cuda.set_stream(stream)
 
     def finish(self) -> None:
         if self.is_cuda:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitreplay.checks import CheckpointError, choice, settle
-from jitreplay.disk import DOCUMENT_DRAFT, as_path, read_document, write_document
+from jitreplay.disk import as_path, read_document, write_document
 from jitreplay.storage.arrays import Arrays, Storage
 from jitreplay.storage.claims import OWNER
 from jitreplay.storage.files import LOCKS, SUFFIX, FileArrays, require_posix
@@ -51,13 +51,11 @@ class Mapped(Storage):
 
 
 def _require_empty(folder: Path) -> None:
-    """Files that a kill left before the first note hold no step, so they don't count."""
+    """A folder that has been a mapped buffer's and has no note holds no step, whatever else is in it."""
     if (folder / NOTE).exists():
         raise FileExistsError(f"{folder} already holds a mapped buffer. To go on with it, use mode='open'.")
-    leftovers = (folder / LOCKS).exists()
-    for path in folder.iterdir():
-        if not (leftovers and (path.name in (LOCKS, DOCUMENT_DRAFT) or path.suffix == SUFFIX)):
-            raise FileExistsError(f"Mapped needs an empty folder, but {folder} holds {path.name!r}")
+    for path in () if (folder / LOCKS).is_file() else folder.iterdir():
+        raise FileExistsError(f"Mapped needs an empty folder, but {folder} holds {path.name!r}")
 
 
 class _MappedArrays(FileArrays):

@@ -29,6 +29,8 @@ class Progress:
         self._total += nbytes
 
     def advance(self, nbytes: int) -> None:
+        if not nbytes:
+            return
         self._done += nbytes
         if callable(self._choice):
             self._choice(self._done, self._total)

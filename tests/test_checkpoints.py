@@ -562,7 +562,7 @@ def test_a_function_follows_the_progress_to_the_end(path, options):
     done, totals = zip(*calls)
     assert list(done) == sorted(set(done))
     assert set(totals) == {done[-1]}
-    assert done[-1] // 10**6 == (1 if options == {"mmap": True} else 9)
+    assert done[-1] // 10**6 == (1 if options == {"mmap": True} else 18 if options else 9)
 
 
 def test_only_a_long_job_shows_its_progress(path, capsys, monkeypatch):

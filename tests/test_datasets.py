@@ -173,6 +173,34 @@ def test_dones_are_split_by_whatever_else_is_known(without, options):
     assert ends(from_arrays(d4rl("next_observations", *without, dones=[0, 1, 0, 0, 1, 0, 0]), **options)) == SHORTER
 
 
+@pytest.mark.parametrize("flags", [{"is_last": [0, 1, 0, 0, 1, 0, 1]}, {"is_first": [1, 0, 1, 0, 0, 1, 0]}])
+def test_rows_that_may_hold_only_a_final_observation_are_refused(flags):
+    data = d4rl("next_observations", "timeouts", **flags)
+    with pytest.raises(ValueError, match="RLDS"):
+        from_arrays(data, max_episode_steps=1000)
+
+
+def test_is_last_ends_episodes_of_whole_steps_once_it_is_named():
+    data = d4rl("timeouts", is_last=[0, 1, 0, 0, 1, 0, 1], is_first=[1, 0, 1, 0, 0, 1, 0])
+    assert ends(from_arrays(data, names={"done": "is_last"})) == [(2, "terminated"), (3, "truncated"), (2, "truncated")]
+
+
+@pytest.mark.parametrize("limit", [None, 4])
+def test_masks_beside_dones_are_zero_at_terminations(load, limit):
+    data = d4rl("terminals", "timeouts", dones_float=[0, 1, 0, 0, 1, 0, 1], masks=[1, 0, 1, 1, 1, 1, 1])
+    assert ends(load(data, max_episode_steps=limit)) == [(2, "terminated"), (3, "truncated"), (2, "truncated")]
+
+
+@pytest.mark.parametrize(("masks", "limit"), [(False, 1000), (True, 999)])
+def test_terminations_that_look_like_time_limits_get_a_warning(masks, limit):
+    obs = np.arange(1998.0)
+    data = {"obs": obs, "next_obs": obs + 1, "action": obs, "reward": obs, "dones_float": obs % 999 == 998}
+    data |= {"masks": ~data["dones_float"]} if masks else {}
+    with pytest.warns(UserWarning, match="2 of 2 terminations.*max_episode_steps=999"):
+        from_arrays(data, max_episode_steps=limit)
+    assert ends(from_arrays(data, max_episode_steps=999, names={"not_terminated": None})) == [(999, "truncated")] * 2
+
+
 def test_lone_dones_mean_what_the_caller_says():
     data = d4rl("terminals", "timeouts", dones=[0, 1, 0, 0, 1, 0, 1])
     assert set(from_arrays(data, names={"terminated": "dones"}).episodes()["end"]) == {"terminated"}

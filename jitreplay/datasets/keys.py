@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from jitreplay import checks, nests
 from jitreplay.checks import show
 from jitreplay.fields import Ends
 
-# `done` is either kind of end. It is read, to tell the two apart, but never stored.
+# `done` is either kind of end. It is read, to tell the two apart, but never stored. Nor is `not_terminated`.
 KNOWN = {
     "obs": "obs observations observation states state".split(),
     "action": "action actions acts act".split(),
@@ -16,6 +18,7 @@ KNOWN = {
     "terminated": "terminated terminals terminal terminations terminateds is_terminal".split(),
     "truncated": "truncated timeouts timeout truncations truncateds".split(),
     "done": "done dones dones_float".split(),
+    "not_terminated": [],
 }
 
 
@@ -70,6 +73,16 @@ def choose(tree: dict[Any, Any], names: Any, ends: Ends, limit_is_known: bool) -
     for name in ("obs", "action", "reward"):
         if chosen.get(name) is None:
             raise ValueError(f"no key holds {name}: the keys are {_listing(tree)}. Pass names={{{name!r}: <its key>}}.")
+    _refuse_final_rows(tree, chosen)
+    # `masks` can mean many things, but beside `done` it is IQL's: 0 where nothing is bootstrapped.
+    masks = tree.get("masks", {})
+    is_iql = chosen.get("done") and "terminated" not in chosen and "masks" not in chosen.values()
+    if is_iql and not isinstance(masks, dict) and tuple(np.shape(masks)[1:]) in ((), (1,)):
+        chosen.setdefault("not_terminated", "masks")
+    if chosen.get("not_terminated"):
+        if names.get("terminated"):
+            raise ValueError("names has both 'terminated' and 'not_terminated': give only one of them")
+        chosen["terminated"] = None
     # The names in `ends` only say what would be unknown otherwise, so they never override a more exact flag.
     if ends.truncated in tree and ends.truncated not in chosen.values():
         chosen.setdefault("truncated", ends.truncated)
@@ -79,6 +92,19 @@ def choose(tree: dict[Any, Any], names: Any, ends: Ends, limit_is_known: bool) -
             raise _no_terminations(tree, chosen.get("done"))
         chosen["terminated"] = ends.terminated
     return {name: key for name, key in chosen.items() if key is not None}
+
+
+def _refuse_final_rows(tree: dict[Any, Any], chosen: dict[str, Any]) -> None:
+    """RLDS and Dreamer share these keys, but put a step's reward in different rows."""
+    ends_are_known = any(chosen.get(name) for name in ("truncated", "done"))
+    for key in ["is_last", *["is_first"] * (not ends_are_known)]:
+        if key in tree and key not in chosen.values():
+            raise ValueError(
+                f"key {key!r} suggests RLDS's or Dreamer's layout, where an episode's last row is only its final "
+                "observation, but each row must be a step. Pair each other row with the next one's observation and "
+                "flags, as the manual's page on datasets shows. If each row is a step, name the key of the episodes' "
+                "ends, as in names={'done': 'is_last'}."
+            )
 
 
 def _no_terminations(tree: dict[Any, Any], done: str | None) -> ValueError:

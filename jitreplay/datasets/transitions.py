@@ -17,7 +17,7 @@ CHUNK_BYTES = 2**21
 
 # A step's next observation is in the row after it, and so is the timeout that it may inherit.
 _LOOKAHEAD = 1
-_FLAGS = ("terminated", "truncated", "done")
+_FLAGS = ("terminated", "truncated", "done", "not_terminated")
 
 
 class _Column:
@@ -48,7 +48,9 @@ class Transitions(Source):
         self._limit = 2**62 if unlimited else whole("max_episode_steps", max_episode_steps, 1, 2**62)
         tree = keys.tree_of(data)
         self._keys = keys.choose(tree, names, ends, self._limit_is_known)
-        self._done_terminates = "terminated" not in self._keys and "terminated" not in (names or ())
+        self._done_terminates = not {"terminated", "not_terminated"} & self._keys.keys() and "terminated" not in (
+            names or ()
+        )
         self._columns = {name: _columns_at(tree, key) for name, key in self._keys.items()}
         for key in keys.extra_keys(extras):
             keys.place(self._columns, key, _columns_at(tree, key))
@@ -62,7 +64,9 @@ class Transitions(Source):
                 )
         self._check_shapes()
         self.lacks_final_obs = "next_obs" not in self._keys
-        self._jumps = self._longest = 0
+        self._jumps = self._longest = self._terminations = self._suspects = 0
+        # Where time limits taken for terminations pile up: D4RL's own loader drops each episode's last row.
+        self._suspect_length = self._limit - 1 if self._done_terminates else self._limit
 
     def _check_shapes(self) -> None:
         for name in _FLAGS:
@@ -78,11 +82,14 @@ class Transitions(Source):
     def chunks(self) -> Iterator[Chunk]:
         # Counting 8 bytes a number leaves room for the masks and indices that are made for each row.
         size = max(1, CHUNK_BYTES // (8 * sum(map(math.prod, shapes(self._columns).values()))))
-        age = self._jumps = self._longest = 0
+        age = self._jumps = self._longest = self._terminations = self._suspects = 0
         for start in range(0, self._length, size):
             block = rows(self._columns, slice(start, min(start + size + _LOOKAHEAD, self._length)))
             count = min(size, self._length - start)
             cuts, ages = self._settle_ends(block, start, age)
+            lengths = np.append(age, ages[: count - 1])[block["terminated"][:count]] + 1
+            self._terminations += len(lengths)
+            self._suspects += int((lengths == self._suspect_length).sum())
             age = int(ages[count - 1])
             self._longest = max(self._longest, int(ages.max()))
             block["reward"] = as_rewards(block["reward"])
@@ -97,10 +104,12 @@ class Transitions(Source):
         Returns the cuts, and that age after each row.
         """
         index = np.arange(len(next(nests.leaves(block))[1]))
-        terminated, truncated, done = (
+        terminated, truncated, done, goes_on = (
             as_flags(f"key {self._keys[name]!r}", block.pop(name), start) if name in block else index < 0
             for name in _FLAGS
         )
+        if "not_terminated" in self._keys:
+            terminated = ~goes_on
         cuts = index < 0
         if "next_obs" in block:
             cuts[:-1] = jumps(block["obs"], block["next_obs"]) & ~(terminated | truncated | done)[:-1]
@@ -122,6 +131,14 @@ class Transitions(Source):
                 f"in {self._jumps:,} of {self._length:,} rows, key {self._keys['next_obs']!r} isn't the next row of "
                 f"{self._keys['obs']!r}, so an episode ends at each. If the rows were shuffled, use them one step at a "
                 "time: no view can read across them."
+            ]
+        inferred = self._done_terminates or "not_terminated" in self._keys
+        if inferred and self._suspects >= max(2, self._terminations * min(0.5, 10 / self._limit)):
+            return [
+                f"{self._suspects:,} of {self._terminations:,} terminations come after exactly "
+                f"{self._suspect_length:,} steps, so they may be time limits, which should be bootstrapped from. "
+                f"If so, pass max_episode_steps={self._suspect_length}"
+                + ("." if self._done_terminates else " and names={'not_terminated': None}.")
             ]
         has_dones = "done" in self._keys or self._keys.get("terminated") in keys.KNOWN["done"]
         if not (self._limit_is_known or has_dones or self._keys.keys() & {"next_obs", "truncated"}):

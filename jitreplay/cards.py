@@ -26,6 +26,15 @@ class Shown:
         return {"text/html": self._repr_html_()}
 
 
+class Adapter(Shown):
+    """Another library's interface over a buffer, whose card and plots it shares."""
+
+    buffer: Any
+
+    def _repr_html_(self) -> str:
+        return str(self.buffer._repr_html_())
+
+
 def closed_card(title: str, capacity: int) -> str:
     return markup.card(title, f"of {_some(capacity, 'step')}, closed")
 

@@ -1,7 +1,7 @@
 """Pictures of what a buffer holds and what it serves. They draw no samples and change nothing.
 
-Each takes a `ReplayBuffer` or a reader, draws on `ax` or on a new figure, and returns the axes. They need the `plots`
-extra, and import matplotlib only when called.
+Each takes a `ReplayBuffer`, a reader or an adapter, draws on `ax` or on a new figure, and returns the axes. They need
+the `plots` extra, and import matplotlib only when called.
 """
 
 from collections.abc import Iterable
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from jitreplay import nests
 from jitreplay.batch import Batch
 from jitreplay.calls import Reading
+from jitreplay.cards import Adapter
 from jitreplay.checks import integers, show, whole
 from jitreplay.fields import Field, Frames
 from jitreplay.ring import Ids
@@ -31,9 +32,10 @@ _DIGIT_INCHES = 0.09
 _GREY = (0.5, 0.5, 0.5, 0.4)
 
 
-def priorities(buffer: Reading, *, ax: "Axes | None" = None) -> "Axes":
+def priorities(buffer: Reading | Adapter, *, ax: "Axes | None" = None) -> "Axes":
     """How the steps spread over masses, beside how the draws will. The title says how lopsided the draws are."""
-    ids = _held("priorities", buffer)
+    buffer = _filled("priorities", buffer)
+    ids = buffer.ids()
     if not buffer.sampler.prioritized:
         raise ValueError(f"priorities() needs a sampler such as Prioritized(), but the buffer's is {buffer.sampler}")
     masses = _masses("priorities", buffer, ids)
@@ -49,9 +51,10 @@ def priorities(buffer: Reading, *, ax: "Axes | None" = None) -> "Axes":
     return _titled(ax, f"The top {_percent(top / len(ids))} of steps get {_percent(share)} of draws")
 
 
-def coverage(buffer: Reading, *, ax: "Axes | None" = None) -> "Axes":
+def coverage(buffer: Reading | Adapter, *, ax: "Axes | None" = None) -> "Axes":
     """How often the held steps have been sampled. It needs `track_coverage=True`."""
-    ids = _held("coverage", buffer)
+    buffer = _filled("coverage", buffer)
+    ids = buffer.ids()
     if buffer._reader.coverage is None:
         raise ValueError("coverage() needs a buffer made with track_coverage=True")
     counts = buffer.sample_counts(ids)
@@ -71,14 +74,15 @@ def coverage(buffer: Reading, *, ax: "Axes | None" = None) -> "Axes":
     return _titled(ax, f"Never sampled: {_percent(shares[0])} of steps")
 
 
-def ages(buffer: Reading, samples: Any = None, *, ax: "Axes | None" = None) -> "Axes":
+def ages(buffer: Reading | Adapter, samples: Any = None, *, ax: "Axes | None" = None) -> "Axes":
     """How old samples are, beside how old the held steps are. An age is the steps that an env has added since.
 
     Args:
         samples: A batch, ids, or a list of either, whose ages are taken now. By default it is the draws that the
             masses imply.
     """
-    ids = _held("ages", buffer)
+    buffer = _filled("ages", buffer)
+    ids = buffer.ids()
     if samples is None:
         drawn, weights = ids, _masses("ages", buffer, ids)
     else:
@@ -103,13 +107,13 @@ def ages(buffer: Reading, samples: Any = None, *, ax: "Axes | None" = None) -> "
     return _titled(ax, f"Mean age: {(shown * weights).sum():,.0f} drawn, {held.mean():,.0f} held")
 
 
-def returns(buffer: Reading, *, ax: "Axes | None" = None) -> "Axes":
+def returns(buffer: Reading | Adapter, *, ax: "Axes | None" = None) -> "Axes":
     """The return of each episode that has ended and is held whole, by when it ended, with a running mean.
 
     A reward of several numbers gets a line for each of the first 10. Beyond 2,000 episodes, a band from the lowest
     to the highest stands for the dots.
     """
-    _check("returns", buffer)
+    buffer = _filled("returns", buffer)
     reward = buffer.fields.get("reward")
     if not (isinstance(reward, Field) and reward.dtype.kind in "biuf" and reward.nbytes):
         raise ValueError(f"returns() needs a field 'reward' of numbers, but the fields are {show(list(buffer.fields))}")
@@ -137,7 +141,7 @@ def returns(buffer: Reading, *, ax: "Axes | None" = None) -> "Axes":
 
 
 def frames(
-    buffer: Reading, ids: Any = None, *, field: str | None = None, count: int = 8, ax: "Axes | None" = None
+    buffer: Reading | Adapter, ids: Any = None, *, field: str | None = None, count: int = 8, ax: "Axes | None" = None
 ) -> "Axes":
     """A strip of images, one for each step. Of a stack it shows the last frame.
 
@@ -146,7 +150,7 @@ def frames(
         field: Its name, with dots inside a nest. By default it is the first field that holds images.
         count: The most steps to show, up to 64.
     """
-    _check("frames", buffer)
+    buffer = _filled("frames", buffer)
     count, (path, spec) = whole("count", count, 1, _MOST_FRAMES), _image_field(buffer.fields, field)
     if ids is None:
         held, envs = buffer.ids(), buffer.num_envs or 1
@@ -174,16 +178,13 @@ def frames(
     return _titled(ax, show(nests.dotted(path))[1:-1])
 
 
-def _check(call: str, buffer: Any) -> None:
+def _filled(call: str, given: Any) -> Reading:
+    buffer = given.buffer if isinstance(given, Adapter) else given
     if not isinstance(buffer, Reading):
         raise TypeError(f"{call}() takes a ReplayBuffer or its reader(), not {show(buffer)}")
     if not len(buffer):
         raise ValueError(f"the buffer is empty: add steps before calling {call}()")
-
-
-def _held(call: str, buffer: Reading) -> Ids:
-    _check(call, buffer)
-    return buffer.ids()
+    return buffer
 
 
 def _masses(call: str, buffer: Reading, ids: Ids) -> NDArray[np.float64]:

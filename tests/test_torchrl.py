@@ -8,9 +8,11 @@ from collections import namedtuple
 import numpy as np
 import pytest
 import torch
+from matplotlib.figure import Figure
 from tensordict import TensorDict
 from tensordict.nn import NormalParamExtractor, TensorDictModule
 from torch import nn
+from torchrl import objectives
 from torchrl.checkpoint import Checkpoint
 from torchrl.collectors import Collector, MultiSyncCollector
 from torchrl.collectors.utils import split_trajectories
@@ -382,6 +384,13 @@ def test_windows_are_masked_and_their_errors_make_one_priority():
     sample["td_error"] = torch.tensor([[1.0, 9, 10_000], [4, 4, 4]])[..., None]
     buffer.update_tensordict_priority(sample)
     assert buffer.buffer.masses(sample["index"][:, 0]) == pytest.approx([0.9 * 3 + 0.1 * 2, 2])
+    buffer.update_priority(sample["index"], 4 * sample["td_error"])
+    assert buffer.buffer.masses(sample["index"][:, 0]) == pytest.approx([0.9 * 6 + 0.1 * 4, 4])
+    last = sample[:, 2:]  # of the first window, only padding
+    buffer.update_tensordict_priority(last)
+    assert buffer.buffer.masses(sample["index"][:, 0]) == pytest.approx([0.9 * 6 + 0.1 * 4, 2])
+    with refused(buffer, ValueError, "keep the sample's time axis"):
+        buffer.update_priority(sample["index"].T, sample["td_error"].transpose(0, 1))
     with refused(buffer, ValueError, "keep the sample's time axis"):
         buffer.update_tensordict_priority(sample.reshape(-1))
 
@@ -550,6 +559,98 @@ def test_bad_arguments_are_refused(options, error, match):
 def test_a_gamma_that_is_not_the_losss_is_refused(agent):
     with pytest.raises(ValueError, match=r"gamma=0.99, but the loss has 0.5"):
         ReplayBuffer(10, loss=agent()[1], views=[jr.NStep(3, 0.99)])
+
+
+def like_sac(kind, *networks):
+    actor = sac()[0]
+    critic = ValueOperator(Critic(4, 1), ["observation", "action"])
+    return actor, kind(actor, critic, *networks, **{} if networks else {"target_entropy": -1})
+
+
+@pytest.mark.filterwarnings("ignore:No target network updater")
+@pytest.mark.parametrize(
+    ("source", "agent"),
+    [
+        ("poles", dqn),
+        ("poles", c51),
+        ("poles", discrete_sac),
+        ("poles", lambda: (None, objectives.DiscreteCQLLoss(dqn()[0], action_space="one-hot"))),
+        ("swings", sac),
+        ("swings", lambda: sac(1)),
+        ("swings", lambda: deterministic(DDPGLoss)),
+        ("swings", lambda: deterministic(TD3Loss, bounds=(-2, 2))),
+        ("swings", lambda: deterministic(objectives.TD3BCLoss, bounds=(-2, 2))),
+        ("swings", lambda: like_sac(objectives.CQLLoss)),
+        ("swings", lambda: like_sac(objectives.CrossQLoss)),
+    ],
+)
+def test_each_loss_that_takes_returns_raises_gamma_to_their_length(request, source, agent):
+    loss, errors = agent()[1], []
+    for gamma, length in ((0.125, 1), (0.5, 1), (0.5, 3)):
+        setattr(loss, "gamma", gamma) if agent is c51 else loss.make_value_estimator(gamma=gamma)
+        sample = filled(*request.getfixturevalue(source), loss=loss, views=[jr.NStep(3, gamma)]).sample(8)
+        sample["next", "reward"].fill_(1)
+        sample["steps_to_next_obs"].fill_(length)
+        torch.manual_seed(0)
+        loss(sample)
+        errors.append(sample["td_error"])
+    assert not torch.allclose(errors[0], errors[1])
+    torch.testing.assert_close(errors[0], errors[2])
+
+
+def test_a_loss_that_ignores_a_returns_length_takes_only_single_steps(swings):
+    iql = like_sac(objectives.IQLLoss, ValueOperator(nn.Linear(3, 1), ["observation"]))[1]
+    for loss in (iql, like_sac(objectives.REDQLoss)[1]):
+        with pytest.raises(ValueError, match=f"{type(loss).__name__} isn't known to"):
+            filled(loss=loss, views=THREE)
+        assert lengths(filled(*swings, loss=loss, views=[jr.NStep(1, GAMMA)])) == [1] * 20
+
+
+@pytest.mark.parametrize(
+    ("change", "match"),
+    [
+        (lambda loss: loss.set_keys(reward="shaped"), "reward from 'shaped'"),
+        (lambda loss: loss.set_keys(done="over"), "done from 'over'"),
+        (lambda loss: loss.set_keys(terminated="dead"), "terminated from 'dead'"),
+        (lambda loss: loss.set_keys(priority_weight="w"), "priority_weight from 'w'"),
+        (lambda loss: loss.value_estimator.set_keys(steps_to_next_obs="k"), "steps_to_next_obs from 'k'"),
+        (lambda loss: loss.make_value_estimator(gamma=0.25), "the loss has 0.25"),
+        (lambda loss: loss.value_estimator.gamma.fill_(0.25), "the loss has 0.25"),
+        (lambda loss: loss.make_value_estimator(objectives.ValueEstimators.TD1, gamma=GAMMA), "sum them again"),
+        (lambda loss: loss.make_value_estimator(objectives.ValueEstimators.TDLambda, gamma=GAMMA), "sum them again"),
+    ],
+)
+def test_a_loss_that_would_misread_samples_is_refused_whenever_it_was_changed(change, match):
+    options = {"loss": (loss := dqn()[1]), "views": THREE, "sampler": plain()}
+    buffer = filled(steps([0, 1]), **options)
+    buffer.sample(1)
+    change(loss)
+    with refused(buffer, ValueError, match):
+        buffer.sample(1)
+    with pytest.raises(ValueError, match=match):
+        filled(**options)
+    assert len(filled(steps([0, 1]), loss=loss).sample(2)) == 2
+
+
+def test_windows_need_the_key_done_only_for_an_estimator_that_reads_along_them():
+    loss = dqn()[1]
+    loss.set_keys(done="over")
+    buffer = filled(steps([0, 1]), loss=loss, views=[jr.Sequence(2, edges="pad")])
+    loss.make_value_estimator(objectives.ValueEstimators.TD1)
+    with refused(buffer, ValueError, "done from 'over'"):
+        buffer.sample(1)
+
+
+def test_other_keys_than_the_first_steps_are_named_as_the_user_knows_them():
+    buffer = filled(steps([0, 1], None).set(("next", "x"), torch.ones(2)))
+    with refused(buffer, ValueError, r"new keys \[\('collector', 'traj_ids'\)\] and lacks \[\('next', 'x'\)\]"):
+        buffer.extend(steps([2, 3]))
+
+
+def test_the_adapter_has_a_card_and_plots():
+    buffer = filled(steps([0, 1, 2], terminated=[2]))
+    assert "3 of 100 steps" in buffer._repr_mimebundle_()["text/html"]
+    assert jr.plots.returns(buffer, ax=Figure().subplots()).get_title() == "Returns of 1 episode"
 
 
 def test_a_missing_library_names_the_extra(monkeypatch):

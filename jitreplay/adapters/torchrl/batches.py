@@ -43,6 +43,7 @@ def _mark_windows(root: dict[str, Any], batch: Batch) -> None:
     root.setdefault("collector", {})["mask"] = mask
     for name in root.keys() & {"index", "priority_weight"}:
         root[name] = _like(root[name], mask).contiguous()
+    root["index"] = root["index"].masked_fill(~mask, -1)  # so that the ids alone say which errors count
     starts = batch.get("is_first", ~mask)
     stops = starts.new_zeros(mask.shape)
     stops[..., :-1] = mask[..., :-1] & starts[..., 1:]

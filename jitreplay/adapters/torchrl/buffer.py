@@ -12,22 +12,23 @@ import numpy as np
 
 from jitreplay import buffer as core
 from jitreplay import casting, nests
-from jitreplay.adapters.torchrl import batches, keys, losses, trajectories, views
+from jitreplay.adapters.torchrl import batches, keys, losses, priorities, trajectories, views
 from jitreplay.adapters.torchrl.keys import MASK, REWARD, Columns, Key
+from jitreplay.cards import Adapter
 from jitreplay.checks import batch_shape, choice, show
 from jitreplay.fields import Field, Frames
 from jitreplay.storage import Heap
-from jitreplay.views import NStep, Sequence, sequence_priority
+from jitreplay.views import NStep, Sequence
 
 
-class ReplayBuffer:
+class ReplayBuffer(Adapter):
     """Takes TensorDicts of steps from a collector, and gives a loss TensorDicts with the same keys.
 
     Args:
         capacity: Steps over all envs.
         fields: A `Frames` or a `Field` for some keys. The rest keep the shape and dtype that they first come with.
         batch_size: The size of a sample that names none.
-        loss: The loss that will be fed. It tells `td_error` and `priority_key`, and must have `NStep`'s gamma.
+        loss: The loss that will be fed. It tells `td_error` and `priority_key`, and must suit the views.
         td_error: Whether the loss writes its error `"squared"` or `"absolute"`. Priorities need this or `loss`.
         priority_key: Where it writes that, if not to `"td_error"`.
         options: Those of `jitreplay.ReplayBuffer`, except `ends` and `output`.
@@ -73,10 +74,10 @@ class ReplayBuffer:
                 "or say td_error='squared' or td_error='absolute'"
             )
         given = options.get("views")
-        for view in given if isinstance(given, list | tuple) else ():
-            views.check([view])
-            if loss is not None and isinstance(view, NStep):
-                losses.require_gamma(loss, view.gamma)
+        views.check(given := tuple(given) if isinstance(given, list | tuple) else ())
+        self._fit = None if loss is None else losses.Fit(loss, self._weighted)
+        if self._fit is not None:
+            self._fit.require(given)
         self.buffer = core.ReplayBuffer(capacity, keys.nest_of(self._declared.items()), **options)
         self._views: object = None  # those that were last checked against the stored keys
         self.batch_size, self._squared = batch_size, td_error == "squared"
@@ -118,6 +119,8 @@ class ReplayBuffer:
                 stacklevel=2,
             )
         with self._lock:
+            if "ring_time" in (stored := self.buffer.fields):
+                keys.require_same(columns, keys.keys_of(stored))
             buffer = self.buffer if len(self.buffer) else self._buffer_for(columns)
             times = np.tile(self._time + np.arange(count // self._rings), self._rings)
             values = keys.nest_of(columns.items())
@@ -213,6 +216,8 @@ class ReplayBuffer:
             raise ValueError("no batch size is known: pass batch_size= to the buffer or to sample()")
         if self.buffer.views is not self._views:
             self._follow_views()
+        if self._fit is not None:
+            self._fit.require(self.buffer.views)
         batch = self.buffer.sample(size, self.beta)
         data = batches.to_tensordict(
             self._make, batch, self._axes, weighted=self._weighted, returns=self._returns, windows=self._windows
@@ -233,25 +238,16 @@ class ReplayBuffer:
             raise ValueError(f"the data lacks {missing}: pass a sample of this buffer that the loss has seen")
         if self.buffer.views is not self._views:
             self._follow_views()
-        if not self._windows:
-            return self.update_priority(index, errors)
-        if data.names[-1:] != ["time"]:
-            raise ValueError(f"a window has one priority, so keep the sample's time axis, not {list(data.shape)}")
-        sizes = self._sizes(index, errors).reshape(index.shape)
-        self.buffer.update_priorities(index[..., 0], sequence_priority(sizes, data.get(MASK)))
+        if self._windows and (mask := data.get(MASK, None)) is not None:
+            index = index.masked_fill(~mask, -1)
+        self.update_priority(index, errors)
 
     def update_priority(self, index: Any, priority: Any) -> None:
         """The same for tensors of ids and of what the loss wrote. Of several errors for a step, the largest counts."""
-        self.buffer.update_priorities(index, self._sizes(index, priority))
-
-    def _sizes(self, index: Any, errors: Any) -> Any:
-        if not (hasattr(index, "numel") and hasattr(errors, "numel")):
-            raise TypeError(f"ids and errors must be tensors, not {show(index)} and {show(errors)}")
-        if self._squared:
-            errors = errors.sqrt()
-        if errors.ndim > index.ndim and errors.shape[index.ndim :] != (1,):
-            errors = errors.abs().flatten(index.ndim).amax(-1)
-        return errors
+        if self.buffer.views is not self._views:
+            self._follow_views()
+        sizes = priorities.sizes(index, priority, self._squared)
+        self.buffer.update_priorities(*(priorities.of_windows(index, sizes) if self._windows else (index, sizes)))
 
     def empty(self) -> None:
         """Drop every step."""
@@ -283,7 +279,7 @@ class ReplayBuffer:
             self._views = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_lock": None}
+        return vars(self) | {"_lock": None, "_fit": None}  # a copy of the loss would not be the one that trains
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.Lock())

@@ -59,6 +59,17 @@ def carried(keys: Collection[Key]) -> list[Key]:
     return sorted(key for key in keys if ("next", *key) in keys and key[-1] not in (*FLAGS, "reward"))
 
 
+def require_same(given: Collection[Key], stored: Collection[Key]) -> None:
+    extra, missing = (
+        [key if key[1:] else key[0] for key in a if key not in b] for a, b in ((given, stored), (stored, given))
+    )
+    if found := [f"{verb} {keys}" for verb, keys in (("has the new keys", extra), ("lacks", missing)) if keys]:
+        raise ValueError(
+            f"every step needs the keys of the first, but the data {' and '.join(found)}. Drop keys with "
+            "data.exclude(). A rollout and a collector write different ones, so prefill with the same collector."
+        )
+
+
 def nest_of(values: Iterable[tuple[Key, Any]]) -> dict[str, Any]:
     nest: dict[str, Any] = {}
     for key, value in values:

@@ -234,8 +234,11 @@ def test_running_a_cell_again_frees_the_old_buffer_at_once(shell, formats):
         "run = types.SimpleNamespace(buffers=[jr.ReplayBuffer(10)])\nrun.buffers[0]",
         "run = jr.ReplayBuffer(10).reader()\nrun",
         "run = jr.RolloutBuffer(4, 2)\nrun",
+        "from jitreplay.adapters.torchrl import ReplayBuffer; run = ReplayBuffer(10)\nrun",
+        "from jitreplay.adapters.sb3 import PrioritizedDQN as DQN; run = DQN('MlpPolicy', 'CartPole-v1', buffer_size=9)"
+        "\nrun.replay_buffer",
     ],
-    ids=["attribute", "reader", "rollout"],
+    ids=["attribute", "reader", "rollout", "torchrl", "sb3"],
 )
 def test_whatever_a_variable_holds_is_freed_with_it(shell, cell):
     run(shell, cell, "import weakref\nold = weakref.ref(" + cell.split("\n")[1] + ")", cell)

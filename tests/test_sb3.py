@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
+from matplotlib.figure import Figure
 from stable_baselines3 import DQN, SAC, TD3, HerReplayBuffer
 from stable_baselines3.common import buffers
 from stable_baselines3.common.env_util import make_vec_env
@@ -161,7 +162,7 @@ def test_returns_time_limits_and_normalization_equal_the_librarys(n, normalized,
     env = make_vec_env(Noise, 3)
     env = VecNormalize(env, clip_obs=1, clip_reward=0.5) if normalized else env
     peer, options = (
-        (buffers.ReplayBuffer, {}) if n is None else (buffers.NStepReplayBuffer, {"n_steps": n, "gamma": 0.9})
+        (buffers.ReplayBuffer, {}) if n in (None, 1) else (buffers.NStepReplayBuffer, {"n_steps": n, "gamma": 0.9})
     )
     compare(env, peer, handle_timeout_termination=timeouts, **options)
 
@@ -475,6 +476,47 @@ def test_a_prioritized_model_keeps_its_buffer_if_a_saved_one_does_not_fit(kind, 
     with pytest.raises(error, match=match):
         model.load_replay_buffer(tmp_path / "steps")
     assert model.replay_buffer.size() == 3
+
+
+def test_one_step_returns_leave_the_discount_to_the_model():
+    model = make(DQN, gamma=0.9, replay_buffer_class=ReplayBuffer, replay_buffer_kwargs={"n_steps": 1, "gamma": 0.99})
+    assert model.learn(3).replay_buffer.sample(2).discounts is None
+
+
+@pytest.mark.parametrize(("name", "value"), [("gamma", 0.9), ("n_steps", 2)])
+def test_a_prioritized_model_refuses_to_train_on_other_returns_than_its_own(name, value):
+    model = make(PrioritizedDQN, **THREE_STEPS).learn(3)
+    setattr(model, name, value)
+    for call in (model.learn, model.train):
+        with pytest.raises(ValueError, match=f"{name}={value}.*its buffer was made for"):
+            call(1)
+    assert model.replay_buffer.size() == 3
+
+
+@pytest.mark.parametrize("algorithm", [DQN, PrioritizedDQN])
+def test_a_saved_buffer_of_other_envs_is_refused(algorithm, tmp_path):
+    make(algorithm, replay_buffer_class=ReplayBuffer).save_replay_buffer(tmp_path / "steps")
+    model = make(algorithm, envs=2, replay_buffer_class=ReplayBuffer)
+    with pytest.raises(ValueError, match="n_envs=1, but"):
+        model.load_replay_buffer(tmp_path / "steps") or model.learn(2)
+
+
+@pytest.mark.parametrize("algorithm", [DQN, PrioritizedDQN])
+def test_a_model_with_mapped_storage_loads_with_other_buffer_arguments(algorithm, tmp_path):
+    live, file = tmp_path / "live", tmp_path / "model"
+    model = make(algorithm, replay_buffer_class=ReplayBuffer, replay_buffer_kwargs={"storage": jr.Mapped(live)})
+    model.learn(3).save(file)
+    model.replay_buffer.buffer.close()
+    assert algorithm.load(file, replay_buffer_kwargs={}).replay_buffer.size() == 0
+    opened = algorithm.load(file, replay_buffer_kwargs={"storage": jr.Mapped(live, "open")}).replay_buffer
+    with opened.buffer:
+        assert opened.size() == 3
+
+
+def test_the_adapter_has_a_card_and_plots():
+    buffer = make(PrioritizedDQN).learn(3).replay_buffer
+    assert "3 of 60 steps" in buffer._repr_mimebundle_()["text/html"]
+    assert jr.plots.ages(buffer, ax=Figure().subplots()).get_title() == "Mean age: 1 drawn, 1 held"
 
 
 @pytest.mark.slow

@@ -15,6 +15,7 @@ from jitreplay.adapters.sb3.returns import Returns
 from jitreplay.adapters.sb3.steps import Images, exact, fields_of, flags_of
 from jitreplay.batch import Batch
 from jitreplay.buffer import ReplayBuffer as Buffer
+from jitreplay.cards import Adapter
 from jitreplay.checks import flag, whole
 from jitreplay.nests import leaves
 from jitreplay.samplers import Sampler, Uniform
@@ -33,13 +34,13 @@ def _no_array(_: object) -> NoReturn:
     raise AttributeError("the steps aren't kept in arrays by field. Read them with .buffer.get(.buffer.ids()).")
 
 
-class ReplayBuffer(buffers.ReplayBuffer):
+class ReplayBuffer(buffers.ReplayBuffer, Adapter):
     """A `replay_buffer_class` for DQN, SAC and TD3, whose keyword-only arguments go in `replay_buffer_kwargs`.
 
     Args:
         handle_timeout_termination: Bootstrap where a time limit ended the episode.
         n_steps: The most rewards in a return. It needs `gamma`.
-        gamma: The model's.
+        gamma: The model's. One-step returns leave the discount to the model.
         fields: Which observations are `Frames`, as in `{"obs": Frames(4)}` or `{"obs": {"pixels": Frames(4)}}`.
         sampler: Which steps are drawn.
         storage: Where the bytes live.
@@ -86,7 +87,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self.optimize_memory_usage = False
         self.handle_timeout_termination = flag("handle_timeout_termination", handle_timeout_termination)
         self.n_steps, self.gamma = n_steps, gamma
-        views = [] if gamma is None else [NStep(n_steps, gamma)]
+        views = [] if gamma is None or n_steps == 1 else [NStep(n_steps, gamma)]
         self._fields = fields_of(observation_space, action_space, fields)
         self._returns = Returns(views[0], self._fields, n_envs) if views else None
         self.buffer = Buffer(
@@ -110,6 +111,11 @@ class ReplayBuffer(buffers.ReplayBuffer):
         """Add one step for each env. A step that is refused changes nothing."""
         if type(done) is np.ndarray and done.tobytes() == self._no_dones:
             terminated = truncated = self._no_flags
+        elif type(done) is np.ndarray and done.ndim == 1 and len(done) != self.n_envs:
+            raise ValueError(
+                f"the buffer was made with n_envs={self.n_envs}, but 'done' has shape {done.shape}. "
+                "A loaded buffer needs a model with as many envs as the one that saved it."
+            )
         else:
             terminated, truncated = flags_of(done, infos, self.n_envs, self.handle_timeout_termination)
         if self._images is not None:

@@ -81,9 +81,19 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
     def _setup_learn(
         self, total_timesteps: int, callback: Any = None, reset_num_timesteps: bool = True, *args: Any, **kwargs: Any
     ) -> Any:
+        self._check_returns()
         if reset_num_timesteps or self._last_obs is None:
             self.replay_buffer.end_episode()
         return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
+
+    def _check_returns(self) -> None:
+        buffer = self.replay_buffer
+        n_steps = self.replay_buffer_kwargs.get("n_steps", 1) if self.n_steps == 1 else self.n_steps
+        if buffer.n_steps != n_steps or (n_steps > 1 and buffer.gamma != self.gamma):
+            raise ValueError(
+                f"the model has n_steps={n_steps} and gamma={self.gamma}, but its buffer was made for "
+                f"{buffer.buffer.views or 'one-step returns'}. Give both to the constructor or to load()."
+            )
 
     def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
         """Load a buffer that this adapter saved with the same n-step returns. It takes on this model's sampler."""
@@ -95,6 +105,8 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
             self.replay_buffer = own
         if not isinstance(loaded, ReplayBuffer):
             raise TypeError(f"{type(self).__name__} needs a buffer saved by jitreplay's adapter, not {type(loaded)}")
+        if loaded.n_envs != own.n_envs:
+            raise ValueError(f"the saved buffer has n_envs={loaded.n_envs}, but the model has {own.n_envs}. Match it.")
         old, sampler = loaded.buffer, self._sampler()
         if old.views != own.buffer.views:
             saved, wanted = (each.views or "one-step returns" for each in (old, own.buffer))
@@ -107,6 +119,7 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
         self.replay_buffer = loaded
 
     def _begin_training(self, *optimizers: Any) -> float:
+        self._check_returns()  # a callback may have changed gamma
         self.policy.set_training_mode(True)
         self._update_learning_rate([each for each in optimizers if each is not None])
         self.logger.record("train/beta", beta := self.current_beta)

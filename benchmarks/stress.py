@@ -81,6 +81,7 @@ def new_buffer(frames: bool, ring: int = RING, **options: Any) -> jr.ReplayBuffe
 def act(writer: jr.BufferWriter, ids: Any, parent: int) -> None:
     """Write from these ids on, by turns one step and many, for as long as the parent lives."""
     frames = "plain" in writer.fields
+    os.nice(5)  # the checks need the processor more
     while os.getppid() == parent:
         writer.add(steps(ids, frames), priority=1 + ids % 5)
         writer.extend(steps(ids + ENVS * np.arange(1, 32)[:, None], frames))
@@ -218,7 +219,7 @@ def run(rows: int, frames: bool, redraw: bool) -> dict[str, int]:
     With no redraw, stop at the first fault.
     """
     counts = collections.Counter(dict.fromkeys(("rows", "steps", "rows redrawn", "faulty rows", "kills"), 0))
-    rng, many = np.random.default_rng(0), (min(2 + rows // 50_000, 8), BATCH)
+    rng, many = np.random.default_rng(0), (min(2 + rows // 50_000, 24), BATCH)
     with new_buffer(frames) as buffer, _watching(counts, redraw):
         pairs = itertools.product(SAMPLERS, VIEWS)
         readers = [buffer.reader(sampler=s, views=v, seed=0) for s, v in pairs]

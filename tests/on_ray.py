@@ -4,6 +4,7 @@ A shard takes a second or two to start, so each test follows one buffer through 
 """
 
 import faulthandler
+import functools
 import os
 import pickle
 import re
@@ -245,8 +246,15 @@ def test_writers_work_in_tasks_and_processes_and_one_takes_over_from_a_killed_on
             count(writer, [9104, 9105])
         assert seen(buffer)[-2:] == [[9100, 9101], [9104, 9105]]
         late = buffer.writer(0)
+        unsent = buffer.writer(0)
+        unsent._sender._lock.acquire()  # or its thread would send the step in time
+        count(unsent, [0])
     with pytest.raises(ValueError, match="the buffer is closed"):
         count(late, [0])
+    with pytest.raises(ValueError, match="the buffer is closed"):
+        unsent.close()
+    unsent._sender._lock.release()
+    unsent.close()
 
 
 def test_a_lost_shard_is_reported_and_returns_from_its_checkpoint(tmp_path, caplog):
@@ -255,8 +263,11 @@ def test_a_lost_shard_is_reported_and_returns_from_its_checkpoint(tmp_path, capl
             count(first, [0, 1, 2])
         count(writer, [10, 11])
         writer.flush()
-        buffer.save(tmp_path)
+        buffer.save(tmp_path / "a")  # to be replaced by the newer one in "b"
         count(writer, [12])
+        writer.flush()
+        buffer.save(tmp_path / "b")
+        count(writer, [13])
         writer.flush()
         old = [buffer.sample(64) for _ in range(8)][-1]
         kill(buffer, 1)
@@ -264,28 +275,55 @@ def test_a_lost_shard_is_reported_and_returns_from_its_checkpoint(tmp_path, capl
         assert [buffer.sample(64) for _ in range(40)][-1].x.max() == 2
         assert (buffer.stats()["lost_shards"], len(buffer)) == ([1], 3)
         assert "shard 1 is lost" in caplog.text
-        count(writer, [13, 14])
+        count(writer, [14, 14])
         writer.flush()
         assert writer.lost_steps == 2
+        for name in "bca":
+            buffer.save(tmp_path / name)
 
         with pytest.raises(FileNotFoundError, match="no sharded buffer"):
             buffer.restore(tmp_path / "nothing")
         assert (buffer.restore(), buffer.restore(), buffer.stats()["lost_shards"]) == ([1], [], [])
         count(writer, [15, 16])
         writer.flush()
-        assert seen(buffer) == [[0, 1], [1, 2], [10, 11], [15, 16]]
+        assert seen(buffer) == [[0, 1], [1, 2], [10, 11], [11, 12], [15, 16]]
         buffer.update_priorities(old.ids, np.full(64, 5))
         assert buffer.stats()["stale_updates"] == (old.x[:, 0] >= 10).sum() > 0
-        assert buffer.stats()["total_mass"] == 5 + 5 + 1 + 1
+        assert buffer.stats()["total_mass"] == 5 + 5 + 1 + 1 + 1
+        assert "starts empty" not in caplog.text
 
-        buffer.save(tmp_path)
-        with jr.ShardedBuffer.load(tmp_path, output="numpy") as loaded:
+        buffer.save(tmp_path / "a")
+        with jr.ShardedBuffer.load(tmp_path / "a", output="numpy") as loaded:
             assert (loaded.views, loaded.stats()["sampled"]) == (buffer.views, buffer.stats()["sampled"])
             for _ in range(20):
                 ours, theirs = buffer.sample(8), loaded.sample(8)
                 assert (ours.ids.tolist(), ours.weights.tolist()) == (theirs.ids.tolist(), theirs.weights.tolist())
                 for each in (buffer, loaded):
                     each.update_priorities(ours.ids, 1 + np.arange(8))
+
+
+def test_a_collector_delivers_its_steps_and_counts_those_that_are_lost(caplog):
+    env = functools.partial(gym.make_vec, "CartPole-v1", 2)
+    policy, options = lambda obs: np.zeros(2, int), {"num_shards": 2, "flush_after": 5, "output": "numpy"}
+    with jr.ShardedBuffer.from_env(env(), 1000, **options) as buffer:
+        with jr.Collector(env, policy, buffer, num_workers=0) as collector:
+            collector.collect(4)
+            assert len(buffer) == 4
+
+        def slowly(obs):
+            time.sleep(0.05)
+            return np.zeros(2, int)
+
+        with jr.Collector(env, slowly, buffer, num_workers=1) as collector:
+            collector.collect(4)
+            assert len(buffer) >= 8
+            kill(buffer, 1)
+            collector.collect(4)
+            assert collector.stats()["lost_steps"] > 0
+        summary = jr.Collector(env, policy, buffer, num_workers=0, steps=6).run()
+        assert (summary["steps"], summary["lost_steps"]) == (6, 3)
+        assert buffer.restore() == [1]
+        assert "shard 1 starts empty" in caplog.text
 
 
 def test_a_rate_limit_holds_back_whichever_side_is_ahead():
@@ -303,7 +341,9 @@ def test_a_rate_limit_holds_back_whichever_side_is_ahead():
             assert until_held(lambda: writer.add(x=0)) == (15, False)  # 10 rows ahead
             assert until_held(lambda: buffer.sample(4)) == (5, False)  # 10 rows behind
             assert until_held(lambda: writer.add(x=0)) == (10, False)
-        assert until_held(lambda: buffer.sample(4)) == (5, True)
+        with jr.Collector(lambda: gym.make("CartPole-v1"), lambda obs: 0, buffer, num_workers=0):
+            assert until_held(lambda: buffer.sample(4)) == (5, False)  # no writer lives, as during a restart
+        assert until_held(lambda: buffer.sample(4)) == (0, True)
 
 
 def test_what_a_shard_refuses_is_raised_by_the_constructor():

@@ -1,7 +1,9 @@
 import contextlib
 import functools
+import importlib
 import logging
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -17,6 +19,7 @@ import torch
 from gymnasium.vector import AutoresetMode
 
 import jitreplay as jr
+from jitreplay.collecting import crew
 from tests.helpers import ROOT, held
 
 slow = pytest.mark.slow
@@ -73,6 +76,12 @@ class Constant(torch.nn.Module):
         assert obs.dtype == torch.float32
         assert not torch.is_grad_enabled()
         return (0 * obs + self.value).sum(-1).long()
+
+    def act(self, obs, more=0):
+        return int(self.value) + more
+
+    def reward(self, step):
+        step["reward"] = float(self.value)
 
 
 def new_buffer(num_envs=None, fields=None, capacity=1000, **options):
@@ -158,6 +167,15 @@ def test_extra_fields_and_first_priorities_are_stored():
     assert summary["returns"] == [3]
 
 
+@pytest.mark.parametrize("lanes", [None, 1])
+def test_extra_fields_are_copied_before_the_env_writes_over_them(lanes):
+    make_env = (lambda: gym.vector.SyncVectorEnv([Counter], copy=False)) if lanes else Counter
+    policy = lambda obs: (zeros(obs), {"raw": obs, "tensor": torch.from_numpy(obs), "list": [*obs[..., None]]})  # noqa: E731
+    buffer = new_buffer(lanes)
+    inline(make_env, policy, buffer, steps=3).run()
+    assert [np.ravel(held(buffer, name)).tolist() for name in ("raw", "tensor", "list")] == [[0, 1, 2]] * 3
+
+
 def test_a_tuple_action_that_ends_in_a_dict_is_not_taken_for_extra_fields():
     def make_env():
         env = Counter()
@@ -202,6 +220,39 @@ def test_a_module_gets_tensors_and_new_weights(weights):
         collector.update_policy(weights)
         collector.collect(2)
     assert held(buffer, "action") == [1, 1, 5, 5]
+
+
+@pytest.mark.parametrize("form", [lambda net: net, lambda net: net.act, lambda net: functools.partial(net.act, more=0)])
+def test_inline_weights_go_to_a_copy_and_never_change_the_users_module(form, caplog):
+    net, buffer = Constant(1), new_buffer()
+    with inline(Counter, form(net), buffer, transform=net.reward) as collector:
+        collector.update_policy(net)
+        net.value.data += 1
+        collector.collect(1)
+        collector.update_policy(Constant(7))
+        collector.collect(1)
+    assert (net.value.item(), held(buffer, "action"), held(buffer, "reward")) == (2, [1, 7], [1, 7])
+    assert not caplog.messages
+
+
+def test_weights_for_an_inline_policy_that_cannot_be_copied_are_refused():
+    net = Constant(1)
+    net.lock = threading.Lock()
+    with inline(Counter, net, None) as collector:
+        with pytest.raises(TypeError, match="copying failed"):
+            collector.update_policy(net)
+        collector.collect(1)
+
+
+@pytest.mark.parametrize("new", [inline, pytest.param(functools.partial(forked, num_workers=1), marks=slow)])
+def test_weights_reach_a_method_and_a_policy_that_ignores_them_is_reported(new, caplog):
+    net = Constant(1)
+    for policy, action, version, warnings in [(net.act, 5, 1, 0), (lambda obs: net.act(obs), 1, 0, 1)]:
+        with new_buffer(1, storage=jr.Shared()) as buffer:
+            collector = new(Counter, policy, buffer, steps=2)
+            collector.update_policy(Constant(5))
+            assert (collector.run()["policy_version"], held(buffer, "action")) == (version, [action] * 2)
+        assert caplog.text.count("update_policy() has had no effect") == warnings
 
 
 def test_weights_are_copied_and_may_come_before_the_start():
@@ -343,6 +394,28 @@ def test_an_inline_error_comes_up_as_it_is_and_frees_the_ring(make_env, policy, 
     assert inline(make_env, zeros, buffer, steps=2).run()["steps"] == len(buffer) == 2
 
 
+@pytest.mark.parametrize("error", [KeyboardInterrupt, jr.RateLimitError])
+def test_collecting_after_an_inline_error_raises(error):
+    def policy(obs):
+        if error is KeyboardInterrupt:
+            raise error
+        return 0
+
+    with inline(Counter, policy, new_buffer(rate_limit=jr.RateLimit(1, 1, 0, timeout=0))) as collector:
+        with pytest.raises(error):
+            collector.collect(5)
+        for call in (collector.collect, collector.wait):
+            with pytest.raises(RuntimeError, match=f"an earlier {error.__name__} ended the collection"):
+                call(1)
+
+
+def test_a_pickled_module_is_a_copy_and_keeps_its_transform():
+    net = Constant(1)
+    job = pickle.loads(crew._pickle(inline(Counter, net, None, transform=net.reward)._job))
+    net.value.data += 1
+    assert (job.policy.value.item(), job.transform.__self__) == (1, job.policy)
+
+
 def test_a_policy_that_does_not_pickle_is_refused():
     lock = threading.Lock()
     with pytest.raises(TypeError, match="must pickle"):
@@ -418,6 +491,8 @@ def test_a_workers_exception_stops_the_rest_and_reaches_the_next_call_once(call,
     with pytest.raises(jr.WorkerError, match=r"(?s)worker 1 raised.*in fail_in_worker_one.*no such move") as caught:
         getattr(collector, call)()
     assert (caught.value.worker, type(caught.value.__cause__)) == (1, KeyError)
+    with pytest.raises((RuntimeError, ValueError), match="an earlier WorkerError" if call == "stats" else "closed"):
+        collector.collect(1)
     assert collector.close()["workers"][1]["steps"] == 2
 
 
@@ -486,16 +561,35 @@ def test_a_learner_waits_through_a_restart_but_not_past_the_end():
             buffer.sample(4)
 
 
+@slow
+def test_workers_wait_for_their_parent_when_the_readers_are_gone_unless_it_waits_for_them():
+    for parent_samples in (True, False):
+        buffer = new_buffer(1, storage=jr.Shared(), rate_limit=jr.RateLimit(1, 4, 0, timeout=None))
+        with buffer, forked(Counter, zeros, buffer, 1, steps=7) as collector:
+            with buffer.reader() as reader:
+                reader.sample(1)
+            until(lambda buffer=buffer: len(buffer) == 6)
+            assert not collector.wait(0.1)
+            if parent_samples:
+                buffer.sample(1)
+                assert (collector.wait(), len(buffer)) == (True, 7)
+            else:
+                with pytest.raises(jr.WorkerError, match="every reader has closed or died"):
+                    collector.wait()
+
+
 SCRIPT = """
     import os, sys, time
     import gymnasium as gym, jitreplay as jr
 
     make_env = lambda: gym.make("CartPole-v1")
     options = {"storage": jr.Shared(), "output": "numpy", "rate_limit": jr.RateLimit(1, 10, 0, timeout=None)}
-    buffer = jr.ReplayBuffer.from_env(make_env(), 100, num_envs=2, **options)
-    jr.Collector(make_env, lambda obs: 0, buffer, num_workers=0, steps=2).run()
+    workers = 2 if sys.argv[1] == "fork" else 1
+    buffer = jr.ReplayBuffer.from_env(make_env(), 100, num_envs=workers, **options)
+    if workers == 2:  # so that each fork needn't load the kernels
+        jr.Collector(make_env, lambda obs: 0, buffer, num_workers=0, steps=2).run()
     policy = lambda obs: 1 // (len(sys.argv) == 2) if os.path.exists("go") else time.sleep(0.01) or 0
-    collector = jr.Collector(make_env, policy, buffer, num_workers=2, start_method=sys.argv[1]).start()
+    collector = jr.Collector(make_env, policy, buffer, num_workers=workers, start_method=sys.argv[1]).start()
     print(buffer._table.arrays.folder, collector._crew.board.address.folder, *collector.pids, flush=True)
     open("go", "w")
     while any(collector.pids):
@@ -511,7 +605,7 @@ def script(folder, *args):
     with subprocess.Popen(command, cwd=folder, env=os.environ | {"PYTHONPATH": str(ROOT)}, **options) as process:
         try:
             words = process.stdout.readline().split()
-            assert len(words) == 4, process.stderr.read()
+            assert len(words) >= 3, process.stderr.read()
             yield process, list(map(Path, words[:2])), list(map(int, words[2:]))
         finally:
             with contextlib.suppress(ProcessLookupError):
@@ -557,8 +651,18 @@ def test_a_script_without_a_main_guard_is_told_so(tmp_path):
 
 
 @slow
-def test_the_apex_example_replaces_a_killed_actor_and_prints_its_table(tmp_path):
-    command = [sys.executable, ROOT / "examples/cartpole_apex.py", "--actors", "1", "--kill", "--updates", "200"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=2 * PATIENCE)
-    assert [line.split()[-1] for line in done.stdout.splitlines() if " total" in line][-1:] == ["1"], done.stderr
-    assert "Mean return" in done.stdout
+def test_the_apex_example_replaces_a_killed_actor_and_prints_its_table(monkeypatch, caplog, capsys):
+    """It runs here and forks, since each new process would import torch."""
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.setattr(jr, "Collector", functools.partial(jr.Collector, start_method="fork"))
+    example = importlib.import_module("cartpole_apex")
+    monkeypatch.setattr(example, "KILL_AT", 10)  # the two sides stay within 200 updates, so the end needs a new actor
+    monkeypatch.setattr(example, "WARM_UP", 100)
+    monkeypatch.setattr(example, "ENV_STEPS", 1)
+    monkeypatch.setattr(example, "EVALUATE_EVERY", 150)
+    monkeypatch.setattr(sys, "argv", ["apex", "--actors", "1", "--kill", "--updates", "250"])
+    caplog.set_level(logging.INFO, "jitreplay.collector")
+    with torch.random.fork_rng([]), pytest.raises(SystemExit, match="didn't reach 475"):
+        example.main()
+    assert [line.split()[-1] for line in caplog.text.splitlines() if " total" in line][-1] == "1"
+    assert "Mean return" in capsys.readouterr().out

@@ -11,7 +11,9 @@ import numpy as np
 from jitreplay.storage import Shared, Storage
 from jitreplay.storage.claims import OWNER
 
-STOP, VERSION = range(2)
+# `BLOCKED` is set while the collector's caller waits with no timeout. `FLUSHES` counts its requests for a flush.
+STOP, VERSION, BLOCKED, FLUSHES = range(4)
+FLUSHED, LOST = 1, 2  # past a worker's count of steps: the last request that it met, and the steps that it lost
 _SPACING = 16  # words, so that no two writers share a cache line
 
 

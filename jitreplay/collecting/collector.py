@@ -6,15 +6,17 @@ import math
 import os
 import pickle
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
 from jitreplay.checks import choice, real, seed_word, show, whole
 from jitreplay.collecting.board import VERSION
 from jitreplay.collecting.crew import Crew, Inline, Plan
+from jitreplay.collecting.delivery import is_remote
 from jitreplay.collecting.loops import Job, adapter
 from jitreplay.collecting.monitor import Monitor, table
-from jitreplay.collecting.policy import acting_as, is_module, new_worker, pack
+from jitreplay.collecting.policy import acting_as, copies, is_module, loader, new_worker, pack
 from jitreplay.fields import Ends
 from jitreplay.spaces import env_count
 from jitreplay.storage.claims import WRITERS
@@ -102,6 +104,7 @@ class Collector:
         self._first_weights: bytes | None = None
         self._summary: dict[str, Any] | None = None
         self._has_raised = False
+        self._inline_error: BaseException | None = None
         self._lock = threading.RLock()
 
     def start(self) -> "Collector":
@@ -124,12 +127,14 @@ class Collector:
             self._crew = Inline(job, plan, monitor, self._worker, self._writers[0])
         else:
             self._crew = Crew(job, plan, monitor, self._handles, self._method, self._max_restarts)
-            if self._method == "fork" and self._first_weights is None and is_module(job.policy):
-                self._first_weights = pack(
-                    0, job.policy, job.policy
-                )  # a later fork could catch the learner in mid-step
+            if self._method == "fork" and self._first_weights is None and is_module(module := loader(job.policy)):
+                self._first_weights = pack(0, module, module)  # a later fork could catch the learner in mid-step
         atexit.register(self.close)
-        if (steps := getattr(self._buffer, "_table", None)) is not None:  # so that a restart isn't taken for the end
+        # The collector counts as a writer, so that a restart isn't taken for the end.
+        if is_remote(self._writers[0]):
+            self._buffer._collectors.add(token := object())
+            self._held.callback(self._buffer._collectors.discard, token)
+        elif (steps := getattr(self._buffer, "_table", None)) is not None:
             steps.arrays.claims.join(WRITERS)
             self._held.callback(steps.arrays.claims.leave, WRITERS, os.getpid())
         if self._first_weights is not None:
@@ -140,11 +145,14 @@ class Collector:
     def update_policy(self, weights: Any) -> None:
         """Send a copy of a module's weights, a state dict or a dict of arrays. Each worker takes it between two steps.
 
-        It goes to the policy's `load_state_dict`, if it has one, and into `current_worker().weights`.
+        It goes into `current_worker().weights`, and to the `load_state_dict` of the worker's copy of the policy, or of
+        the object that the policy is a method of. The caller's own object is never changed.
         """
         with self._lock:
             self._require_open()
             self._raise()
+            if self._is_inline and not self._version:
+                copies(self._job.policy, None)  # to refuse now what the loop couldn't copy
             self._post(pack(self._version + 1, weights, self._job.policy), self._version + 1)
 
     def _post(self, weights: bytes, version: int) -> None:
@@ -167,7 +175,19 @@ class Collector:
         seconds = math.inf if timeout is None else real("timeout", timeout)
         self.start()
         assert self._crew is not None
-        self._crew.wait(steps, seconds)
+        self._raise()
+        if (error := self._crew.error or self._inline_error) is not None:
+            raise RuntimeError(
+                f"an earlier {type(error).__name__} ended the collection. Make a new collector."
+            ) from error
+        deadline = time.monotonic() + seconds
+        try:
+            self._crew.wait(steps, seconds)
+        except BaseException as error:
+            self._inline_error = error if self._is_inline else None
+            raise
+        if isinstance(self._crew, Crew) and is_remote(self._writers[0]):
+            self._crew.flush(deadline - time.monotonic())
         self._raise()
 
     def run(self) -> dict[str, Any]:

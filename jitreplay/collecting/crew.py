@@ -12,11 +12,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from jitreplay.collecting.board import STOP, Board, SharedBoard
+from jitreplay.collecting.board import BLOCKED, FLUSHED, FLUSHES, LOST, STOP, Board, SharedBoard, steps_word
+from jitreplay.collecting.delivery import is_remote
 from jitreplay.collecting.loops import Job, Loop, Nowhere, Share, new_loop
 from jitreplay.collecting.monitor import LOG, Monitor, Report
 from jitreplay.collecting.policy import Worker, acting_as, new_worker
 from jitreplay.collecting.process import GRACE, HEADER, Failure, work
+from jitreplay.pacing import RateLimitError
 
 _LOOK_EVERY = 0.1  # seconds
 
@@ -82,8 +84,11 @@ class Inline:
                 try:
                     with acting_as(self._worker):
                         loop.run(steps, time.perf_counter() + seconds)
+                    if is_remote(self._writer):
+                        self._writer.flush()
                     goes_on = not loop.done
                 finally:
+                    self.board.words[steps_word(0) + LOST] = getattr(self._writer, "lost_steps", 0)
                     if not goes_on:
                         self.close()
 
@@ -93,7 +98,7 @@ class Inline:
             loop, self._loop = self._loop, None
             if loop is not None:
                 self._monitor.finish(0)
-                with contextlib.suppress(ValueError):  # the buffer was closed first
+                with contextlib.suppress(ValueError, RateLimitError):  # the buffer was closed first
                     loop.end_episode()
                 self._release()
 
@@ -245,7 +250,24 @@ class Crew:
     def wait(self, steps: float, seconds: float) -> None:
         everyone, deadline = range(self._plan.workers), time.monotonic() + seconds
         goal, pause = self._monitor.steps(everyone) + steps, 1e-3 if steps < math.inf else _LOOK_EVERY
-        while self.running and self._monitor.steps(everyone) < goal and (left := deadline - time.monotonic()) > 0:
+        self.board.words[BLOCKED] = int(seconds == math.inf)
+        try:
+            self._until(lambda: self._monitor.steps(everyone) >= goal, deadline, pause)
+        finally:
+            self.board.words[BLOCKED] = 0
+
+    def flush(self, seconds: float) -> None:
+        """Wait until the workers' shards hold the steps that have been counted."""
+        words = self.board.words
+        words[FLUSHES] = asked = words[FLUSHES] + 1
+        self._until(
+            lambda: all(words[steps_word(number) + FLUSHED] >= asked for number in list(self._members)),
+            time.monotonic() + seconds,
+            1e-3,
+        )
+
+    def _until(self, condition: Callable[[], bool], deadline: float, pause: float) -> None:
+        while self.running and not condition() and (left := deadline - time.monotonic()) > 0:
             self._over.wait(min(left, pause))
 
     def close(self) -> None:

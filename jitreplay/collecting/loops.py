@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import perf_counter as clock
 from types import ModuleType
 from typing import Any
@@ -12,9 +12,10 @@ import numpy as np
 
 from jitreplay import nests
 from jitreplay.checks import to_array
-from jitreplay.collecting.board import STOP, VERSION, Board, steps_word
+from jitreplay.collecting.board import BLOCKED, STOP, VERSION, Board, steps_word
+from jitreplay.collecting.delivery import is_remote
 from jitreplay.collecting.monitor import Report
-from jitreplay.collecting.policy import Worker, caller, split, unpack
+from jitreplay.collecting.policy import Worker, caller, copies, split, unpack
 from jitreplay.fields import Ends
 from jitreplay.pacing import RateLimitError
 from jitreplay.spaces import env_count
@@ -63,7 +64,7 @@ class Loop:
 
     Args:
         send: Takes each report.
-        patient: Whether to wait out a rate limit's timeouts, which needs the learner to be in another process.
+        patient: Whether it has a process of its own. Then it waits out a rate limit's timeouts, and owns its policy.
     """
 
     def __init__(
@@ -78,12 +79,13 @@ class Loop:
     ) -> None:
         self.num_envs, self.ends, self.end_episode = env_count(worker.env), job.ends, writer.end_episode
         self._job, self._worker, self._writer, self._board = job, worker, writer, board
-        self._send, self._patient = send, patient
+        self._send, self._patient, self._owns_policy = send, patient, patient
         self._act, self._space = caller(job.policy), worker.env.action_space
         self._word, self._quota, self._left = steps_word(worker.id), share.steps, np.array(share.episodes, float)
         self._counts_episodes = bool(np.isfinite(self._left).all())
         self._space.seed(int(worker.rng.integers(2**31)))
         self._report = Report()
+        self._first = 0  # its count of steps when the first weights came
         self._load()
         self._begin(None if job.transform is None else self._transform)
 
@@ -111,7 +113,7 @@ class Loop:
                     last = self._burst(goal, min(began + _REPORT_EVERY, deadline))
                 finally:
                     self._report.steps += words[self._word] - before
-                self._report.lag += last * max(words[VERSION] - worker.version, 0)
+                self._report.lag += last * max(words[VERSION] - self._version, 0)
                 # Under a limit in episodes, a replacement goes on from those that were reported.
                 if clock() >= began + _REPORT_EVERY or (self._counts_episodes and self._report.episodes):
                     began = self._flush(began)
@@ -120,12 +122,25 @@ class Loop:
 
     def _flush(self, began: float) -> float:
         report, self._report, now = self._report, Report(), clock()
-        report.seconds, report.version = now - began, self._worker.version
+        report.seconds, report.version = now - began, self._version
+        report.ignores_weights = report.version < self._worker.version and self._board.words[self._word] > self._first
         self._send(report)
         return now
 
+    @property
+    def _version(self) -> int:
+        """Weights that nothing has loaded or read don't count."""
+        worker = self._worker
+        return worker.version if worker._uses_weights or not worker._weights else 0
+
     def _load(self) -> None:
         if (note := self._board.read("weights")) is not None:
+            if not self._owns_policy:
+                policy, transform = copies(self._job.policy, self._job.transform)
+                self._job, self._act = replace(self._job, policy=policy, transform=transform), caller(policy)
+                self._owns_policy = True
+            if not self._worker.version:
+                self._first = self._board.words[self._word]
             unpack(note, self._worker, self._job.policy)
 
     def _transform(self, step: Any) -> Any:
@@ -145,11 +160,15 @@ class Loop:
                 try:
                     return self._writer.add(values, **{k: v for k, v in options.items() if v is not None})
                 except RateLimitError as error:
-                    if error.peer_gone or not self._patient:
+                    if not self._patient or (error.peer_gone and not self._parent_may_sample()):
                         raise
                 time.sleep(1e-3)
         finally:
             report.buffer_time += clock() - start
+
+    def _parent_may_sample(self) -> bool:
+        """With the readers gone, it still can, unless it waits for this worker, or what is gone is the shards."""
+        return not (self._board.words[BLOCKED] or is_remote(self._writer))
 
     def _check(self, extra: dict[str, Any]) -> None:
         for name in extra.keys() & {"obs", "action", "reward", "next_obs", self.ends.terminated, self.ends.truncated}:
@@ -198,8 +217,8 @@ class SingleLoop(Loop):
                             terminated=terminated,
                             truncated=truncated,
                         )
-                    except RateLimitError:
-                        if not self._patient:
+                    except RateLimitError as error:
+                        if not self._patient or (error.peer_gone and not self._parent_may_sample()):
                             raise
                         is_direct = False
                     in_buffer += (now := clock()) - stepped

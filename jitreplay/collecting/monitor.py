@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from jitreplay.collecting.board import Board, steps_word
+from jitreplay.collecting.board import LOST, Board, steps_word
 from jitreplay.disk import as_path
 
 LOG = logging.getLogger("jitreplay.collector")
@@ -31,6 +31,7 @@ _COLUMNS = {
     "norm_env_time": ("env s/MB", 1, ".3g"),
     "policy_lag": ("lag", 1, ".2f"),
     "policy_version": ("version", 1, ",.0f"),
+    "lost_steps": ("lost", 1, ",.0f"),
     "restarts": ("restarts", 1, ".0f"),
 }
 
@@ -47,6 +48,7 @@ class Report:
     lag: int = 0
     step_bytes: float = 0.0
     version: int = 0
+    ignores_weights: bool = False
     episodes: list[tuple[int, float, int]] = field(default_factory=list)
 
 
@@ -84,6 +86,7 @@ class Monitor:
         self._events = None if folder is None else _Events(folder)
         self._board, self._due = Board(workers), math.inf
         self._lock = threading.Lock()
+        self._has_warned = False
 
     def begin(self, board: Board) -> None:
         self._board, self._due = board, time.monotonic() + self._every
@@ -91,6 +94,13 @@ class Monitor:
     def take(self, worker: int, report: Report) -> None:
         record, now, steps = self.records[worker], time.monotonic(), report.steps
         sums = steps, report.policy_time, report.env_time, report.buffer_time, steps * report.step_bytes, report.lag
+        if report.ignores_weights and not self._has_warned:
+            self._has_warned = True
+            LOG.warning(
+                "update_policy() has had no effect on worker %d: its policy has no load_state_dict, and hasn't read "
+                "current_worker().weights. Pass the module or one of its methods as the policy, or read those.",
+                worker,
+            )
         episodes = [(1, total, length) for _, total, length in report.episodes]
         with self._lock:
             record.version, record.began = report.version, record.began or now - report.seconds
@@ -151,6 +161,7 @@ class Monitor:
             "norm_env_time": _ratio(env, size / 1e6),
             "policy_lag": _ratio(lag, steps),
             "policy_version": min(each.version for each in records),
+            "lost_steps": sum(self._board.words[steps_word(worker) + LOST] for worker in workers),
             "restarts": sum(each.restarts for each in records),
         }
 

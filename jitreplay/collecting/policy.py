@@ -1,11 +1,14 @@
 """How a policy is called, what it can know of its worker, and how weights reach it. Torch is never imported here."""
 
 import contextlib
+import copy
+import functools
 import pickle
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -23,8 +26,7 @@ class Worker:
         seed: Its own, and a new one after each of its `restarts`.
         rng: A random stream from that seed, apart from the env's.
         env: The env, once it is made.
-        weights: What `update_policy` last sent, as numpy arrays, or None. They change only between steps.
-        version: The calls of `update_policy` that led up to those.
+        version: The calls of `update_policy` that led up to its `weights`.
     """
 
     id: int
@@ -33,8 +35,15 @@ class Worker:
     restarts: int
     rng: np.random.Generator = field(repr=False)
     env: Any = None
-    weights: Any = field(default=None, repr=False)
     version: int = 0
+    _weights: Any = field(default=None, repr=False)
+    _uses_weights: bool = field(default=False, repr=False)
+
+    @property
+    def weights(self) -> Any:
+        """What `update_policy` last sent, as numpy arrays, or None. They change only between steps."""
+        self._uses_weights = True
+        return self._weights
 
 
 _CURRENT: ContextVar[Worker] = ContextVar("worker")
@@ -102,6 +111,12 @@ def _for_env(value: Any) -> Any:
     return value[()] if isinstance(value, np.ndarray) and not value.ndim else value
 
 
+def _kept(value: Any) -> Any:
+    """The env's step may write over what the policy returned."""
+    value = _untensor(value)
+    return value.copy() if isinstance(value, np.ndarray) else copy.deepcopy(value)
+
+
 def split(result: Any, space: Any) -> tuple[Any, dict[str, Any]]:
     """The action and the extra fields in what a policy returned: an action, or a pair of one and a dict."""
     if result is None:
@@ -113,19 +128,51 @@ def split(result: Any, space: Any) -> tuple[Any, dict[str, Any]]:
         parts = getattr(space, "spaces", None)
         second = getattr(parts[1], "spaces", None) if isinstance(parts, tuple) and len(parts) == 2 else None
         if not (isinstance(second, Mapping) and second.keys() == result[1].keys()):  # then the pair is the action
-            result, extra = result[0], nests.map_leaves(_untensor, result[1])
+            result, extra = result[0], nests.map_leaves(_kept, result[1])
     return nests.map_leaves(_for_env, result), extra
 
 
+def loader(policy: Any) -> Any:
+    """What takes a policy's weights, if anything does: itself, or the object that it is a method of."""
+    if hasattr(policy, "load_state_dict"):
+        return policy
+    if isinstance(policy, functools.partial):
+        return loader(policy.func)
+    return policy.__self__ if isinstance(policy, MethodType) and hasattr(policy.__self__, "load_state_dict") else None
+
+
+def copies(policy: Any, transform: Any) -> tuple[Any, Any]:
+    """A policy that can take weights with no change to the user's object, and the transform that goes with it."""
+    if (original := loader(policy)) is None:
+        return policy, transform
+    made: dict[int, Any] = {}
+    try:
+        copy.deepcopy(original, made)
+    except Exception as error:
+        raise TypeError(
+            f"an inline collector loads new weights into a copy of the policy, but copying failed: {error}. "
+            "To act with the object's own weights, leave out update_policy()."
+        ) from error
+
+    def rebound(call: Any) -> Any:
+        if isinstance(call, functools.partial):
+            return functools.partial(rebound(call.func), *call.args, **call.keywords)
+        if isinstance(call, MethodType):
+            return MethodType(call.__func__, made.get(id(call.__self__), call.__self__))
+        return made.get(id(call), call)
+
+    return rebound(policy), rebound(transform)
+
+
 def pack(version: int, source: Any, policy: Any) -> bytes:
-    """A copy of some weights that loads without torch. They must fit the policy, if that is a module."""
+    """A copy of some weights that loads without torch. They must fit the policy's module, if it has one."""
     state = source.state_dict() if hasattr(source, "state_dict") else source
     if not isinstance(state, Mapping):
         raise TypeError(f"update_policy() takes a module, a state dict or a dict of arrays, not {show(source)}")
-    if is_module(policy):
+    if is_module(module := loader(policy)):
         given, needed = (
             {name: tuple(getattr(value, "shape", ())) for name, value in each.items()}
-            for each in (state, policy.state_dict())
+            for each in (state, module.state_dict())
         )
         for name in [name for name in needed | given if given.get(name) != needed.get(name)]:
             has = (f"shape {shapes[name]}" if name in shapes else "no such entry" for shapes in (needed, given))
@@ -140,13 +187,13 @@ class _State(dict[str, Any]):
 
 
 def unpack(note: bytes, worker: Worker, policy: Any) -> None:
-    worker.version, worker.weights, tensors, metadata = pickle.loads(note)
-    if not hasattr(policy, "load_state_dict"):
+    worker.version, worker._weights, tensors, metadata = pickle.loads(note)
+    if (target := loader(policy)) is None:
         return
     torch, values = sys.modules.get("torch"), []
     for (_, value), was_tensor in zip(nests.leaves(worker.weights), tensors, strict=True):
-        wanted = was_tensor or (is_module(policy) and isinstance(value, np.ndarray | np.generic))
+        wanted = was_tensor or (is_module(target) and isinstance(value, np.ndarray | np.generic))
         values.append(torch.from_numpy(np.array(value, order="C")) if torch and wanted else value)
     state = _State(nests.fill(worker.weights, iter(values)))
     state._metadata = metadata
-    policy.load_state_dict(state)
+    target.load_state_dict(state)

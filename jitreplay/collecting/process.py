@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from jitreplay.collecting.board import STOP, SharedBoard
+from jitreplay.collecting.delivery import delivering
 from jitreplay.collecting.loops import Job, Nowhere, Share, new_loop
 from jitreplay.collecting.policy import Worker, acting_as
 from jitreplay.spaces import env_count
@@ -80,7 +81,7 @@ def work(pipe: Any, address: Storage, worker: Worker, share: Share, handle: byte
         with contextlib.ExitStack() as stack, contextlib.suppress(_Stopped), _interruptible(watch, True):
             job = job or pickle.loads(board.read("job") or b"")
             writer = Nowhere() if handle is None else pickle.loads(handle)
-            stack.callback(writer.close)
+            stack.enter_context(delivering(writer, board, worker.id))
             _seed_globals(worker.seed)
             stack.enter_context(acting_as(worker))
             worker.env = job.make_env()

@@ -74,17 +74,19 @@ class ShardedBuffer:
         self._device = None if output == "numpy" else device or "cpu"
         self._views = tuple(views) if isinstance(views, list | tuple) else (views,)
         self._lock = threading.RLock()
+        self._collectors: set[object] = set()  # those that run, and so will replace a writer that dies
         prefetch = whole("prefetch", prefetch, 0, 1024)
         own, *seeds = np.random.default_rng(seed_word(seed) % 2**64).integers(2**63, size=1 + spec.num_shards).tolist()
         self._seeds: list[int] = seeds
         self._fleet = fleet = Fleet(spec, self._views, dict(actor_options), [0] * spec.num_shards)
         sources: dict[int, tuple[int | None, Path | None]] = {shard: (each, None) for shard, each in enumerate(seeds)}
         if self._saved is not None:
-            folder, saved = self._saved
+            saved = self._saved[1]
             fleet.restores, own = saved.restores[:], saved.seed if seed is None else own
             fleet.sampled, fleet.stale = saved.sampled, saved.stale
-            for shard in saved.kept:
-                sources[shard] = None if seed is None else seeds[shard], folders.shard_folder(folder, shard)
+            for shard in range(spec.num_shards):
+                if (path := folders.source_of(shard, self._saved)) is not None:
+                    sources[shard] = None if seed is None else seeds[shard], path
         self._rounds = Rounds(fleet, prefetch, own)
         fleet.start(sources)
         if self._saved is not None:
@@ -157,7 +159,7 @@ class ShardedBuffer:
             if self._fleet.lead() >= -limit.tolerance:
                 return True
             writers = {report.writers for report in self._fleet.living.values()}
-            if writers != {None} and not any(writers):
+            if writers != {None} and not any(writers) and not self._collectors:
                 raise RateLimitError(f"sample() is held back by {limit}, and every writer has closed or died", True)
             return False
 
@@ -193,7 +195,7 @@ class ShardedBuffer:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Have each shard write its checkpoint into the folder `path`, which all nodes must share.
 
-        Each is written whole or not at all. A lost shard keeps the one that this buffer last wrote there.
+        Each is written whole or not at all. For a lost shard, its checkpoint in the last save or load is copied.
         """
         with self._lock:
             fleet, folder = self._fleet, as_path(path)
@@ -202,8 +204,8 @@ class ShardedBuffer:
             kept = set(fleet.ask("save", {shard: folders.shard_folder(folder, shard) for shard in fleet.actors}))
             if not kept:
                 raise RuntimeError("every shard is lost, so nothing was saved")
-            if self._saved is not None and self._saved[0] == folder:
-                kept |= set(self._saved[1].kept)
+            if (last := self._saved) is not None:
+                kept |= {shard for shard in set(last[1].kept) - kept if folders.carry(shard, last[0], folder)}
             restores = [count + (shard in fleet.lost) for shard, count in enumerate(fleet.restores)]
             counts = self._rounds.restart(), fleet.sampled, fleet.stale
             saved = folders.Saved(self.capacity, self.num_envs, restores, sorted(kept), *counts)
@@ -224,11 +226,9 @@ class ShardedBuffer:
                 )
             fleet.refresh()
             if lost := sorted(fleet.lost):
-                kept = {shard: folders.shard_folder(source[0], shard) for shard in source[1].kept} if source else {}
+                paths = {shard: folders.source_of(shard, source) for shard in lost}
                 self._rounds.restart()
-                fleet.start(
-                    {shard: (self._seeds[shard] + fleet.restores[shard] + 1, kept.get(shard)) for shard in lost}
-                )
+                fleet.start({shard: (self._seeds[shard] + fleet.restores[shard] + 1, paths[shard]) for shard in lost})
                 fleet.refresh()
             return lost
 

@@ -1,13 +1,18 @@
 """A sharded buffer on disk: an ordinary checkpoint for each shard, and a document of what joins them."""
 
+import logging
+import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jitreplay.checkpoint import open_folder
+from jitreplay.checkpoint.manifest import MANIFEST
 from jitreplay.checks import whole
 from jitreplay.description import blaming, listed
-from jitreplay.disk import DOCUMENT_DRAFT, read_document, write_document
+from jitreplay.disk import DOCUMENT_DRAFT, open_plain, read_document, sync, sync_folder, write_document
 from jitreplay.sharding.spec import MAX_SHARDS
+
+_log = logging.getLogger("jitreplay")
 
 DOCUMENT = "sharded.json"
 
@@ -31,6 +36,39 @@ def prepare(folder: Path) -> None:
     for path in () if (folder / DOCUMENT).exists() else folder.iterdir():
         if not path.name.lstrip(".").startswith("shard-") and path.name != DOCUMENT_DRAFT:
             raise FileExistsError(f"{folder} holds {path.name!r} and no sharded buffer. Save to a folder of its own.")
+
+
+def carry(shard: int, source: Path, target: Path) -> bool:
+    """Copy a lost shard's checkpoint from one save to another, whole or not at all. Returns whether there was one."""
+    old, new = shard_folder(source, shard), shard_folder(target, shard)
+    if not (old / MANIFEST).exists():
+        _log.warning("shard %d is lost, and its checkpoint at %s is gone, so this save lacks it", shard, old)
+        return False
+    if new.exists() and new.samefile(old):
+        return True
+    with open_folder(old) as checkpoint:
+        names = [file.name for file in checkpoint.manifest.files]
+    new.mkdir(exist_ok=True)
+    for name in [*names, MANIFEST]:
+        (draft := new / DOCUMENT_DRAFT).unlink(missing_ok=True)
+        with open_plain(old / name) as given, open(draft, "xb") as copy:
+            shutil.copyfileobj(given, copy)
+            copy.flush()
+            sync(copy.fileno())
+        draft.replace(new / name)
+        sync_folder(new)
+    for path in [path for path in new.glob("[0-9]*-*.bin") if path.name not in names]:
+        path.unlink()
+    return True
+
+
+def source_of(shard: int, save: tuple[Path, Saved] | None) -> Path | None:
+    """The checkpoint that a shard is loaded or restored from, or None with a warning."""
+    if save is not None and shard in save[1].kept:
+        return shard_folder(save[0], shard)
+    why = "the buffer was never saved" if save is None else f"{save[0]} holds no checkpoint of it"
+    _log.warning("shard %d starts empty, since %s", shard, why)
+    return None
 
 
 def write(folder: Path, saved: Saved) -> None:

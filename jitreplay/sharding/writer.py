@@ -62,6 +62,8 @@ class _Sender(Writer):
         self._last_send = 0.0
         self._room = math.inf
         self._fault: Exception | None = None
+        self._told = 0  # the lost steps, when a fault was last raised
+        self.last_fault: Exception | None = None  # of the final send, if it cost steps
         self._process = 0
         self.links: dict[Link, Ids] = {}  # with the positions of each one's envs among the writer's
         self.stopping = threading.Event()
@@ -142,7 +144,12 @@ class _Sender(Writer):
             cluster.connected()
         if self._fault is not None:
             fault, self._fault = self._fault, self._fault if any(link.is_ousted for link in self.links) else None
+            self._told = self.lost_steps
             raise fault
+
+    @property
+    def lost_steps(self) -> int:
+        return sum(link.lost_steps for link in self.links)
 
     def _tend(self) -> None:
         """Send steps that have waited, and signs of life. Close once the handle is dropped."""
@@ -189,10 +196,14 @@ class _Sender(Writer):
             *share_frames(self._layout, [column[slots] for column in self._stored]),
         )
 
+    def deliver(self) -> None:
+        with self._lock:
+            if self.links and self._process == os.getpid() and not self._is_released:
+                self._send(wait=True)
+
     def flush(self) -> None:
         with self._lock:
-            if self.links and self._process == os.getpid():
-                self._send(wait=True)
+            self.deliver()
             self._check()
 
     def close(self) -> None:
@@ -200,11 +211,17 @@ class _Sender(Writer):
         atexit.unregister(self.close)
         if self._process == os.getpid():
             with self._lock:
-                if cluster.is_connected() and not self._is_released:
-                    self._is_released = True
+                if self._is_released:
+                    return
+                self._is_released, had_steps = True, bool((self._table.ring.ends != self._sent).any())
+                if cluster.is_connected():
                     self._send(wait=True)
                     for link in self.links:
                         link.release()
+                else:
+                    self._fault = ValueError("Ray was shut down before this writer sent its last steps")
+                if had_steps or self.lost_steps > self._told:
+                    self.last_fault = self._fault
 
 
 class ShardedWriter(Writing):
@@ -236,7 +253,7 @@ class ShardedWriter(Writing):
     @property
     def lost_steps(self) -> int:
         """The steps that it couldn't deliver, since their shard was lost."""
-        return sum(link.lost_steps for link in self._sender.links)
+        return self._sender.lost_steps
 
     def __len__(self) -> int:
         raise TypeError("a writer doesn't know how many steps the shards hold: use len(buffer)")
@@ -249,9 +266,12 @@ class ShardedWriter(Writing):
         self._writer.flush()  # type: ignore[attr-defined]
 
     def close(self) -> None:
-        """Flush, and free its rings for another writer."""
+        """Flush, and free its rings for another writer. It raises as `flush` would, if that fault cost steps."""
         self._writer = CLOSED
         self._sender.close()
+        fault, self._sender.last_fault = self._sender.last_fault, None
+        if fault is not None:
+            raise fault
 
     def __reduce__(self) -> Any:
         return ShardedWriter, self._arguments

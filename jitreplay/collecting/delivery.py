@@ -1,0 +1,40 @@
+"""A sharded buffer's writer holds steps back in blocks, and may lose them. Here it is flushed, and losses counted."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from jitreplay.collecting.board import FLUSHED, FLUSHES, LOST, Board, steps_word
+
+_LOOK_EVERY = 0.01  # seconds
+
+
+def is_remote(writer: Any) -> bool:
+    return hasattr(writer, "lost_steps")
+
+
+@contextlib.contextmanager
+def delivering(writer: Any, board: Board, worker: int) -> Iterator[None]:
+    """Close a worker's writer at the end. Until then a thread flushes it on request, since a step may take long."""
+    if not is_remote(writer):
+        with contextlib.closing(writer):
+            yield
+        return
+    words, word, over = board.words, steps_word(worker), threading.Event()
+    earlier = words[word + LOST]  # by the workers that this one replaces
+
+    def serve() -> None:
+        while not over.wait(_LOOK_EVERY):
+            if (asked := words[FLUSHES]) > words[word + FLUSHED]:
+                writer._sender.deliver()
+            words[word + LOST], words[word + FLUSHED] = earlier + writer.lost_steps, asked
+
+    (thread := threading.Thread(target=serve, name="jitreplay-delivery", daemon=True)).start()
+    try:
+        with contextlib.closing(writer):
+            yield
+    finally:
+        over.set()
+        thread.join()
+        words[word + LOST] = earlier + writer.lost_steps

@@ -8,6 +8,7 @@ import functools
 import os
 import pickle
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -67,6 +68,18 @@ def ids_of(buffer):
     buffer.flush()
     batch = buffer.sample(4096)
     return dict(zip(batch.x.tolist(), batch.ids.tolist()))
+
+
+def collector(buffer, num_workers, **options):
+    def policy(obs):
+        time.sleep(0.02)
+        return np.zeros(2, int)
+
+    def transform(step):
+        return {"x": step["action"], "terminated": step["terminated"], "truncated": step["truncated"]}
+
+    make_env = functools.partial(gym.make_vec, "CartPole-v1", 2)
+    return jr.Collector(make_env, policy, buffer, num_workers=num_workers, transform=transform, **options)
 
 
 def kill(buffer, shard):
@@ -258,7 +271,7 @@ def test_writers_work_in_tasks_and_processes_and_one_takes_over_from_a_killed_on
 
 
 def test_a_lost_shard_is_reported_and_returns_from_its_checkpoint(tmp_path, caplog):
-    with sharded(40, STEP, sampler=plain(), views=PAIRS) as buffer, buffer.writer(1) as writer:
+    with sharded(40, STEP, sampler=plain(), views=PAIRS, flush_after=5) as buffer, buffer.writer(1) as writer:
         with buffer.writer(0) as first:
             count(first, [0, 1, 2])
         count(writer, [10, 11])
@@ -301,29 +314,24 @@ def test_a_lost_shard_is_reported_and_returns_from_its_checkpoint(tmp_path, capl
                 for each in (buffer, loaded):
                     each.update_priorities(ours.ids, 1 + np.arange(8))
 
-
-def test_a_collector_delivers_its_steps_and_counts_those_that_are_lost(caplog):
-    env = functools.partial(gym.make_vec, "CartPole-v1", 2)
-    policy, options = lambda obs: np.zeros(2, int), {"num_shards": 2, "flush_after": 5, "output": "numpy"}
-    with jr.ShardedBuffer.from_env(env(), 1000, **options) as buffer:
-        with jr.Collector(env, policy, buffer, num_workers=0) as collector:
-            collector.collect(4)
-            assert len(buffer) == 4
-
-        def slowly(obs):
-            time.sleep(0.05)
-            return np.zeros(2, int)
-
-        with jr.Collector(env, slowly, buffer, num_workers=1) as collector:
-            collector.collect(4)
-            assert len(buffer) >= 8
+        # A collector's steps arrive before it returns, long before `flush_after`, and those that are lost are counted.
+        writer.close()
+        with collector(buffer, 0) as inline:
+            inline.collect(4)
+            assert len(buffer) == 8 + 4
+        with collector(buffer, 1) as workers:
+            workers.collect(4)
+            assert len(buffer) >= 8 + 4 + 4
             kill(buffer, 1)
-            collector.collect(4)
-            assert collector.stats()["lost_steps"] > 0
-        summary = jr.Collector(env, policy, buffer, num_workers=0, steps=6).run()
+            workers.collect(4)
+            assert workers.stats()["lost_steps"] > 0
+        summary = collector(buffer, 0, steps=6).run()
         assert (summary["steps"], summary["lost_steps"]) == (6, 3)
+
+        shutil.rmtree(tmp_path / "a")
+        buffer.save(tmp_path / "b")
         assert buffer.restore() == [1]
-        assert "shard 1 starts empty" in caplog.text
+        assert re.search(r"(?s)its checkpoint at .* is gone.*shard 1 starts empty", caplog.text)
 
 
 def test_a_rate_limit_holds_back_whichever_side_is_ahead():
@@ -341,7 +349,7 @@ def test_a_rate_limit_holds_back_whichever_side_is_ahead():
             assert until_held(lambda: writer.add(x=0)) == (15, False)  # 10 rows ahead
             assert until_held(lambda: buffer.sample(4)) == (5, False)  # 10 rows behind
             assert until_held(lambda: writer.add(x=0)) == (10, False)
-        with jr.Collector(lambda: gym.make("CartPole-v1"), lambda obs: 0, buffer, num_workers=0):
+        with collector(buffer, 0):
             assert until_held(lambda: buffer.sample(4)) == (5, False)  # no writer lives, as during a restart
         assert until_held(lambda: buffer.sample(4)) == (0, True)
 

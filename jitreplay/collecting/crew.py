@@ -57,7 +57,7 @@ class Inline:
 
     def __init__(self, job: Job, plan: Plan, monitor: Monitor, worker: Worker, writer: Any) -> None:
         self._job, self._plan, self._monitor, self._worker = job, plan, monitor, worker
-        self._writer = Nowhere() if writer is None else writer
+        self._writer: Any = Nowhere() if writer is None else writer
         self._loop: Loop | None = None
         self._lock = threading.RLock()
         self.board = Board(1)

@@ -4,6 +4,7 @@ It takes about eight times the buffer's size in memory, and twice its size in th
 """
 
 import argparse
+import itertools
 import json
 import os
 import re
@@ -148,13 +149,13 @@ def mapped_opens(targets: Targets, ours: Jitreplay, folder: Path) -> None:
 
 def coverage(targets: Targets, data: workload.Columns) -> None:
     rows = []
-    for sampler in (jr.Uniform(), jr.Prioritized()):
-        pair = [jr.ReplayBuffer(len(data["obs"]), sampler=sampler, seed=0, track_coverage=on) for on in (False, True)]
+    for steps, sampler in itertools.product((workload.STEPS, len(data["obs"])), (jr.Uniform(), jr.Prioritized())):
+        pair = [jr.ReplayBuffer(steps, sampler=sampler, seed=0, track_coverage=on) for on in (False, True)]
         for buffer in pair:
-            buffer.extend(data)
+            buffer.extend({name: column[:steps] for name, column in data.items()})
         for n in SIZES:
-            plain, tracked = race({i: partial(buffer.sample, n) for i, buffer in enumerate(pair)}).values()
-            rows.append([what := f"{type(sampler).__name__} sample of {n}", plain, tracked])
+            plain, tracked = race({i: partial(buffer.sample, n) for i, buffer in enumerate(pair)}, 40).values()
+            rows.append([what := f"{type(sampler).__name__} sample of {n} from {steps:,} steps", plain, tracked])
             targets.at_most(f"cost of coverage on a {what}", 100 * (tracked / plain - 1), 15, "%")
     table(["µs per call", "plain", "with track_coverage"], rows)
 

@@ -17,6 +17,7 @@ from jitreplay.collecting.delivery import is_remote
 from jitreplay.collecting.monitor import Report
 from jitreplay.collecting.policy import Worker, caller, copies, split, unpack
 from jitreplay.fields import Ends
+from jitreplay.handles import BufferWriter
 from jitreplay.pacing import RateLimitError
 from jitreplay.spaces import env_count
 
@@ -179,6 +180,11 @@ class Loop:
         self._report.episodes.append((lane, float(total), int(length)))
 
 
+def _bare_add(writer: Any) -> Callable[[dict[str, Any], None, None, None], None]:
+    """A handle's `add`, past the frame that sorts its keywords, which costs a twentieth of a light env's step."""
+    return writer._writer.add if type(writer) is BufferWriter else lambda values, *_: writer.add(values)
+
+
 class SingleLoop(Loop):
     """It does without `record`'s wrapper, which costs as much as a light env's step."""
 
@@ -190,7 +196,7 @@ class SingleLoop(Loop):
 
     def _burst(self, goal: float, due: float) -> int:
         env, version, report = self._worker.env, self._worker.version, self._report
-        act, step, add, copy, is_plain = self._act, env.step, self._writer.add, self._copy, self._is_plain
+        act, step, add, copy, is_plain = self._act, env.step, _bare_add(self._writer), self._copy, self._is_plain
         words, word, array = self._board.words, self._word, np.ndarray
         (seen, total, length), count, now = self._state, words[word], clock()
         in_policy = in_env = in_buffer = 0.0
@@ -209,14 +215,15 @@ class SingleLoop(Loop):
                 in_env += stepped - acted
                 if is_direct := is_plain and report.step_bytes and not extra:
                     try:
-                        add(
-                            obs=obs,
-                            action=taken,
-                            reward=reward,
-                            next_obs=seen,
-                            terminated=terminated,
-                            truncated=truncated,
-                        )
+                        values = {
+                            "obs": obs,
+                            "action": taken,
+                            "reward": reward,
+                            "next_obs": seen,
+                            "terminated": terminated,
+                            "truncated": truncated,
+                        }
+                        add(values, None, None, None)
                     except RateLimitError as error:
                         if not self._patient or (error.peer_gone and not self._parent_may_sample()):
                             raise

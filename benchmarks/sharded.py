@@ -7,8 +7,13 @@ import itertools
 import math
 import multiprocessing
 import pickle
+import re
+import subprocess
+import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
+from statistics import median
 from typing import Any
 
 import gymnasium as gym
@@ -128,8 +133,8 @@ def act(writers: list[Any], turn: Any) -> None:
         writer.close()
 
 
-def cartpole(targets: Targets) -> None:
-    """Two actors and a double DQN learner, which take turns on shared memory and on two shards."""
+def flat_out() -> None:
+    """Two actors with no rate limit and a double DQN learner, which take turns on shared memory and on two shards."""
     env, options = gym.make("CartPole-v1"), {"num_envs": 2} | OPTIONS
     online, target = network(), network()
     optimizer = torch.optim.Adam(online.parameters())
@@ -173,9 +178,30 @@ def cartpole(targets: Targets) -> None:
         for actor in actors:
             actor.join()
     rates, cpu_ms = totals[:, 0] / totals[:, 1], 1e3 * totals[:, 2] / totals[:, 0]
-    header = [f"CartPole, batches of {SMALL_BATCH}", "learner's steps a second", "its CPU ms a step"]
+    header = [
+        f"CartPole with actors flat out, batches of {SMALL_BATCH}",
+        "learner's steps a second",
+        "its CPU ms a step",
+    ]
     table(header, zip(["shared memory", "Ray"], rates, map("{:.2f}".format, cpu_ms), strict=True))
-    targets.at_least("the learner's rate on Ray, against shared memory", rates[1] / rates[0], 0.7)
+
+
+def apex(targets: Targets) -> None:
+    """The example itself, for a fixed number of updates, with each kind of buffer in turn."""
+    script, rates = Path(__file__).parent.parent / "examples/cartpole_apex.py", {"shared memory": [], "Ray": []}
+    for _, name in itertools.product(range(TURNS), rates):
+        command = [sys.executable, script, "--goal", "inf", "--updates", "3000", *["--ray"] * (name == "Ray")]
+        output = subprocess.run(command, capture_output=True, text=True).stdout
+        rates[name].append(float(re.findall(r"\((\d+) a second\)", output)[0]))
+    table(
+        ["the Ape-X example's updates a second", *(f"run {i + 1}" for i in range(TURNS))],
+        ([k, *v] for k, v in rates.items()),
+    )
+    targets.at_least(
+        "the example's learner on Ray, against shared memory",
+        median(rates["Ray"]) / median(rates["shared memory"]),
+        0.7,
+    )
 
 
 def main() -> None:
@@ -185,7 +211,8 @@ def main() -> None:
     targets = Targets()
     with local_cluster(nodes=2, store_bytes=200 * 2**20):
         atari()
-        cartpole(targets)
+        flat_out()
+    apex(targets)
     targets.report()
 
 

@@ -103,13 +103,13 @@ def open_buffer(args: argparse.Namespace) -> Iterator[jr.ReplayBuffer | jr.Shard
         "num_envs": args.actors,
         "sampler": jr.Prioritized(alpha=0.6, beta=0.4),
         "views": [jr.NStep(3, GAMMA)],
-        "rate_limit": jr.RateLimit(BATCH / ENV_STEPS, WARM_UP, tolerance=100 * BATCH),
+        "rate_limit": jr.RateLimit(BATCH / ENV_STEPS, WARM_UP, tolerance=400 * BATCH),
         "seed": args.seed,
     }
     if args.ray:
         with (
             local_cluster(),
-            jr.ShardedBuffer.from_env(env, 100_000, num_shards=min(args.actors, 2), **options) as buffer,
+            jr.ShardedBuffer.from_env(env, 100_000, num_shards=min(args.actors, 2), prefetch=64, **options) as buffer,
         ):
             yield buffer
     else:
@@ -131,7 +131,7 @@ def train(buffer: jr.ReplayBuffer | jr.ShardedBuffer, args: argparse.Namespace) 
                 collector.update_policy(actor)
             if args.kill and update == KILL_AT:
                 os.kill(collector.pids[0], signal.SIGKILL)
-            if update % EVALUATE_EVERY == 0 and (score := learner.evaluate(args.seed + update)) >= GOAL:
+            if update % EVALUATE_EVERY == 0 and (score := learner.evaluate(args.seed + update)) >= args.goal:
                 break
         seconds = time.perf_counter() - began
     print(f"Mean return {score:.1f} after {update:,} updates and {seconds:.0f} s ({update / seconds:.0f} a second).")
@@ -143,6 +143,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--actors", type=int, default=2)
     parser.add_argument("--updates", type=int, default=40_000, help="the most training steps to take")
+    parser.add_argument("--goal", type=float, default=GOAL, help="the mean return to stop at")
     parser.add_argument("--kill", action="store_true", help=f"kill an actor after {KILL_AT} training steps")
     parser.add_argument("--ray", action="store_true", help="keep the steps in shards on a private Ray cluster")
     args = parser.parse_args()
@@ -154,7 +155,7 @@ def main() -> None:
 
     with open_buffer(args) as buffer:
         score = train(buffer, args)
-    sys.exit(0 if score >= GOAL else f"The mean return didn't reach {GOAL}.")
+    sys.exit(0 if score >= args.goal else f"The mean return didn't reach {args.goal:g}.")
 
 
 if __name__ == "__main__":

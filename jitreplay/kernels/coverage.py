@@ -2,7 +2,7 @@
 
 from jitreplay.kernels.arguments import Floats, Ints, Shorts, Struct
 from jitreplay.kernels.compiler import kernel
-from jitreplay.kernels.primitives import prefetch
+from jitreplay.kernels.primitives import pick, prefetch
 from jitreplay.kernels.ring import Snapshot, env_of, slot_of
 
 MOST = 2**31 - 1  # a count stays here
@@ -33,14 +33,19 @@ def count_shown(tally: Tally, ids: Ints) -> None:
     """Count each held step of `ids` once more."""
     seen, ring = tally.seen, tally.seen.ring
     shown = first_seen = ages = 0
+    oldest, newest, lap = seen.oldest[0], seen.ends[0] - ring.envs, seen.laps[0]
     for start in range(0, len(ids), len(tally.slots)):
         count = 0
         for i in range(start, min(start + len(tally.slots), len(ids))):  # this starts all of the cache misses at once
-            env = env_of(ring, max(ids[i], 0))
-            if ids[i] >= seen.oldest[env]:
-                tally.slots[count] = slot_of(ring, ids[i])
-                prefetch(tally.counts, tally.slots[count])
-                ages += seen.ends[env] - ring.envs - ids[i]
+            step = ids[i]
+            if ring.envs > 1:
+                env = env_of(ring, max(step, 0))
+                oldest, newest, lap = seen.oldest[env], seen.ends[env] - ring.envs, seen.laps[env]
+            if oldest <= step <= newest:
+                slot = step - lap - pick(ring.slots, step - lap >= ring.slots, 0)
+                tally.slots[count] = slot
+                prefetch(tally.counts, slot)
+                ages += newest - step
                 count += 1
         for i in range(count):
             before = tally.counts[tally.slots[i]]

@@ -9,7 +9,8 @@ import sys
 import pytest
 
 import jitreplay as jr
-from tests.helpers import ROOT, run_python
+from jitreplay.sharding.folders import carry
+from tests.helpers import ROOT, counting, held, run_python
 
 X = {"x": jr.Field()}
 
@@ -40,6 +41,14 @@ def test_ray_is_an_extra():
             print(error)
     """
     assert '"ray" extra' in run_python(code)
+
+
+def test_carrying_a_lost_shards_checkpoint_removes_the_files_that_it_replaces(tmp_path):
+    for name, count in (("from", 3), ("to", 2)):
+        counting(count).save(tmp_path / name / "shard-0")
+    assert carry(0, tmp_path / "from", tmp_path / "to")
+    assert held(jr.load(tmp_path / "to/shard-0")) == [0, 1, 2]
+    assert sorted(os.listdir(tmp_path / "to/shard-0")) == sorted(os.listdir(tmp_path / "from/shard-0"))
 
 
 @pytest.mark.parametrize(

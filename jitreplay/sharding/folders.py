@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jitreplay.checkpoint import open_folder
-from jitreplay.checkpoint.manifest import MANIFEST
+from jitreplay.checkpoint.manifest import FILE_NAME, MANIFEST
 from jitreplay.checks import whole
 from jitreplay.description import blaming, listed
 from jitreplay.disk import DOCUMENT_DRAFT, open_plain, read_document, sync, sync_folder, write_document
@@ -57,7 +57,7 @@ def carry(shard: int, source: Path, target: Path) -> bool:
             sync(copy.fileno())
         draft.replace(new / name)
         sync_folder(new)
-    for path in [path for path in new.glob("[0-9]*-*.bin") if path.name not in names]:
+    for path in [path for path in new.iterdir() if FILE_NAME.fullmatch(path.name) and path.name not in names]:
         path.unlink()
     return True
 

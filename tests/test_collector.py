@@ -656,13 +656,13 @@ def test_the_apex_example_replaces_a_killed_actor_and_prints_its_table(monkeypat
     monkeypatch.syspath_prepend(ROOT / "examples")
     monkeypatch.setattr(jr, "Collector", functools.partial(jr.Collector, start_method="fork"))
     example = importlib.import_module("cartpole_apex")
-    monkeypatch.setattr(example, "KILL_AT", 10)  # the two sides stay within 200 updates, so the end needs a new actor
+    monkeypatch.setattr(example, "KILL_AT", 10)  # the two sides stay within 800 updates, so the end needs a new actor
     monkeypatch.setattr(example, "WARM_UP", 100)
     monkeypatch.setattr(example, "ENV_STEPS", 1)
-    monkeypatch.setattr(example, "EVALUATE_EVERY", 150)
-    monkeypatch.setattr(sys, "argv", ["apex", "--actors", "1", "--kill", "--updates", "250"])
+    monkeypatch.setattr(example, "EVALUATE_EVERY", 800)
+    monkeypatch.setattr(sys, "argv", ["apex", "--actors", "1", "--kill", "--updates", "850", "--goal", "501"])
     caplog.set_level(logging.INFO, "jitreplay.collector")
-    with torch.random.fork_rng([]), pytest.raises(SystemExit, match="didn't reach 475"):
+    with torch.random.fork_rng([]), pytest.raises(SystemExit, match="didn't reach 501"):
         example.main()
     assert [line.split()[-1] for line in caplog.text.splitlines() if " total" in line][-1] == "1"
     assert "Mean return" in capsys.readouterr().out

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitreplay import nests
-from jitreplay.checks import show
+from jitreplay.checks import show, some
 from jitreplay.fields import Frames, is_flag, twin_of
 from jitreplay.nests import Path, dotted
 from jitreplay.ring import Ids
@@ -128,8 +128,8 @@ class Audit:
 
     def __repr__(self) -> str:
         skipped = f" ({self.skipped:,} more left the buffer meanwhile)" if self.skipped else ""
-        found = f"{_some(len(self.faults), 'fault')}, {_some(len(self.notes), 'note')}"
-        return "\n".join([f"Audit of {_some(self.steps, 'step')}{skipped}: {found}", *map(str, self.findings)])
+        found = f"{some(len(self.faults), 'fault')}, {some(len(self.notes), 'note')}"
+        return "\n".join([f"Audit of {some(self.steps, 'step')}{skipped}: {found}", *map(str, self.findings)])
 
 
 def audit(buffer: Any) -> Audit:
@@ -236,7 +236,7 @@ class _Scan:
 
     def finding(self, kind: str, path: Path, tally: _Tally, fault: bool, detail: str = "") -> Finding:
         (found, cause), name, steps = _WORDS[kind], dotted(path), self.all.count
-        where = f"all {steps:,} steps" if tally.count == steps > 1 else f"{tally.count:,} of {_some(steps, 'step')}"
+        where = f"all {steps:,} steps" if tally.count == steps > 1 else f"{tally.count:,} of {some(steps, 'step')}"
         found = found.format(twin=name.removeprefix("next_")) + detail
         message = f"{name} {found}" if kind in ("unlike", "no_flag") else f"{name} {found} ({where})"
         return Finding(kind, name, tally.count, tally.ids, fault, message, cause)
@@ -253,15 +253,15 @@ def _read(buffer: Any, ids: Ids, places: Ids) -> tuple[Ids, Columns]:
     # A writer may evict more before each new try, so this halves what fails, and needs no luck to end.
     pieces, waiting = [], [places[held]]
     while waiting:
-        if len(some := waiting.pop()):
+        if len(piece := waiting.pop()):
             try:
-                pieces.append((some, _columns(buffer.get(ids[some]))))
+                pieces.append((piece, _columns(buffer.get(ids[piece]))))
             except ValueError:
-                waiting += reversed(np.array_split(some, 2)) if len(some) > 1 else []
+                waiting += reversed(np.array_split(piece, 2)) if len(piece) > 1 else []
     if not pieces:
         return places[:0], {}
-    columns = {path: np.concatenate([piece[path] for _, piece in pieces]) for path in pieces[0][1]}
-    return np.concatenate([some for some, _ in pieces]), columns
+    columns = {path: np.concatenate([read[path] for _, read in pieces]) for path in pieces[0][1]}
+    return np.concatenate([piece for piece, _ in pieces]), columns
 
 
 def _columns(batch: Any) -> Columns:
@@ -303,7 +303,3 @@ def _differ(a: NDArray[Any], b: NDArray[Any]) -> Mask:
 
 def _rows(mask: Mask) -> Mask:
     return np.asarray(mask.any(axis=tuple(range(1, mask.ndim))))
-
-
-def _some(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

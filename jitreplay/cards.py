@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jitreplay import markup, outputs
+from jitreplay.checks import some
 from jitreplay.episodes import episode_table
 from jitreplay.fields import Field, Frames
 from jitreplay.memory import show_bytes
@@ -36,17 +37,17 @@ class Adapter(Shown):
 
 
 def closed_card(title: str, capacity: int) -> str:
-    return markup.card(title, f"of {_some(capacity, 'step')}, closed")
+    return markup.card(title, f"of {some(capacity, 'step')}, closed")
 
 
 def buffer_card(title: str, buffer: Any) -> str:
     """The card of an open `ReplayBuffer` or `BufferReader`."""
     table, config, size = buffer._table, buffer._config, len(buffer)
-    envs = "" if buffer.num_envs is None else f" in {_some(buffer.num_envs, 'env')}"
+    envs = "" if buffer.num_envs is None else f" in {some(buffer.num_envs, 'env')}"
     sampled = int(buffer._reader.arrays.kept["reader.sampled"][0])
     rows = [
         ("memory", f"{show_bytes(buffer.nbytes)}, in {type(config.storage).__name__} storage"),
-        ("traffic", f"{_some(steps_added(table.ring), 'step')} added, {_some(sampled, 'row')} sampled"),
+        ("traffic", f"{some(steps_added(table.ring), 'step')} added, {some(sampled, 'row')} sampled"),
         ("sampler", str(buffer.sampler)),
         *(("view", str(view)) for view in buffer.views),
         *(_episodes(table, size) if size else ()),
@@ -54,7 +55,7 @@ def buffer_card(title: str, buffer: Any) -> str:
     ]
     return markup.card(
         title,
-        f"{size:,} of {_some(buffer.capacity, 'step')}{envs} ({100 * size // buffer.capacity}%)",
+        f"{size:,} of {some(buffer.capacity, 'step')}{envs} ({100 * size // buffer.capacity}%)",
         markup.bar(size / buffer.capacity),
         markup.facts(rows),
         markup.field_table(table.nest, ("shape", "dtype", "a step"), _cells) if table.nest else "",
@@ -96,9 +97,5 @@ def _spread(values: Any) -> str:
 def _cells(spec: Field | Frames) -> tuple[str, str, str]:
     if isinstance(spec, Field):
         return str(spec.shape), str(spec.dtype), show_bytes(spec.nbytes) if spec.nbytes != 1 else "1 byte"
-    kept = f"{_some(spec.stack, 'frame')}, {'compressed' if spec.compress else 'shared'}"
+    kept = f"{some(spec.stack, 'frame')}, {'compressed' if spec.compress else 'shared'}"
     return "?" if spec.shape is None else str(spec.shape), "?" if spec.dtype is None else str(spec.dtype), kept
-
-
-def _some(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

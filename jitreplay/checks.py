@@ -23,6 +23,10 @@ def show(value: object) -> str:
     return text if len(text) <= 80 else text[:77] + "..."
 
 
+def some(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def whole(name: str, value: Any, lowest: int = 1, highest: int = 2**31 - 1) -> int:
     """A whole number in a range. `1e6` is one; `True` and 2.5 are not."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
@@ -49,6 +53,13 @@ def real(name: str, value: Any, lowest: float = 0.0, highest: float = math.inf) 
         limits = f"at least {lowest:g}" if highest == math.inf else f"from {lowest:g} to {highest:g}"
         raise ValueError(f"{name} must be finite and {limits}, not {show(value)}")
     return float(value)
+
+
+def exponent(beta: Any) -> float:
+    """The `beta` of a sample, which a slip for `sample((k, n))` would otherwise pass for."""
+    if type(beta) is int and beta > 1:
+        raise ValueError(f"beta={beta} is no exponent for weights. For k batches of n, call sample((k, n)).")
+    return real("beta", beta)
 
 
 def flag(name: str, value: Any) -> bool:
@@ -143,6 +154,19 @@ def within(name: str, values: NDArray[np.float64], highest: float) -> None:
         if highest < value < math.inf:
             raise ValueError(f"{name} holds {value}, but a sum could overflow with values above {highest:.3g}")
         raise ValueError(f"{name} must be finite and not negative, but holds {value}")
+
+
+def one_error_each(ids: NDArray[Any], errors: NDArray[Any]) -> None:
+    if errors.shape != ids.shape and errors.shape != (*ids.shape, 1):
+        raise ValueError(f"errors has shape {errors.shape}, but ids has shape {ids.shape}: give one error for each id")
+
+
+def errors_within(errors: NDArray[np.float64], highest: float) -> None:
+    """Refuse errors that aren't finite, or whose size is above the largest priority."""
+    if not np.abs(errors).max(initial=0) <= highest:
+        for value in errors[~np.isfinite(errors)][:1]:
+            raise ValueError(f"errors must be finite, but holds {value}")
+        within("errors", np.abs(errors), highest)
 
 
 def names(name: str, value: Any) -> tuple[str, ...]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from jitreplay import checkpoint, nests
 from jitreplay.checkpoint.folders import Folder
+from jitreplay.checks import some
 from jitreplay.disk import as_path
 from jitreplay.kernels.ring import ENDED
 from jitreplay.memory import show_bytes
@@ -18,7 +19,7 @@ from jitreplay.ring import id_slices, oldest_ids, steps_added, steps_held
 
 def _size(source: Folder) -> str:
     files = source.manifest.files
-    return f"{show_bytes(sum(file.size for file in files))} in {len(files)} file{'s' * (len(files) > 1)}"
+    return f"{show_bytes(sum(file.size for file in files))} in {some(len(files), 'file')}"
 
 
 def _info(source: Folder) -> list[str]:

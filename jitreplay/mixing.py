@@ -1,6 +1,7 @@
 """Batches that hold fixed shares of several buffers."""
 
 import math
+import sys
 import threading
 from collections.abc import Callable, Mapping, Sized
 from types import MappingProxyType
@@ -11,7 +12,17 @@ from numpy.typing import NDArray
 
 from jitreplay import nests
 from jitreplay.batch import Batch
-from jitreplay.checks import batch_shape, floats, integers, real, seed_word, show, whole, within
+from jitreplay.checks import (
+    batch_shape,
+    errors_within,
+    floats,
+    integers,
+    one_error_each,
+    real,
+    seed_word,
+    show,
+    whole,
+)
 from jitreplay.kernels.uniform import permute
 from jitreplay.nests import Path, label
 from jitreplay.ring import Ids
@@ -168,13 +179,9 @@ class Mix:
     def update_priorities(self, ids: Any, errors: Any) -> None:
         """Hand each error to the source that its id came from. A refused call changes no buffer."""
         ids, errors = self._checked_ids(ids), floats("errors", errors)
-        if errors.shape != ids.shape and errors.shape != (*ids.shape, 1):
-            raise ValueError(
-                f"errors has shape {errors.shape}, but ids has shape {ids.shape}: give one error for each id"
-            )
+        one_error_each(ids, errors)
         ids, errors = ids.ravel(), errors.ravel()
-        if not math.isfinite(largest := np.abs(errors).max(initial=0)):
-            raise ValueError(f"errors must be finite, but holds {errors[~np.isfinite(errors)][0]}")
+        errors_within(errors, sys.float_info.max)
         positions, own = ids >> _SHIFT, ids & _OWN_BITS
         updates = [
             (name, source, own[rows], errors[rows])
@@ -187,9 +194,8 @@ class Mix:
             for name, source, its_ids, its_errors in updates[1:]:  # noqa: B007 (the handler reads `name`)
                 if hasattr(source, "masses"):
                     source.masses(its_ids)
-                sampler = getattr(source, "sampler", None)
-                if isinstance(sampler, Sampler) and largest > (limit := sampler.largest_priority(source.capacity)):
-                    within("errors", np.abs(its_errors), limit)
+                if isinstance(sampler := getattr(source, "sampler", None), Sampler):
+                    errors_within(its_errors, sampler.largest_priority(source.capacity))
             for name, source, its_ids, its_errors in updates:  # noqa: B007
                 source.update_priorities(its_ids, its_errors)
         except ValueError as error:

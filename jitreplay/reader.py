@@ -9,7 +9,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitreplay.batch import Batch
-from jitreplay.checks import batch_shape, check_range, floats, integers, real, seed_word, show, to_array, whole, within
+from jitreplay.checks import (
+    batch_shape,
+    check_range,
+    errors_within,
+    exponent,
+    floats,
+    integers,
+    one_error_each,
+    seed_word,
+    show,
+    to_array,
+    whole,
+)
 from jitreplay.coverage import Coverage
 from jitreplay.delivery import Delivery, Pool, Pools
 from jitreplay.delivery.fetching import to_host
@@ -134,9 +146,7 @@ class Reader:
 
     def sample(self, n: Any, beta: Any) -> Batch:
         if beta is not None and not (type(beta) is float and 0 <= beta < math.inf):
-            if type(beta) is int and beta > 1:
-                raise ValueError(f"beta={beta} is no exponent for weights. For k batches of n, call sample((k, n)).")
-            beta = real("beta", beta)
+            beta = exponent(beta)
         with self.lock:
             if self._version[0] != self._followed:
                 self.catch_up()
@@ -207,10 +217,7 @@ class Reader:
             kept = read_update(self.held.seen, update, ids_at, errors_at, wide, count)
             if kept < 0:
                 self.held.issued(ids)
-                given = floats("errors", errors)
-                for value in given[~np.isfinite(given)][:1]:
-                    raise ValueError(f"errors must be finite, but holds {value}")
-                within("errors", np.abs(given), self.largest_priority)
+                errors_within(floats("errors", errors), self.largest_priority)
                 raise RuntimeError("ids or errors changed while update_priorities was reading them")
             self.state.update(update.slots, update.values, kept)
 
@@ -306,8 +313,7 @@ class _NotInAFork:
 def _normal_update(ids: Any, errors: Any) -> tuple[Ids, NDArray[Any]]:
     """Contiguous int64 ids, and as many float32 or float64 errors."""
     ids, errors = integers("ids", ids), to_array("errors", errors)
-    if errors.shape != ids.shape and errors.shape != (*ids.shape, 1):
-        raise ValueError(f"errors has shape {errors.shape}, but ids has shape {ids.shape}: give one error for each id")
+    one_error_each(ids, errors)
     if errors.dtype != np.float32 or not errors.flags.carray:
         errors = floats("errors", errors)
     return ids, errors

@@ -12,7 +12,7 @@ from jitreplay import nests
 from jitreplay.batch import Batch
 from jitreplay.buffer import ReplayBuffer
 from jitreplay.calls import CLOSED
-from jitreplay.checks import real, require, seed_word, show, whole
+from jitreplay.checks import batch_shape, exponent, require, seed_word, whole
 from jitreplay.description import Foreign
 from jitreplay.disk import as_path
 from jitreplay.fields import Ends
@@ -131,13 +131,8 @@ class ShardedBuffer:
 
     def sample(self, n: int | tuple[int, int], beta: float | None = None) -> Batch:
         """Draw a batch of `n` rows in random order, or with `(k, n)`, k independent batches along a leading axis."""
-        sizes = n if isinstance(n, tuple | list) else (n,)
-        if len(sizes) not in (1, 2):
-            raise ValueError(f"sample() takes a batch size n, or (k, n) for k batches, not {show(n)}")
-        *count, size = (whole("a batch size", size) for size in sizes)
-        if type(beta) is int and beta > 1:
-            raise ValueError(f"beta={beta} is no exponent for weights. For k batches of n, call sample((k, n)).")
-        beta = real("beta", getattr(self.sampler, "beta", 0) if beta is None else beta)
+        *count, size = batch_shape(n)
+        beta = exponent(getattr(self.sampler, "beta", 0) if beta is None else beta)
         if (limit := self._spec.rate_limit) is not None:
             with self._lock:
                 is_held = self._fleet.lead() < -limit.tolerance

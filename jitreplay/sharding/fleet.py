@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from jitreplay.checks import floats, integers, within
+from jitreplay.checks import errors_within, floats, integers, one_error_each
 from jitreplay.ring import Ids
 from jitreplay.sharding import cluster
 from jitreplay.sharding.cluster import Failure
@@ -175,15 +175,9 @@ class Fleet:
     def update(self, ids: Any, errors: Any) -> None:
         """Refuse whatever a shard would, and keep a copy of the rest for the next call."""
         ids, errors = integers("ids", ids), floats("errors", errors)
-        if errors.shape != ids.shape and errors.shape != (*ids.shape, 1):
-            raise ValueError(
-                f"errors has shape {errors.shape}, but ids has shape {ids.shape}: give one error for each id"
-            )
+        one_error_each(ids, errors)
         ids, errors = ids.flatten(), errors.ravel()
-        if not np.abs(errors).max(initial=0) <= self.spec.largest_priority:
-            for value in errors[~np.isfinite(errors)][:1]:
-                raise ValueError(f"errors must be finite, but holds {value}")
-            within("errors", np.abs(errors), self.spec.largest_priority)
+        errors_within(errors, self.spec.largest_priority)
         shards, own = ids >> SHARD_SHIFT & MAX_SHARDS - 1, ids & OWN_BITS
         is_current = ids - own == self._tags[shards]
         if not (issued := is_current & (own < self._ends[shards, own % self._envs[shards]])).all():

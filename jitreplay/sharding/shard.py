@@ -14,7 +14,7 @@ from jitreplay import nests
 from jitreplay.buffer import ReplayBuffer, load
 from jitreplay.fields import Layout
 from jitreplay.kernels import tree
-from jitreplay.ring import Ids
+from jitreplay.ring import Ids, steps_added
 from jitreplay.samplers import Prioritized
 from jitreplay.sharding import cluster
 from jitreplay.sharding.blocks import Block, values_of
@@ -110,8 +110,7 @@ class Shard:
         )
 
     def _added(self) -> int:
-        ring = self._buffer._reader.held.ring
-        return int((ring.ends // ring.envs).sum())
+        return steps_added(self._buffer._table.ring)
 
     # The learner's calls.
 

@@ -20,6 +20,7 @@ from jitreplay.threads import share
 
 _GRANT = 2**25  # bytes that a pool may grow by between two looks at the free memory
 _LARGE_GATHER = 2**23  # bytes; below this, a second thread and writes past the caches only slow it
+_PIECE = 2**19  # bytes that a thread gathers at a time
 _HUGE_RING = 2**27  # from here, the huge page that each ring leaves half used is under 2%
 
 
@@ -119,24 +120,28 @@ class FramePool:
                 stacklevel=_outside_the_package(),
             )
 
-    def gatherer(self, places: NDArray[np.int64], count: int) -> Callable[[NDArray[np.uint8]], None]:
-        """What gathers `count` items into a block's memory. `places` is `Stacks`' three arrays of offsets."""
+    def gatherer(self, places: NDArray[np.int64], count: int, nbytes: int) -> Callable[[int], int]:
+        """What gathers `count` items into the block of `nbytes` at an address. `places` is `Stacks`' three arrays."""
         pool, (offsets, ids, outs) = self.pool, places
-        nbytes = count * len(offsets) * pool.stack * pool.size
-        stacks = Stacks(offsets=offsets, ids=ids, outs=outs, count=count, streaming=nbytes >= _LARGE_GATHER)
+        item_bytes = len(offsets) * pool.stack * pool.size
+        is_large = count * item_bytes >= _LARGE_GATHER
         gather = kernels.gather_compressed if self.is_compressed else kernels.gather_plain
         own, other = (
-            self._new_scratch(2 * pool.stack + self._count + 2 if self.is_compressed else 0) for _ in range(2)
+            Stacks(
+                pool=pool,
+                scratch=self._new_scratch(2 * pool.stack + self._count + 2 if self.is_compressed else 0),
+                offsets=offsets,
+                ids=ids,
+                outs=outs,
+                count=count,
+                nbytes=nbytes,
+                streaming=is_large,
+            )
+            for _ in range(2)
         )
-
-        def fill(block: NDArray[np.uint8]) -> None:
-            tickets = np.zeros(1, np.int64)
-            if nbytes < _LARGE_GATHER:
-                gather(pool, own, stacks, block, tickets)
-            else:
-                share(lambda scratch: gather(pool, scratch, stacks, block, tickets), own, other)
-
-        return fill
+        if is_large:
+            return lambda block: share(gather, own, other, block, count, -(-_PIECE // item_bytes))
+        return lambda block: gather(own, block, 0, count)
 
 
 def _outside_the_package() -> int:

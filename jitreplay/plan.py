@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 from jitreplay import nests
 from jitreplay.fields import Field, Layout, Leaf
 from jitreplay.frames import FramePool
-from jitreplay.kernels.rows import gather
+from jitreplay.kernels.rows import Gather, gather
 from jitreplay.memory import require_memory
 from jitreplay.nests import Path
 from jitreplay.ring import Held
@@ -19,6 +19,7 @@ from jitreplay.table import Table, columns_of
 from jitreplay.threads import share
 
 _LARGE_GATHER = 2**19  # bytes of scattered rows; below this, waking a second thread costs more than it saves
+_PIECE = 2**15  # bytes that a thread gathers at a time
 
 
 class Part(NamedTuple):
@@ -115,8 +116,8 @@ class Plan:
 
     def _read_frames(self, pool: FramePool, reads: list[tuple[Leaf, Part, Part]]) -> None:
         places = np.array([[item.offset for item in read] for read in reads], np.int64).T.copy()
-        fill = pool.gatherer(places, math.prod(reads[0][1].shape))
-        self.steps.append(lambda block: fill(block.memory) or 0)
+        fill = pool.gatherer(places, math.prod(reads[0][1].shape), self.nbytes)
+        self.steps.append(lambda block: fill(block.address))
 
     def read_references(self, leaf: Leaf, at: Part) -> Part:
         """Add the step that gathers where each frame of a `Frames` field lies in its pool."""
@@ -125,19 +126,21 @@ class Plan:
 
     def _read_rows(self, at: Part, reads: list[tuple[Leaf, Part]]) -> None:
         columns = columns_of([leaf for leaf, _ in reads], np.array([out.offset for _, out in reads], np.int64))
-        rows, seen, number = self.table.rows, self.held.seen, at.number
         count = math.prod(at.shape)
-
-        def in_halves(block: Block) -> int:
-            halves, ids = iter([(0, count // 2), (count // 2, count)]), block.flat[number]
-            lost: tuple[list[int], list[int]] = [], []
-            share(lambda found: found.extend(gather(rows, seen, columns, ids, block.memory, *h) for h in halves), *lost)
-            return sum(lost[0] + lost[1])
-
-        if count * int(columns.sizes.sum()) >= _LARGE_GATHER:
-            self.steps.append(in_halves)
+        job = Gather(
+            rows=self.table.rows,
+            seen=self.held.seen,
+            columns=columns,
+            count=count,
+            ids_at=at.offset,
+            nbytes=self.nbytes,
+        )
+        row_bytes = int(columns.sizes.sum())
+        if count * row_bytes >= _LARGE_GATHER:
+            piece = -(-_PIECE // row_bytes)
+            self.steps.append(lambda block: share(gather, job, job, block.address, count, piece))
         else:
-            self.steps.append(lambda block: gather(rows, seen, columns, block.flat[number], block.memory, 0, count))
+            self.steps.append(lambda block: gather(job, block.address, 0, count))
         self.read_at.add(at)
 
     def finish(self, defer: Callable[[Leaf], bool] | None = None) -> "Plan":

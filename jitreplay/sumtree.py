@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from jitreplay.checks import flag, floats, integers, seed_word, whole, within
 from jitreplay.kernels import tree as kernels
-from jitreplay.kernels.tree import BLOCK, FAN, GROUP, NOTHING, Tree
+from jitreplay.kernels.tree import BLOCK, FAN, NOTHING, Tree
 from jitreplay.memory import require_memory
-from jitreplay.storage import Arrays, aligned_zeros
+from jitreplay.storage import Arrays
 
 TREE_BYTES = 10  # per leaf, rounded up
 
@@ -48,8 +48,6 @@ def new_tree(arrays: Arrays, capacity: int, nodes: NDArray[np.float64] | None = 
         total=nodes[starts[0] :][:1],
         highs=arrays.scratch("tree.highs", heap, np.float64),
         lows=arrays.scratch("tree.lows", heap if lows else 0, np.float64),
-        at=aligned_zeros(8 * GROUP).view(np.int64),
-        rests=aligned_zeros(8 * GROUP).view(np.float64),
     )
     tree.highs[:] = tree.lows[:] = NOTHING
     return tree

@@ -1,38 +1,46 @@
-"""A second thread for large gathers and long writes."""
+"""A second thread for large batches, and one for long writes."""
 
+import functools
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-T = TypeVar("T")
+import numpy as np
 
-_executor: ThreadPoolExecutor
+from jitreplay.kernels import objects, team
+from jitreplay.kernels.compiler import IS_CHECKED, IS_COMPILED, THREADS, address_of_callback, preload
 
-
-def _start_afresh() -> None:
-    """The thread itself starts at its first job. A forked child has none, and needs an executor that knows it."""
-    global _executor
-    _executor = ThreadPoolExecutor(1, "jitreplay")
+T = TypeVar("T", bound=int)
 
 
-_start_afresh()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_afresh)
-
-
-def share(work: Callable[[T], None], own: T, other: T) -> None:
-    """Call `work(own)` here and `work(other)` beside it. Each must take pieces of one job until none is left."""
+@functools.cache
+def _team() -> team.Team | None:
+    """Start the helper, if there can be one. An index error in it would go unseen, so checked kernels have none."""
+    locks = turn, offered, finished = [objects.new_lock() for _ in range(3)]
+    if THREADS < 2 or IS_CHECKED or not IS_COMPILED or not all(locks):
+        return None
+    objects.take(offered, 0)
+    objects.take(finished, 0)
+    made = team.Team(turn=turn, offered=offered, finished=finished, words=np.zeros(team.WORDS, np.int64))
+    preload(team.serve)
     try:
-        helper = _executor.submit(work, other)
+        threading.Thread(target=team.serve, args=(made,), name="jitreplay", daemon=True).start()
     except RuntimeError:  # no thread can be started, or the interpreter is exiting
-        work(own)
-        return
-    try:
-        work(own)
-    finally:
-        if not helper.cancel():
-            helper.result()
+        return None
+    return made
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_team.cache_clear)
+
+
+def share(job: Callable[[T, int, int, int], int], own: T, other: T, where: int, count: int, piece: int) -> int:
+    """Sum `job(own, where, start, stop)` over pieces of `count` items. The helper does some of them, with `other`."""
+    if (helpers := _team()) is None:
+        return sum(job(own, where, start, min(start + piece, count)) for start in range(0, count, piece))
+    return team.share(helpers, address_of_callback(job), own, other, where, count, piece)
 
 
 class Background:

@@ -27,9 +27,13 @@ class Pool:
             if sum(map(getrefcount, watched)) == idle:
                 return block
         block = Block(self.plan)
-        watched = (block.memory, block.memory.base, block.shown_ids, block.shown_weights, *block.shown)
+        watched = self._watch(block)
         self._blocks = [(block, watched, sum(map(getrefcount, watched))), *self._blocks][: self.most]
         return block
+
+    def _watch(self, block: Block) -> tuple[Any, ...]:
+        """Everything of a new block that a batch may refer to."""
+        return block.memory, block.memory.base, block.shown_ids, block.shown_weights, *block.shown
 
 
 class Pools(dict[Any, Pool]):

@@ -6,10 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from jitreplay.batch import register_pytree
+from jitreplay import nests
+from jitreplay.batch import Batch, lazy_batch, register_pytree
 from jitreplay.delivery.base import Delivery
+from jitreplay.delivery.exchange import ExchangePool, find_maker
+from jitreplay.delivery.pool import Pool
 from jitreplay.fields import Layout
+from jitreplay.kernels.dlpack import make_tensors
 from jitreplay.nests import label
+from jitreplay.plan import Block, Plan
 
 _TORCH_DTYPES = [np.dtype(name) for name in "? u1 u2 u4 u8 i1 i2 i4 i8 f2 f4 f8 c8 c16".split()]
 
@@ -32,6 +37,26 @@ class TensorDelivery(Delivery):
         register_pytree()
         self._int64, self._float32, self._tensor = torch.int64, torch.float32, torch.Tensor
         return torch.from_numpy
+
+    def new_pool(self, plan: Plan) -> Pool:
+        import torch
+
+        maker = find_maker(torch.Tensor)
+        return ExchangePool(plan.finish(), maker) if maker else super().new_pool(plan)
+
+    def deliver(self, plan: Plan, block: Block, weighted: bool) -> Batch:
+        keys = plan.extra
+        if keys is None:
+            return super().deliver(plan, block, weighted)
+        made: dict[Any, Any] = {}
+        if not make_tensors(block.extra, keys, len(keys) if weighted else len(keys) - 2, made):
+            raise MemoryError("torch couldn't make a batch's tensors")
+        batch = lazy_batch(made, block.shown_ids, None, self.convert)
+        if weighted:
+            batch._weights, batch._ids = made.pop("weights"), made.pop("ids")
+        if plan.names is None:
+            batch.__dict__ = nests.fill(plan.nest, iter(made.values()))
+        return batch
 
     def hand_over(self, data: Any) -> Any:
         import torch

@@ -14,7 +14,8 @@ Both directions move 16 bytes at a time, so every array needs `SLACK` bytes afte
 
 from jitreplay.kernels.arguments import Bytes, Shorts
 from jitreplay.kernels.compiler import helper, kernel
-from jitreplay.kernels.primitives import copy_bytes, load_word, shift_right, trailing_zeros, wrapping_product
+from jitreplay.kernels.copies import copy_bytes
+from jitreplay.kernels.primitives import load_word, shift_right, trailing_zeros, wrapping_product
 
 SLACK = 64
 HASH_BITS = 12

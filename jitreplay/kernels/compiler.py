@@ -18,6 +18,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 # Kernels allocate nothing, so they need no reference counts, and they never divide by zero.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True, "no_rewrites": True}
 
+IS_COMPILED = not config.DISABLE_JIT
+IS_CHECKED = bool(config.BOUNDSCHECK)
+THREADS = int(config.NUMBA_NUM_THREADS)  # by default, the cores that this process may use
+
 
 def _annotations(function: Callable[..., Any]) -> list[Any]:
     return [parameter.annotation for parameter in inspect.signature(function).parameters.values()]
@@ -39,14 +43,14 @@ class Kernel(functools.partial):  # type: ignore[type-arg]
     the arguments' types are checked too.
     """
 
-    def __new__(cls, function: Callable[..., Any], nogil: bool) -> "Kernel":
+    def __new__(cls, function: Callable[..., Any], **options: bool) -> "Kernel":
         self = super().__new__(cls, lambda *args: self.load()(*args))
         functools.update_wrapper(self, function)
-        vars(self).update(_function=function, _nogil=nogil, _lock=threading.Lock(), _loaded=False)
+        vars(self).update(_function=function, _options=_OPTIONS | options, _lock=threading.Lock(), _loaded=False)
         return self
 
     _function: Callable[..., Any]
-    _nogil: bool
+    _options: dict[str, Any]
     _lock: threading.Lock
     _loaded: bool
 
@@ -75,11 +79,11 @@ class Kernel(functools.partial):  # type: ignore[type-arg]
         function.__qualname__ = f"{function.__name__}_{_build_id()}"  # this names the cache's files
         signature = tuple(map(numba_type, _annotations(function)))
         try:
-            self.dispatcher = njit(cache=True, nogil=self._nogil, **_OPTIONS)(function)
+            self.dispatcher = njit(cache=True, **self._options)(function)
             return self.dispatcher.compile(signature)
         except Exception:
             # The cache has no writable folder, is full or is damaged. Any other error comes up again below.
-            self.dispatcher = njit(nogil=self._nogil, **_OPTIONS)(function)
+            self.dispatcher = njit(**self._options)(function)
         return self.dispatcher.compile(signature)
 
 
@@ -91,12 +95,24 @@ def _call_checked(call: Callable[..., Any], annotations: list[Any], *args: objec
 
 def kernel(function: F) -> F:
     """Make a function that Python calls, with positional arguments. It holds the GIL."""
-    return cast(F, Kernel(function, nogil=False))
+    return cast(F, Kernel(function))
 
 
 def nogil_kernel(function: F) -> F:
     """Make a kernel that lets other threads run."""
     return cast(F, Kernel(function, nogil=True))
+
+
+def callback(function: F) -> F:
+    """Make a `nogil_kernel` that C can call too, from any thread. Its arguments are integers and structs."""
+    return cast(F, Kernel(function, nogil=True, no_cfunc_wrapper=False))
+
+
+@functools.cache
+def address_of_callback(function: Callable[..., Any]) -> int:
+    preload(function)
+    (compiled,) = cast(Kernel, function).dispatcher.overloads.values()
+    return int(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_cfunc_wrapper_name))
 
 
 def preload(*kernels: Callable[..., Any]) -> None:

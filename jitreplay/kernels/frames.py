@@ -9,24 +9,21 @@ from collections.abc import Callable
 
 from jitreplay.kernels.arguments import Bytes, Ints, Shorts, Struct
 from jitreplay.kernels.codec import SLACK, decode, encode
-from jitreplay.kernels.compiler import helper, kernel, nogil_kernel
+from jitreplay.kernels.compiler import callback, helper, kernel
+from jitreplay.kernels.copies import copy_bytes, finish_streams, stream_16, stream_64
 from jitreplay.kernels.primitives import (
     bytes_at,
-    copy_bytes,
     equal_bytes,
-    fetch_add,
     finish_writes,
     load_word,
     part,
     prefetch,
     start_of,
-    stream_16,
 )
 from jitreplay.kernels.ring import oldest_before, slot_of
 from jitreplay.kernels.rows import Rows
 
 HEADER = 4
-_TICKET = 16  # items that a thread takes at a time
 _LENGTH = 2**32 - 1
 
 # The words of a ring's state.
@@ -267,20 +264,29 @@ def _decoded(pool: Pool, scratch: Scratch, ref: int) -> int:
 
 
 @helper
-def _stream(out: Bytes, frame: Bytes) -> None:
-    """Copy without first reading the lines that are overwritten, which halves the traffic to memory."""
-    head = min(-start_of(out) % 16, len(out))
-    tail = len(out) - (len(out) - head) % 16
-    for at in range(head):
-        out[at] = frame[at]
-    for at in range(head, tail, 16):
-        stream_16(out, at, frame, at)
-    for at in range(tail, len(out)):
-        out[at] = frame[at]
+def _stream(out: Bytes, frame: Bytes, upcoming: Bytes) -> None:
+    """Copy without first reading the lines that are overwritten, which halves the traffic to memory.
+
+    Meanwhile a frame that is needed later is fetched, so that reads and writes are under way together.
+    """
+    at = 0
+    while at < len(out):
+        to, left = start_of(out) + at, len(out) - at
+        if to % 64 == 0 and left >= 64:
+            for _ in range(left >> 6):
+                prefetch(upcoming, at)
+                stream_64(out, frame, at)
+                at += 64
+        elif to % 16 == 0 and left >= 16:
+            stream_16(out, frame, at)
+            at += 16
+        else:
+            out[at] = frame[at]
+            at += 1
 
 
 @helper
-def _join(pool: Pool, places: Ints, out: Bytes, streaming: bool) -> None:
+def _join(pool: Pool, places: Ints, upcoming: Ints, out: Bytes, streaming: bool) -> None:
     if pool.piece == 1 and pool.stack == 4:
         a, b = bytes_at(places[0], pool.size), bytes_at(places[1], pool.size)
         c, d = bytes_at(places[2], pool.size), bytes_at(places[3], pool.size)
@@ -290,7 +296,7 @@ def _join(pool: Pool, places: Ints, out: Bytes, streaming: bool) -> None:
     for k in range(pool.stack):
         frame = bytes_at(places[k], pool.size)
         if streaming and pool.runs == 1:
-            _stream(part(out, k * pool.size, pool.size), frame)
+            _stream(part(out, k * pool.size, pool.size), frame, bytes_at(upcoming[k], pool.size))
             continue
         for run in range(pool.runs):
             copy_bytes(out, (run * pool.stack + k) * pool.piece, frame, run * pool.piece, pool.piece)
@@ -299,44 +305,58 @@ def _join(pool: Pool, places: Ints, out: Bytes, streaming: bool) -> None:
 class Stacks(Struct):
     """Stacks to gather: for each, the offset of its references in a row, and those of its ids and output in a block."""
 
+    pool: Pool
+    scratch: Scratch  # a thread's own
     offsets: Ints
     ids: Ints
     outs: Ints
     count: int  # of ids, in each
+    nbytes: int  # of a block
     streaming: bool  # whether the output is too large to stay in the caches
 
 
-def _gatherer(name: str, compressed: bool) -> Callable[..., None]:
-    def gather(pool: Pool, scratch: Scratch, stacks: Stacks, block: Bytes, tickets: Ints) -> None:
-        """Put together stacks item by item, so that shared frames are read once.
+@helper
+def _references_at(stacks: Stacks, block: Bytes, stack: int, item: int) -> int:
+    """Where an item's references lie among the rows. Items past the last stand for the last."""
+    rows, step = stacks.pool.rows, load_word(block, stacks.ids[stack] + 8 * min(item, stacks.count - 1))
+    return (slot_of(rows.ring, step) if step >= 0 else rows.ring.slots) * rows.width + stacks.offsets[stack]
 
-        Threads that share `tickets`, a word that starts at 0, share the work.
-        """
-        rows, whole = pool.rows, pool.stack * pool.size
-        places = part(scratch.refs, 1, pool.stack)
+
+@helper
+def _reference(pool: Pool, at: int) -> int:
+    """The reference at a place among the rows, or 0 if it is torn."""
+    ref = load_word(pool.rows.data, at)
+    return ref if 0 < ref <= len(pool.data) - pool.size - HEADER - SLACK else 0
+
+
+def _gatherer(name: str, compressed: bool) -> Callable[[Stacks, int, int, int], int]:
+    def gather(stacks: Stacks, address: int, start: int, stop: int) -> int:
+        """Put together stacks item by item, so that shared frames are read once."""
+        pool, scratch, block = stacks.pool, stacks.scratch, bytes_at(address, stacks.nbytes)
+        places, upcoming = part(scratch.refs, 1, pool.stack), part(scratch.refs, 1 + pool.stack, pool.stack)
+        whole = pool.stack * pool.size
         for i in range(len(scratch.labels)):
             scratch.labels[i] = 0  # a chunk may have been reused since the last call
-        i = _TICKET * fetch_add(tickets, 0, 1)
-        while i < stacks.count:
+        for i in range(start, stop):
             for s in range(len(stacks.offsets)):
-                if i + 1 < stacks.count:
-                    ahead = load_word(block, stacks.ids[s] + 8 * i + 8)
-                    prefetch(rows.data, slot_of(rows.ring, ahead) * rows.width + stacks.offsets[s])
-                step = load_word(block, stacks.ids[s] + 8 * i)
-                row = (slot_of(rows.ring, step) if step >= 0 else rows.ring.slots) * rows.width
+                prefetch(pool.rows.data, _references_at(stacks, block, s, i + 2))
+                here, there = (
+                    _references_at(stacks, block, s, i),
+                    _references_at(stacks, block, s, min(i + 1, stop - 1)),
+                )
                 for k in range(pool.stack):
-                    ref = load_word(rows.data, row + stacks.offsets[s] + 8 * k)
-                    if not 0 < ref <= len(pool.data) - pool.size - HEADER - SLACK:  # padding, or a torn reference
+                    ref = _reference(pool, here + 8 * k)
+                    if ref == 0:
                         places[k] = start_of(pool.zeros)
                     else:
                         places[k] = _decoded(pool, scratch, ref) if compressed else start_of(pool.data) + ref
-                _join(pool, places, part(block, stacks.outs[s] + i * whole, whole), stacks.streaming)
-            i += 1
-            if i % _TICKET == 0 or i == stacks.count:
-                i = _TICKET * fetch_add(tickets, 0, 1)
+                    upcoming[k] = places[k] if compressed else start_of(pool.data) + _reference(pool, there + 8 * k)
+                _join(pool, places, upcoming, part(block, stacks.outs[s] + i * whole, whole), stacks.streaming)
+        finish_streams()
+        return 0
 
     gather.__name__ = name
-    return nogil_kernel(gather)
+    return callback(gather)
 
 
 gather_plain = _gatherer("gather_plain", False)

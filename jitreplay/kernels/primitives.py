@@ -19,9 +19,10 @@ from numba.extending import lower_builtin
 from jitreplay.kernels.arguments import WORD, Bytes, Floats, Ints, Singles, item_pointer, make_flat, numba_type
 
 _BYTE = ir.IntType(8)
-_INT32 = ir.IntType(32)
+INT32 = ir.IntType(32)
 _DOUBLE = ir.DoubleType()
 _ATOMIC = threading.Lock()
+LOCAL = 128
 
 Emitter = Callable[..., Any]
 
@@ -97,6 +98,51 @@ for _twin in (bytes_at, ints_at, floats_at, singles_at):
     emits(_twin)(_emit_array_at(_twin.__annotations__["return"]))
 
 
+def local_ints() -> Ints:
+    """`LOCAL` words of scratch on the calling thread's stack, which may hold anything at first."""
+    return np.zeros(LOCAL, np.int64)
+
+
+def local_floats() -> Floats:
+    return np.zeros(LOCAL)
+
+
+def _emit_local(annotation: Any) -> Emitter:
+    def emit(context: Any, builder: Any) -> Any:
+        with builder.goto_entry_block():
+            words = builder.alloca(ir.ArrayType(WORD, LOCAL))
+        words.align = 64
+        return make_flat(context, builder, numba_type(annotation), words, WORD(LOCAL))
+
+    return emit
+
+
+emits(local_ints)(_emit_local(Ints))
+emits(local_floats)(_emit_local(Floats))
+
+
+def call_job(address: int, what: int, where: int, start: int, stop: int) -> int:
+    """Call the C function at an address."""
+    return ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5)(address)(what, where, start, stop)
+
+
+def call_maker(address: int, record: int, result: int) -> int:
+    """The same, for one that needs the GIL and returns a C int."""
+    return ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int64, ctypes.c_int64)(address)(record, result)
+
+
+def _emit_call_at(result: Any) -> Emitter:
+    def emit(context: Any, builder: Any, address: Any, *words: Any) -> Any:
+        function = builder.inttoptr(address, ir.FunctionType(result, [WORD] * len(words)).as_pointer())
+        return builder.sext(builder.call(function, words), WORD)
+
+    return emit
+
+
+emits(call_job)(_emit_call_at(WORD))
+emits(call_maker)(_emit_call_at(INT32))
+
+
 def prefetch(array: Any, index: int) -> None:
     """Start loading the cache line of `array[index]`. The index may be out of bounds."""
 
@@ -108,59 +154,15 @@ def prefetch_once(array: Any, index: int) -> None:
 def _emit_prefetch(locality: int) -> Emitter:
     def emit(context: Any, builder: Any, array: Any, index: Any) -> None:
         pointer = builder.bitcast(builder.gep(builder.extract_value(array, 0), [index]), _BYTE.as_pointer())
-        signature = ir.FunctionType(ir.VoidType(), [pointer.type, _INT32, _INT32, _INT32])
+        signature = ir.FunctionType(ir.VoidType(), [pointer.type, INT32, INT32, INT32])
         function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-        builder.call(function, [pointer, _INT32(0), _INT32(locality), _INT32(1)])  # for a read, of data
+        builder.call(function, [pointer, INT32(0), INT32(locality), INT32(1)])  # for a read, of data
 
     return emit
 
 
 emits(prefetch)(_emit_prefetch(3))
 emits(prefetch_once)(_emit_prefetch(0))
-
-
-def copy_bytes(target: Bytes, to: int, source: Bytes, start: int, count: int) -> None:
-    """Copy between ranges that don't overlap."""
-    target[to : to + count] = source[start : start + count]
-
-
-@emits(copy_bytes)
-def _copy_bytes(context: Any, builder: Any, target: Any, to: Any, source: Any, start: Any, count: Any) -> None:
-    # A call of memcpy costs more than a small field's copy. Up to 128 bytes, two moves of a fixed width, one
-    # from each end, cover every count from that width to twice as much.
-    to = item_pointer(context, builder, target, to, count)
-    start = item_pointer(context, builder, source, start, count)
-
-    def copy(widths: list[int]) -> None:
-        if len(widths) > 1:
-            middle = len(widths) // 2
-            with builder.if_else(builder.icmp_signed("<", count, WORD(widths[middle]))) as (small, large):
-                with small:
-                    copy(widths[:middle])
-                with large:
-                    copy(widths[middle:])
-        elif widths[0] > 64:
-            cgutils.raw_memcpy(builder, to, start, count, 1)
-        elif widths[0] > 0:
-            for offset in (WORD(0), builder.sub(count, WORD(widths[0]))):
-                cgutils.raw_memcpy(builder, builder.gep(to, [offset]), builder.gep(start, [offset]), WORD(widths[0]), 1)
-
-    copy([0, 1, 2, 4, 8, 16, 32, 64, 129])
-
-
-def stream_16(target: Bytes, to: int, source: Bytes, start: int) -> None:
-    """Copy 16 bytes to an address that is a multiple of 16, past the caches. `fetch_add` completes such writes."""
-    target[to : to + 16] = source[start : start + 16]
-
-
-@emits(stream_16)
-def _stream_16(context: Any, builder: Any, target: Any, to: Any, source: Any, start: Any) -> None:
-    vector = ir.VectorType(WORD, 2).as_pointer()
-    value = builder.load(builder.bitcast(item_pointer(context, builder, source, start, WORD(16)), vector), align=1)
-    store = builder.store(
-        value, builder.bitcast(item_pointer(context, builder, target, to, WORD(16)), vector), align=16
-    )
-    store.set_metadata("nontemporal", builder.module.add_metadata([_INT32(1)]))
 
 
 def equal_bytes(a: Bytes, b: Bytes, count: int) -> bool:
@@ -170,8 +172,8 @@ def equal_bytes(a: Bytes, b: Bytes, count: int) -> bool:
 @emits(equal_bytes)
 def _equal_bytes(context: Any, builder: Any, a: Any, b: Any, count: Any) -> Any:
     a, b = (item_pointer(context, builder, array, WORD(0), count) for array in (a, b))
-    memcmp = cgutils.get_or_insert_function(builder.module, ir.FunctionType(_INT32, [a.type, b.type, WORD]), "memcmp")
-    return builder.icmp_signed("==", builder.call(memcmp, [a, b, count]), _INT32(0))
+    memcmp = cgutils.get_or_insert_function(builder.module, ir.FunctionType(INT32, [a.type, b.type, WORD]), "memcmp")
+    return builder.icmp_signed("==", builder.call(memcmp, [a, b, count]), INT32(0))
 
 
 def load_word(data: Bytes, at: int) -> int:
@@ -269,7 +271,7 @@ def from_low_bits(bits: int) -> float:
 
 @emits(from_low_bits)
 def _from_low_bits(context: Any, builder: Any, bits: Any) -> Any:
-    return builder.fpext(builder.bitcast(builder.trunc(bits, _INT32), ir.FloatType()), _DOUBLE)
+    return builder.fpext(builder.bitcast(builder.trunc(bits, INT32), ir.FloatType()), _DOUBLE)
 
 
 def shift_right(bits: int, count: int) -> int:

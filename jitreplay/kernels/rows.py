@@ -1,20 +1,26 @@
 """Circular writes and the gather. A step's fields lie packed in one row, and only bytes are moved."""
 
 from jitreplay.kernels.arguments import Bytes, Floats, Ints, Struct
-from jitreplay.kernels.compiler import kernel, nogil_kernel
+from jitreplay.kernels.compiler import callback, kernel
+from jitreplay.kernels.copies import copy_bytes, copy_each
 from jitreplay.kernels.primitives import (
+    LOCAL,
     bytes_at,
-    copy_bytes,
     fetch_add,
     finish_reads,
     finish_writes,
+    ints_at,
     load_acquire,
+    local_ints,
+    part,
+    pick,
     prefetch_once,
 )
 from jitreplay.kernels.ring import HAS_PRIORITY, ID_LIMIT, Ring, Snapshot, env_of, is_evicted, publish, slot_of
 
 _LINE = 64
-_AHEAD = 12  # rows between a prefetch and its use
+_GROUP = 4  # rows that are copied together, column by column
+_AHEAD = 3 * _GROUP  # rows between a prefetch and its use
 _MOST_PREFETCHED = 512  # bytes of a row; the processor follows a longer one by itself
 
 
@@ -77,29 +83,41 @@ def append(rows: Rows, columns: Columns, flags: Flags, steps: int, envs: Ints, p
     return True
 
 
-@nogil_kernel
-def gather(rows: Rows, seen: Snapshot, columns: Columns, ids: Ints, out: Bytes, start: int, stop: int) -> int:
-    """Copy the columns of `ids[start:stop]` into `out`, or zeros for an id of -1.
+class Gather(Struct):
+    rows: Rows
+    seen: Snapshot
+    columns: Columns
+    count: int  # of ids
+    ids_at: int  # in a block
+    nbytes: int  # of a block
+
+
+@callback
+def gather(job: Gather, block: int, start: int, stop: int) -> int:
+    """Copy the columns of a block's `ids[start:stop]` into it, or zeros for an id of -1.
 
     Returns how many of the steps a writer has evicted since the snapshot: their copies may be torn.
     """
-    ring, data = rows.ring, rows.data
+    rows, columns, ring = job.rows, job.columns, job.rows.ring
+    ids, out, starts = ints_at(block + job.ids_at, job.count), bytes_at(block, job.nbytes), local_ints()
     finish_reads()  # the caller has read the count of edits
     reach = min(columns.stop - columns.start, _MOST_PREFETCHED)
-    for i in range(start - _AHEAD, stop):
-        if i + _AHEAD < stop:
-            ahead = slot_of(ring, ids[i + _AHEAD]) * rows.width + columns.start
-            for at in range(0, reach, _LINE):
-                prefetch_once(data, ahead + at)
-            prefetch_once(data, ahead + reach - 1)
-        if i >= start:
-            row = (slot_of(ring, ids[i]) if ids[i] >= 0 else ring.slots) * rows.width
+    for first in range(start - _AHEAD, stop, _GROUP):
+        for i in range(first + _AHEAD, min(first + _AHEAD + _GROUP, stop)):
+            row = starts[(i - start) & (LOCAL - 1)] = pick(slot_of(ring, ids[i]), ids[i] >= 0, ring.slots) * rows.width
+            at = 0
+            while at < reach:
+                prefetch_once(rows.data, row + columns.start + at)
+                at += _LINE
+            prefetch_once(rows.data, row + columns.start + reach - 1)
+        if first >= start:
+            group = part(starts, (first - start) & (LOCAL - 1), min(_GROUP, stop - first))
             for c in range(len(columns.sizes)):
                 size = columns.sizes[c]
-                copy_bytes(out, columns.places[c] + i * size, data, row + columns.offsets[c], size)
+                copy_each(out, columns.places[c] + first * size, rows.data, group, columns.offsets[c], size)
     finish_reads()
     lost = 0
-    if load_acquire(ring.version, 0) != seen.version[0]:
+    if load_acquire(ring.version, 0) != job.seen.version[0]:
         for i in range(start, stop):
             if ids[i] >= 0:
                 lost += is_evicted(ring, env_of(ring, ids[i]), ids[i])

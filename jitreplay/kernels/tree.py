@@ -6,14 +6,15 @@ A node is always the pairwise sum of its children, so the whole tree is a functi
 import math
 
 from jitreplay.kernels.arguments import Floats, Ints, Struct
-from jitreplay.kernels.compiler import helper, kernel, nogil_kernel
+from jitreplay.kernels.compiler import callback, helper, kernel, nogil_kernel
 from jitreplay.kernels.descent import LANES, descend
-from jitreplay.kernels.primitives import part, pick, prefetch
+from jitreplay.kernels.primitives import LOCAL, floats_at, ints_at, local_floats, local_ints, part, pick, prefetch
 from jitreplay.kernels.random import below, fraction
 
 FAN = 8
-BLOCK = 64  # leaves under one entry of a heap of bounds
-GROUP = 128  # searches that go down together, so that one's cache misses overlap the others' work
+_BLOCK_BITS = 6
+BLOCK = 1 << _BLOCK_BITS  # leaves under one entry of a heap of bounds
+GROUP = LOCAL  # searches that go down together, so that one's cache misses overlap the others' work
 _CACHED = 256  # the children of this few nodes stay in the first cache
 NOTHING = -math.inf
 
@@ -35,13 +36,11 @@ class Tree(Struct):
     total: Floats  # the root
     highs: Floats
     lows: Floats
-    at: Ints  # scratch for `GROUP` searches: the node that each has reached
-    rests: Floats  # and how far into its interval it is
 
 
 @helper
 def _loosen(bounds: Floats, slot: int, key: float) -> None:
-    at = (len(bounds) >> 1) + slot // BLOCK
+    at = (len(bounds) >> 1) + (slot >> _BLOCK_BITS)
     while at > 0 and bounds[at] < key:
         bounds[at] = key
         at >>= 1
@@ -123,15 +122,16 @@ def _find_with_care(tree: Tree, mass: float) -> int:
 @nogil_kernel
 def find(tree: Tree, points: Floats, slots: Ints, masses: Floats) -> None:
     """Find the slot whose interval holds each point, and its mass, which is never zero. The total is positive."""
-    at, last = tree.at, len(tree.starts) - 1
+    at, rests = local_ints(), local_floats()  # the node that each search has reached, and how far into it it is
+    last = len(tree.starts) - 1
     for start in range(0, len(points), GROUP):
         count = min(GROUP, len(points) - start)
         for i in range(count + -count % LANES):
-            at[i], tree.rests[i] = 0, points[start + min(i, count - 1)]
+            at[i], rests[i] = 0, points[start + min(i, count - 1)]
         for depth in range(1, last + 1):
             level = part(tree.nodes, tree.starts[depth], len(tree.nodes) - tree.starts[depth])
             for first in range(0, count, LANES):
-                descend(level, at, tree.rests, first, tree.counts[depth])
+                descend(level, at, rests, first, tree.counts[depth])
                 if depth < last and tree.counts[depth] > _CACHED:
                     for i in range(first, first + LANES):
                         prefetch(tree.nodes, tree.starts[depth + 1] + FAN * at[i])
@@ -140,6 +140,19 @@ def find(tree: Tree, points: Floats, slots: Ints, masses: Floats) -> None:
             if slot == len(tree.leaves) or tree.leaves[slot] == 0:
                 slot = _find_with_care(tree, points[start + i])
             slots[start + i], masses[start + i] = slot, tree.leaves[slot]
+
+
+@callback
+def find_some(tree: Tree, addresses: int, start: int, stop: int) -> int:
+    """`find` as a job for two threads, given the addresses of its three arrays."""
+    at, count = ints_at(addresses, 3), stop - start
+    find(
+        tree,
+        floats_at(at[0] + 8 * start, count),
+        ints_at(at[1] + 8 * start, count),
+        floats_at(at[2] + 8 * start, count),
+    )
+    return 0
 
 
 @kernel

@@ -3,6 +3,7 @@
 import numpy as np
 
 from jitreplay.checks import check_range
+from jitreplay.intake import address
 from jitreplay.kernels import priorities, tree
 from jitreplay.kernels.priorities import Masses
 from jitreplay.kernels.ring import slots_to_ids
@@ -10,6 +11,14 @@ from jitreplay.ring import Held, Ids, check_cursors
 from jitreplay.samplers.base import Floats, SamplerState
 from jitreplay.storage import Arrays
 from jitreplay.sumtree import largest_mass, new_tree, tree_size
+from jitreplay.threads import share
+
+_LARGE_SEARCH = 2048  # below this, waking a second thread costs more than it saves
+
+
+def _find_together(within: tree.Tree, points: Floats, slots: Ids, masses: Floats) -> None:
+    addresses = np.array([address(points), address(slots), address(masses)], np.int64)
+    share(tree.find_some, within, within, address(addresses), len(points), tree.GROUP)
 
 
 class MassState(SamplerState):
@@ -82,7 +91,7 @@ class MassState(SamplerState):
         if not self._replace:
             self._draw_distinct(ids, masses, size)
         elif tree.scatter_points(self.tree, self.rng, points, size if self._stratified else 1):
-            tree.find(self.tree, points, ids, masses)
+            (tree.find if len(ids) < _LARGE_SEARCH else _find_together)(self.tree, points, ids, masses)
         else:
             raise self.too_few(size, 0)
         slots_to_ids(self.held.seen, ids)

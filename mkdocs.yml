@@ -39,6 +39,7 @@ nav:
   - The buffer:
       - Calls, fields and batches: buffer.md
       - Samplers: samplers.md
+      - A sampler of your own: custom-samplers.md
       - Episodes and views: views.md
       - Frames: frames.md
       - On-policy: on-policy.md

@@ -14,7 +14,7 @@ from jitreplay.mixing import Mix, mix
 from jitreplay.pacing import RateLimit, RateLimitError
 from jitreplay.prefetching import Batches
 from jitreplay.rollout import RolloutBuffer
-from jitreplay.samplers import Epochs, Prioritized, Ranked, Uniform
+from jitreplay.samplers import Candidates, CustomSampler, Epochs, Prioritized, Ranked, Uniform
 from jitreplay.scenarios import Scenarios
 from jitreplay.sharding import ShardedBuffer, ShardedWriter
 from jitreplay.storage import Heap, Mapped, Shared
@@ -29,8 +29,10 @@ __all__ = [
     "Batches",
     "BufferReader",
     "BufferWriter",
+    "Candidates",
     "CheckpointError",
     "Collector",
+    "CustomSampler",
     "Ends",
     "Epochs",
     "Field",

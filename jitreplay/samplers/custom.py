@@ -1,0 +1,166 @@
+"""Samplers that users write in plain numpy. Whatever they return is checked before a kernel sees it."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitreplay.checks import floats, integers, real, within
+from jitreplay.kernels.priorities import weigh
+from jitreplay.kernels.ring import HAS_PRIORITY
+from jitreplay.ring import Held, Ids, check_cursors, id_ranges
+from jitreplay.samplers.base import Floats, Sampler, SamplerState
+from jitreplay.storage import Arrays
+from jitreplay.sumtree import largest_mass
+
+
+class Candidates:
+    """The steps that can be drawn right now, in a row from the newest to the oldest. It is valid for one call.
+
+    With several envs, each env's newest step comes first, then each one's second newest, and so on.
+    """
+
+    def __init__(self, held: Held, priorities: Callable[[Ids], Floats]) -> None:
+        self._held, self._priorities = held, priorities
+        counts = np.diff(held.seen.before)
+        self._envs = np.argsort(-counts, kind="stable")  # those that hold a step of some age come first
+        self._ranks = np.argsort(self._envs)
+        # From `_ages[i]` on, the i envs that hold the fewest have run out, and `_before[i]` steps are younger.
+        self._ages = np.concatenate([[0], np.sort(counts)[:-1]])
+        self._before = np.cumsum(self._ages) + self._ages * np.arange(len(counts), 0, -1)
+        self._served = np.flatnonzero(held.can_serve(self._held_at(np.arange(len(held))))) if held.gated else None
+
+    def __len__(self) -> int:
+        return len(self._held if self._served is None else self._served)
+
+    def at(self, positions: Any) -> Ids:
+        """The ids at these positions, where 0 is the newest."""
+        positions = integers("positions", positions)
+        for wrong in positions[(positions < 0) | (positions >= len(self))][:1]:
+            raise ValueError(f"there is no position {wrong} among {len(self):,} steps")
+        return self._held_at(positions if self._served is None else self._served[positions])
+
+    def positions(self, ids: Any) -> Ids:
+        """The positions of these steps."""
+        ids, envs = self._checked(ids), self._held.ring.envs
+        ages = (self._held.seen.ends[ids % envs] - ids) // envs - 1
+        ran_out = np.searchsorted(self._ages, ages, "right") - 1
+        positions = self._before[ran_out] + (ages - self._ages[ran_out]) * (envs - ran_out) + self._ranks[ids % envs]
+        return positions if self._served is None else np.searchsorted(self._served, positions)
+
+    def priorities(self, ids: Any) -> Floats:
+        """Each step's latest priority, from `add` or `update_priorities`, or NaN if it has had none."""
+        return self._priorities(self._checked(ids))
+
+    def _held_at(self, positions: Ids) -> Ids:
+        envs = self._held.ring.envs
+        ran_out = np.searchsorted(self._before, positions, "right") - 1
+        older, rank = np.divmod(positions - self._before[ran_out], envs - ran_out)
+        return self._held.seen.ends[self._envs[rank]] - (self._ages[ran_out] + older + 1) * envs
+
+    def _checked(self, ids: Any) -> Ids:
+        checked = self._held.issued(ids)
+        for wrong in checked[~self._held.can_serve(checked)][:1]:
+            raise ValueError(f"the step with id {wrong} isn't among those that can be drawn")
+        return checked
+
+
+class CustomSampler(Sampler):
+    """The base of a sampler of your own, which needs only `masses`. Make it a frozen dataclass with no state.
+
+    Attributes:
+        prioritized: Set this to True in the class to keep priorities, and to give batches weights.
+        beta: The weights' exponent where `sample` is given none.
+    """
+
+    prioritized: ClassVar[bool] = False
+    beta: float = 0.0
+
+    @property
+    def step_bytes(self) -> int:  # type: ignore[override]
+        return 8 * self.prioritized
+
+    @abstractmethod
+    def masses(self, steps: Candidates, ids: NDArray[np.int64]) -> Any:
+        """For each of `ids`, the number that it is drawn in proportion to."""
+
+    def draw(self, steps: Candidates, n: int, rng: np.random.Generator) -> Any:
+        """`n` ids, drawn with `rng` alone. As it stands, this asks for every step's mass, so override it for speed."""
+        ids = steps.at(np.arange(len(steps)))
+        masses = _masses_of(self, steps, ids)
+        if not masses.any():
+            raise ValueError(f"{type(self).__name__} gives none of the {len(ids):,} steps any mass")
+        return rng.choice(ids, n, p=masses / masses.sum())
+
+    def start(self, held: Held, arrays: Arrays, rng: Ids) -> SamplerState:
+        return _CustomState(held, arrays, rng, self)
+
+
+def _masses_of(sampler: CustomSampler, steps: Candidates, ids: Ids) -> Floats:
+    name = f"the result of {type(sampler).__name__}.masses()"
+    masses = floats(name, sampler.masses(steps, ids.copy()))
+    if masses.shape != ids.shape:
+        raise ValueError(f"{name} has shape {masses.shape}, but it was given {len(ids):,} ids")
+    within(name, masses, largest_mass(len(steps)))
+    return masses
+
+
+class _CustomState(SamplerState):
+    def __init__(self, held: Held, arrays: Arrays, rng: Ids, sampler: CustomSampler) -> None:
+        super().__init__(held, arrays, rng)
+        self._sampler, self._beta = sampler, real("beta", sampler.beta)
+        self._values = arrays.new("custom.priorities", len(held.ring.priorities), np.float64, per_step=True)
+        self._taken = arrays.new("custom.taken", held.ring.envs)  # per env: the first id that has no value yet
+        self._steps: Candidates | None = None
+
+    def catch_up(self) -> None:
+        ring, seen = self.held.ring, self.held.seen
+        if self._sampler.prioritized:
+            slots = id_ranges(np.maximum(self._taken, seen.oldest), seen.ends) % ring.slots
+            self._values[slots] = np.where(ring.marks[slots] & HAS_PRIORITY, ring.priorities[slots], np.nan)
+        self._taken[:], self._steps = seen.ends, None
+
+    regate = clear = catch_up
+
+    def restore(self, exact: bool) -> None:
+        check_cursors("custom.taken", self._taken, self.held.ring.ends, or_zero=True)
+
+    def _candidates(self) -> Candidates:
+        if self._steps is None:
+            self._steps = Candidates(self.held, self.priorities)
+        return self._steps
+
+    def draw(self, ids: Ids, masses: Floats, size: int) -> int:
+        steps, name = self._candidates(), f"the result of {type(self._sampler).__name__}.draw()"
+        if not len(steps):
+            raise self.too_few(size)
+        rng = np.random.default_rng(self.rng.view(np.uint64))
+        following = rng.integers(2**63)
+        for batch, its_masses in zip(ids.reshape(-1, size), masses.reshape(-1, size), strict=True):
+            drawn = integers(name, self._sampler.draw(steps, size, rng))
+            if drawn.shape != (size,):
+                raise ValueError(f"{name} has shape {drawn.shape}, but {size:,} ids were asked for")
+            batch[:] = steps._checked(drawn)
+            its_masses[:] = self.masses(batch)
+            for wrong in batch[its_masses == 0][:1]:
+                raise ValueError(f"{name} holds the id {wrong}, to which masses() gives 0")
+        self.rng[0] = following
+        return len(ids)
+
+    def masses(self, ids: Ids) -> Floats:
+        return _masses_of(self._sampler, self._candidates(), ids) if len(ids) else np.zeros(0)
+
+    def weigh(self, masses: Floats, weights: NDArray[np.float32], size: int, beta: float | None) -> None:
+        weigh(masses, weights, size, self._beta if beta is None else beta, math.inf)
+
+    def priorities(self, ids: Ids) -> Floats:
+        if not self._sampler.prioritized:
+            raise ValueError(f"{type(self._sampler).__name__} keeps no priorities: set prioritized = True in the class")
+        return np.abs(self._values[ids % self.held.ring.slots])
+
+    def update(self, slots: Ids, priorities: Floats, count: int) -> None:
+        if self._sampler.prioritized:
+            self._values[slots[:count]] = priorities[:count]

@@ -7,7 +7,7 @@ import math
 
 from jitreplay.kernels.arguments import Floats, Ints, Struct
 from jitreplay.kernels.compiler import callback, helper, kernel, nogil_kernel
-from jitreplay.kernels.descent import LANES, descend
+from jitreplay.kernels.nodes import LANES, descend, sum_children
 from jitreplay.kernels.primitives import LOCAL, floats_at, ints_at, local_floats, local_ints, part, pick, prefetch
 from jitreplay.kernels.random import below, fraction
 
@@ -60,19 +60,23 @@ def set_leaf(tree: Tree, slot: int, mass: float) -> None:
     bound_leaf(tree, slot, mass)
 
 
+@helper
+def _level(tree: Tree, depth: int) -> Floats:
+    return part(tree.nodes, tree.starts[depth], len(tree.nodes) - tree.starts[depth])
+
+
 @kernel
 def refresh(tree: Tree, slots: Ints, count: int) -> None:
     """Recompute the sums above `slots[:count]`, which is overwritten. A count past its end recomputes all."""
     for level in range(len(tree.starts) - 2, -1, -1):
-        whole = count > len(slots) or count >= tree.counts[level]
-        parents, children = tree.starts[level], tree.starts[level + 1]
-        for i in range(tree.counts[level] if whole else count):
-            parent = i
-            if not whole:
-                parent = slots[i] >> 3
-                slots[i] = parent
-            c = part(tree.nodes, children + FAN * parent, FAN)
-            tree.nodes[parents + parent] = ((c[0] + c[1]) + (c[2] + c[3])) + ((c[4] + c[5]) + (c[6] + c[7]))
+        parents, children = _level(tree, level), _level(tree, level + 1)
+        if count > len(slots) or count >= tree.counts[level]:
+            for node in range(tree.counts[level]):
+                parents[node] = sum_children(children, node)
+        else:
+            for i in range(count):
+                node = slots[i] = slots[i] >> 3
+                parents[node] = sum_children(children, node)
 
 
 @kernel
@@ -129,12 +133,12 @@ def find(tree: Tree, points: Floats, slots: Ints, masses: Floats) -> None:
         for i in range(count + -count % LANES):
             at[i], rests[i] = 0, points[start + min(i, count - 1)]
         for depth in range(1, last + 1):
-            level = part(tree.nodes, tree.starts[depth], len(tree.nodes) - tree.starts[depth])
+            level, children, nodes = _level(tree, depth), _level(tree, min(depth + 1, last)), tree.counts[depth]
             for first in range(0, count, LANES):
-                descend(level, at, rests, first, tree.counts[depth])
-                if depth < last and tree.counts[depth] > _CACHED:
-                    for i in range(first, first + LANES):
-                        prefetch(tree.nodes, tree.starts[depth + 1] + FAN * at[i])
+                descend(level, at, rests, first, nodes)
+                if depth < last and nodes > _CACHED:
+                    for lane in range(LANES):
+                        prefetch(children, FAN * at[first + lane])
         for i in range(count):
             slot = at[i]
             if slot == len(tree.leaves) or tree.leaves[slot] == 0:

@@ -1,8 +1,9 @@
-"""One step down an 8-way sum tree for four searches at once: the plain loop, then its vector form.
+"""The work on one level of an 8-way sum tree: each step as a plain loop, then in its vector form.
 
-Compiled as it stands, the loop becomes branches that can't be predicted, and takes several times as long.
+Compiled as it stands, the descent becomes branches that can't be predicted, and takes several times as long.
 """
 
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -11,6 +12,28 @@ from jitreplay.kernels.arguments import WORD, Floats, Ints, item_pointer
 from jitreplay.kernels.primitives import emits
 
 LANES = 4
+
+
+def _shuffle(builder: Any, a: Any, b: Any, order: list[int]) -> Any:
+    return builder.shuffle_vector(a, b, ir.VectorType(ir.IntType(32), len(order))(order))
+
+
+def _vector_at(context: Any, builder: Any, array: Any, index: Any, kind: Any) -> Any:
+    return builder.bitcast(item_pointer(context, builder, array, index, WORD(kind.count)), kind.as_pointer())
+
+
+def sum_children(level: Floats, node: int) -> float:
+    c = level[8 * node : 8 * node + 8]
+    return ((c[0] + c[1]) + (c[2] + c[3])) + ((c[4] + c[5]) + (c[6] + c[7]))
+
+
+@emits(sum_children)
+def _sum_children(context: Any, builder: Any, level: Any, node: Any) -> Any:
+    children = _vector_at(context, builder, level, builder.shl(node, WORD(3)), ir.VectorType(ir.DoubleType(), 8))
+    sums = builder.load(children, align=8)
+    for left, right in (([0, 4, 2, 6], [1, 5, 3, 7]), ([0, 1], [2, 3]), ([0], [1])):
+        sums = builder.fadd(_shuffle(builder, sums, sums, left), _shuffle(builder, sums, sums, right))
+    return builder.extract_element(sums, WORD(0))
 
 
 def descend(level: Floats, nodes: Ints, rests: Floats, first: int, last_node: int) -> None:
@@ -28,12 +51,7 @@ def descend(level: Floats, nodes: Ints, rests: Floats, first: int, last_node: in
 @emits(descend)
 def _descend(context: Any, builder: Any, level: Any, nodes: Any, rests: Any, first: Any, last_node: Any) -> None:
     words, floats = ir.VectorType(WORD, LANES), ir.VectorType(ir.DoubleType(), LANES)
-
-    def vector_at(array: Any, index: Any, kind: Any) -> Any:
-        return builder.bitcast(item_pointer(context, builder, array, index, WORD(kind.count)), kind.as_pointer())
-
-    def shuffle(a: Any, b: Any, order: list[int]) -> Any:
-        return builder.shuffle_vector(a, b, ir.VectorType(ir.IntType(32), len(order))(order))
+    vector_at, shuffle = partial(_vector_at, context, builder), partial(_shuffle, builder)
 
     # Transpose, so that c[k] holds child k of each lane's node.
     parents = [builder.load(item_pointer(context, builder, nodes, builder.add(first, WORD(i)))) for i in range(LANES)]

@@ -26,10 +26,15 @@ def _team() -> team.Team | None:
     made = team.Team(turn=turn, offered=offered, finished=finished, words=np.zeros(team.WORDS, np.int64))
     preload(team.serve)
     try:
-        threading.Thread(target=team.serve, args=(made,), name="jitreplay", daemon=True).start()
+        threading.Thread(target=_serve, args=(made, threading.get_native_id()), name="jitreplay", daemon=True).start()
     except RuntimeError:  # no thread can be started, or the interpreter is exiting
         return None
     return made
+
+
+def _serve(made: team.Team, starter: int) -> None:
+    if threading.get_native_id() != starter:  # under gevent it is the same thread, which must not wait for ever
+        team.serve(made)
 
 
 if hasattr(os, "register_at_fork"):

@@ -147,6 +147,7 @@ class _CustomState(SamplerState):
             its_masses[:] = self.masses(batch)
             for wrong in batch[its_masses == 0][:1]:
                 raise ValueError(f"{name} holds the id {wrong}, to which masses() gives 0")
+        steps._checked(ids)  # the sampler's own calls on the buffer may have moved `held` on
         self.rng[0] = following
         return len(ids)
 

@@ -29,18 +29,9 @@ lint: $(VENV)/.has-dev
 docs: $(VENV)/.has-dev
 	$(BIN)/mkdocs build --strict
 
-bench: $(VENV)/.has-bench
+bench: $(VENV)/.has-bench $(VENV)/.has-plots
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python benchmarks/build_torchrl_tree.py
-	$(BIN)/python -m benchmarks.core
-	$(BIN)/python -m benchmarks.views
-	$(BIN)/python -m benchmarks.atari
-	$(BIN)/python -m benchmarks.disk
-	$(BIN)/python -m benchmarks.processes
-	$(BIN)/python -m benchmarks.collector
-	$(BIN)/python -m benchmarks.sharded
-	$(BIN)/python -m benchmarks.gpu
-	$(BIN)/python -m benchmarks.sb3
-	$(BIN)/python -m benchmarks.torchrl_adapter
+	$(BIN)/python -m benchmarks $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

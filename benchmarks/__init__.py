@@ -1,1 +1,1 @@
-"""Benchmarks beside other libraries. Run one from the repository's root, as in `python -m benchmarks.core`."""
+"""Benchmarks beside other libraries. From the repository's root, `python -m benchmarks` runs them into the docs."""

@@ -10,13 +10,28 @@ from typing import Any
 import numpy as np
 
 import jitreplay as jr
-from benchmarks.harness import Call, Targets, build, describe_machine, race, table
-from benchmarks.peers.atari import COMPRESSED, OURS, PACKAGES, PEERS, PLAIN, Play, Step
+from benchmarks.harness import Call, bare_copy, best_ways, floor_of, race
+from benchmarks.peers.atari import (
+    COMPRESSED,
+    OURS,
+    OVERLAPPING,
+    PACKAGES,
+    PEERS,
+    PLAIN,
+    NumpyOverlapping,
+    NumpyReusing,
+    Play,
+    Step,
+    Torch,
+)
+from benchmarks.report import FLOOR, Cell, Report, reporting
+from benchmarks.workload import sized
 
 GAMES = ("pong", "breakout", "seaquest", "ms_pacman", "space_invaders", "enduro")
-GAME_STEPS, RACE_STEPS = 10_000, 50_000
-TRACED_STEPS = 2_500  # tracing a peer's allocations is slow
+GAME_STEPS, RACE_STEPS = sized((10_000, 50_000), (300, 600))
+TRACED_STEPS = sized(2_500, 50)  # tracing a peer's allocations is slow
 ADD_GAME, ADD_STEPS = "ms_pacman", 64  # few enough to stay in the CPU's cache, like stacks that an env just wrote
+SAME_ADD = (NumpyReusing, NumpyOverlapping, Torch)  # their add is that of "numpy frames"
 CACHE = Path(__file__).parent.parent / ".cache" / "atari"
 
 
@@ -65,6 +80,15 @@ def recording(game: str) -> Play:
         return Play(**arrays)
 
 
+def recordings(report: Report) -> dict[str, Play]:
+    """Every game's, or none if they can't be recorded."""
+    return report.build({"Atari": lambda: {game: recording(game) for game in GAMES}}).get("Atari", {})
+
+
+def mix(plays: dict[str, Play]) -> Play:
+    return pack(itertools.islice(play, RACE_STEPS // len(plays)) for play in plays.values())
+
+
 def adder(contender: Any, play: Play) -> Call:
     """Each stack is an array of its own, as from an env, and a step's obs is the previous step's next_obs."""
     steps = list(pack([itertools.islice(play, 100, 100 + ADD_STEPS)]))
@@ -73,23 +97,23 @@ def adder(contender: Any, play: Play) -> Call:
     return lambda: contender.add(next(cycle))
 
 
-def speed(targets: Targets, plays: dict[str, Play]) -> list[str]:
+def speed(report: Report, plays: dict[str, Play]) -> list[str]:
     """Race the contenders, and return the names of those that are installed."""
-    mixed = pack(itertools.islice(play, RACE_STEPS // len(plays)) for play in plays.values())
-    contenders = build({name: partial(make, mixed) for name, make in (OURS | PEERS).items()})
-    small, large = (race({name: partial(each.sample, n) for name, each in contenders.items()}) for n in (32, 512))
-    adds = race({name: adder(each, plays[ADD_GAME]) for name, each in contenders.items() if hasattr(each, "add")})
-    header = [f"µs per call, {len(mixed):,} steps", "sample 32", "sample 512", "add"]
-    table(header, ([name, small[name], large[name], adds.get(name)] for name in contenders))
+    mixed, cells = mix(plays), []
+    contenders = report.build({name: partial(make, mixed) for name, make in (OURS | PEERS).items()})
+    for n in (32, 512):
+        calls = {name: partial(each.sample, n) for name, each in contenders.items()}
+        cells.append(Cell(f"Atari {n}", best_ways(race({FLOOR: floor_of(calls[PLAIN]()), **calls})), [OVERLAPPING]))
+    calls = {name: adder(each, plays[ADD_GAME]) for name, each in contenders.items() if not isinstance(each, SAME_ADD)}
+    cells.append(Cell("Atari add", best_ways(race({FLOOR: bare_copy(mixed.frames[0].nbytes), **calls}))))
+    report.races(f"µs per call, {len(mixed):,} steps", cells, {"Atari 512": 3.5})
 
-    # Overlapping views are shown, but do other work: obs and next_obs are neither contiguous nor independent.
-    best = min((PEERS.keys() & large.keys()) - {"numpy frames, overlapping views"}, key=large.__getitem__)
-    targets.at_least(f"sample of 512, against {best}", large[best] / large[PLAIN], 2.5)
-    targets.at_least(f"compressed sample of 512, against {best}", large[best] / large[COMPRESSED], 1)
+    small, large, adds = cells
+    report.at_least(f"compressed Atari 512, against {large.fastest()}", large.speed_up(COMPRESSED), 1)
     if "cpprb" in contenders:
-        targets.at_least("sample of 32, against cpprb", small["cpprb"] / small[PLAIN], 1)
+        report.at_least("Atari 32, against cpprb", small.times["cpprb"] / small.times[PLAIN], 1)
     if "Tianshou" in contenders:
-        targets.at_least("add, against Tianshou", adds["Tianshou"] / adds[PLAIN], 2)
+        report.at_least("Atari add, against Tianshou", adds.times["Tianshou"] / adds.times[PLAIN], 2)
     return list(contenders)
 
 
@@ -108,23 +132,27 @@ def bytes_a_step(name: str, play: Play) -> float:
     return held / len(play)
 
 
-def memory(targets: Targets, plays: dict[str, Play], installed: list[str]) -> None:
+def memory(report: Report, plays: dict[str, Play], installed: list[str]) -> None:
     names = [name for name in (*OURS, "cpprb", "Tianshou") if name in installed]
     sizes = {name: [bytes_a_step(name, play) for play in plays.values()] for name in names}
-    table(["bytes a step", *plays, "mean"], ([name, *row, np.mean(row)] for name, row in sizes.items()))
-    targets.at_most("bytes a step, in the worst game", max(sizes[PLAIN]), 7300, " B")
-    targets.at_most("compressed bytes a step, on average", np.mean(sizes[COMPRESSED]), 1000, " B")
-    targets.at_most("compressed bytes a step, in the worst game", max(sizes[COMPRESSED]), 1700, " B")
+    rows = {name: [*row, np.mean(row), max(row)] for name, row in sizes.items()}
+    report.result.facts["compressed bytes"] = np.mean(sizes[COMPRESSED])
+    for i, game in enumerate(plays):
+        peers = {name: row[i] for name, row in sizes.items() if name in PEERS}
+        report.compare(f"bytes a step of {game}, uncompressed", sizes[PLAIN][i], peers, "B")
+    for name, i, what, limit in (
+        (PLAIN, -1, "bytes a step, in the worst game", 7300),
+        (COMPRESSED, -2, "compressed bytes a step, on average", 1000),
+        (COMPRESSED, -1, "compressed bytes a step, in the worst game", 1700),
+    ):
+        rows[name][i] = report.at_most(what, rows[name][i], limit, " B")
+    report.table(["bytes a step", *plays, "mean", "worst"], ([name, *row] for name, row in rows.items()))
 
 
 def main() -> None:
-    describe_machine(*PACKAGES)
-    plays = build({game: partial(recording, game) for game in GAMES})
-    if len(plays) < len(GAMES):
-        return
-    targets = Targets()
-    memory(targets, plays, speed(targets, plays))
-    targets.report()
+    with reporting(*PACKAGES) as report:
+        if plays := recordings(report):
+            memory(report, plays, speed(report, plays))
 
 
 if __name__ == "__main__":

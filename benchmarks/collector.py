@@ -13,9 +13,11 @@ import torch
 from torch import Tensor, nn
 
 import jitreplay as jr
-from benchmarks.harness import ROUNDS, Targets, describe_machine, table
+from benchmarks.harness import ROUNDS
+from benchmarks.report import reporting
+from benchmarks.workload import STEPS, sized
 
-_ROUND_SECONDS = 0.25
+_ROUND_SECONDS = sized(0.25, 0.05)
 
 make_env = functools.partial(gym.make, "CartPole-v1")
 
@@ -62,7 +64,7 @@ def rates(policy: Callable[[Any], int]) -> tuple[float, float]:
     """Steps a second in the best round of the bare loop, and of the worker."""
     env = make_env()
     with (
-        jr.ReplayBuffer.from_env(env, 1_000_000, sampler=jr.Prioritized(), storage=jr.Shared()) as buffer,
+        jr.ReplayBuffer.from_env(env, STEPS, sampler=jr.Prioritized(), storage=jr.Shared()) as buffer,
         jr.Collector(make_env, policy, buffer, num_workers=1, seed=0, log_every=1) as collector,
     ):
         collector.collect(100)
@@ -74,13 +76,14 @@ def rates(policy: Callable[[Any], int]) -> tuple[float, float]:
 
 
 def main() -> None:
-    describe_machine("gymnasium")
     torch.set_num_threads(1)
-    targets, measured = Targets(), {name: rates(policy) for name, policy in policies().items()}
-    table(["steps a second", "bare loop", "worker"], ([name, *pair] for name, pair in measured.items()))
-    for name, (bare, worker) in measured.items():
-        targets.at_least(f"a worker with {name}, of the bare loop's rate", 100 * worker / bare, 70, "%")
-    targets.report()
+    with reporting("gymnasium") as report:
+        rows = []
+        for name, policy in policies().items():
+            bare, worker = rates(policy)
+            share = report.at_least(f"a worker with {name}, of the bare loop's rate", 100 * worker / bare, 70, "%")
+            rows.append([name, bare, worker, share])
+        report.table(["steps a second", "bare loop", "worker", "share"], rows)
 
 
 if __name__ == "__main__":

@@ -9,37 +9,43 @@ import torch
 
 import jitreplay as jr
 from benchmarks import workload
-from benchmarks.harness import Call, Targets, build, describe_machine, in_new_process, race, table
-from benchmarks.peers.core import OURS, PACKAGES, PEERS, Numpy
+from benchmarks.harness import Call, bare_copy, best_ways, floor_of, in_new_process, race
+from benchmarks.peers.core import OURS, OVERWRITING, PACKAGES, PEERS, Numpy, NumpyOverwriting, NumpyReusing, Torch, step
+from benchmarks.report import FLOOR, US, Cell, Report, reporting
+from benchmarks.workload import SIZES, sized
 
-SIZES = (32, 256, 4096)
 SAMPLERS = (jr.Uniform(), jr.Prioritized(), jr.Ranked(), jr.Epochs())
-TARGETS = {"sample": (1, 2, 2), "step": (2.5, 4, 3.5)}
+TARGETS = {
+    f"{kind} {n}": target
+    for kind, targets in (("uniform", (1.5, 3, 3)), ("prioritized", (3.5, 6, 6)))
+    for n, target in zip(SIZES, targets, strict=True)
+}
+SAME_ADD = (NumpyReusing, NumpyOverwriting, Torch)  # their add is that of `Numpy`
+FEW, MANY = sized((100_000, 10_000_000), (5_000, 20_000))
 
 
-def against_peers(targets: Targets) -> None:
+def against_peers(report: Report) -> None:
     data = workload.columns(workload.STEPS)
-    contenders = build({name: partial(make, data) for name, make in (OURS | PEERS).items()})
-    cells: list[tuple[str, tuple[Any, ...]]] = [("sample", (n,)) for n in SIZES]
-    cells += [("step", (n, torch.randn(n))) for n in SIZES]
-    cells += [("add", ())]
-    times = [
-        race({name: partial(getattr(each, call), *args) for name, each in contenders.items() if hasattr(each, call)})
-        for call, args in cells
-    ]
-    header = ["µs per call", *(f"uniform {n}" for n in SIZES), *(f"prioritized {n}" for n in SIZES), "add"]
-    table(header, ([name, *(cell.get(name) for cell in times)] for name in contenders))
+    contenders = report.build({name: partial(make, data) for name, make in (OURS | PEERS).items()})
 
-    for (call, args), cell in zip(cells[:-1], times, strict=False):
-        if peers := [name for name in cell if name in PEERS]:
-            best = min(peers, key=cell.__getitem__)
-            what = f"{'uniform sample' if call == 'sample' else 'prioritized step'} of {args[0]}, against {best}"
-            targets.at_least(what, cell[best] / cell["jitreplay"], TARGETS[call][SIZES.index(args[0])])
+    def offering(method: str) -> list[tuple[str, Any]]:
+        return [(name, each) for name, each in contenders.items() if hasattr(each, method)]
+
+    def cell(label: str, calls: dict[str, Call], floor: Call | None = None) -> Cell:
+        return Cell(label, best_ways(race({FLOOR: floor or floor_of(calls[US]()), **calls})), [OVERWRITING])
+
+    cells = [cell(f"uniform {n}", {name: partial(each.sample, n) for name, each in offering("sample")}) for n in SIZES]
+    for n in SIZES:
+        errors = torch.randn(n)
+        cells += [cell(f"prioritized {n}", {name: partial(step, each, n, errors) for name, each in offering("draw")})]
+    adders = {name: each.add for name, each in offering("add") if not isinstance(each, SAME_ADD)}
+    cells += [cell("add", adders, bare_copy(workload.STEP_BYTES))]
+    report.races("µs per call", cells, TARGETS)
     for name in OURS:
-        targets.at_least(f"{name}: sample of 256, against the deque", times[1]["deque"] / times[1][name], 250)
+        report.at_least(f"{name}: uniform 256, against the deque", cells[1].times["deque"] / cells[1].times[name], 250)
 
 
-def adds(targets: Targets) -> None:
+def adds(report: Report) -> None:
     obs, action, reward, next_obs, terminated = workload.one_step()
     data = workload.columns(workload.STEPS)
 
@@ -50,62 +56,62 @@ def adds(targets: Targets) -> None:
     calls = {sampler: add_one(jr.ReplayBuffer(workload.STEPS, sampler=sampler)) for sampler in SAMPLERS}
     times = race({None: Numpy(data).add, **calls})
     for sampler in SAMPLERS:
-        targets.at_most(f"add under {type(sampler).__name__}, over numpy's time", times[sampler] / times[None], 3)
+        report.at_most(f"add under {type(sampler).__name__}, over numpy's time", times[sampler] / times[None], 2)
 
     envs, rows = 4096, workload.STEPS // 4096
-    step, arrays, cursor = workload.columns(envs), workload.columns(rows, envs), itertools.cycle(range(rows))
+    values, arrays, cursor = workload.columns(envs), workload.columns(rows, envs), itertools.cycle(range(rows))
 
     def assign() -> None:
         i = next(cursor)
-        for name, value in step.items():
+        for name, value in values.items():
             arrays[name][i] = value
 
     buffer = jr.ReplayBuffer(rows * envs, num_envs=envs, sampler=jr.Prioritized())
     buffer.extend(arrays)
-    times = race({None: assign, buffer.sampler: lambda: buffer.add(**step)})
-    targets.at_most("add of 4,096 envs, over numpy's time", times[buffer.sampler] / times[None], 3)
+    times = race({None: assign, buffer.sampler: lambda: buffer.add(**values)})
+    report.at_most("add of 4,096 envs, over numpy's time", times[buffer.sampler] / times[None], 3)
 
 
-def scaling(targets: Targets) -> None:
-    data, errors = workload.columns(100_000), torch.randn(256)
+def scaling(report: Report) -> None:
+    data, errors = workload.columns(FEW), torch.randn(256)
 
     def stepper(steps: int) -> Call:
         buffer = jr.ReplayBuffer(steps, sampler=jr.Prioritized(), seed=0)
-        for _ in range(steps // 100_000):
+        for _ in range(steps // FEW):
             buffer.extend(data)
 
-        def step() -> object:
+        def call() -> object:
             batch = buffer.sample(256)
             buffer.update_priorities(batch.ids, errors)
             return batch, batch.weights
 
-        return step
+        return call
 
-    small, large = race({steps: stepper(steps) for steps in (100_000, 10_000_000)}).values()
-    targets.at_most("prioritized step of 256 at 10 million steps, over 100,000", large / small, 4)
+    small, large = race({steps: stepper(steps) for steps in (FEW, MANY)}).values()
+    report.at_most(f"prioritized step of 256 at {MANY:,} steps, over {FEW:,}", large / small, 4)
 
 
-def memory(targets: Targets) -> None:
+def memory(report: Report) -> None:
     for name, allowance in (("Uniform", 0), ("Prioritized", 32)):
         laps = in_new_process("benchmarks.footprint", "memory", name)
+        report.result.facts[f"bytes under {name}"] = max(laps)
         limit = 1.05 * workload.STEP_BYTES + allowance
-        targets.at_most(f"resident memory a step under {name} ({workload.STEP_BYTES} raw)", max(laps), limit, " B")
-        targets.at_most(f"growth from lap 1 to lap 10 under {name}", 100 * (laps[-1] / laps[0] - 1), 1, "%")
+        report.at_most(f"resident memory a step under {name} ({workload.STEP_BYTES} raw)", max(laps), limit, " B")
+        report.at_most(f"growth from lap 1 to lap 10 under {name}", 100 * (laps[-1] / laps[0] - 1), 1, "%")
 
 
-def start_up(targets: Targets) -> None:
+def start_up(report: Report) -> None:
     with tempfile.TemporaryDirectory() as cache:
         cold, warm = (in_new_process("benchmarks.footprint", "start", NUMBA_CACHE_DIR=cache) for _ in range(2))
-    targets.at_most("first prioritized step after the imports, cold cache", cold, 8, " s")
-    targets.at_most("first prioritized step after the imports, warm cache", warm, 1, " s")
+    report.at_most("first prioritized step after the imports, cold cache", cold, 8, " s")
+    report.at_most("first prioritized step after the imports, warm cache", warm, 1, " s")
 
 
 def main() -> None:
-    describe_machine(*PACKAGES)
-    targets = Targets()
-    for benchmark in (against_peers, adds, scaling, memory, start_up):
-        benchmark(targets)
-    targets.report()
+    with reporting(*PACKAGES) as report:
+        report.result.facts |= {"steps": workload.STEPS, "raw bytes": workload.STEP_BYTES}
+        for benchmark in (against_peers, adds, scaling, memory, start_up):
+            benchmark(report)
 
 
 if __name__ == "__main__":

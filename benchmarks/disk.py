@@ -1,10 +1,9 @@
-"""Saves and loads of a full prioritized buffer beside the peers', and the cost of tracking coverage. It needs Linux.
+"""Saves and loads of a full prioritized buffer beside the peers'. It needs Linux.
 
 It takes about eight times the buffer's size in memory, and twice its size in the temporary folder (see TMPDIR).
 """
 
 import argparse
-import itertools
 import json
 import os
 import re
@@ -21,13 +20,22 @@ import numpy as np
 
 import jitreplay as jr
 from benchmarks import workload
-from benchmarks.harness import Call, Targets, build, describe_machine, in_new_process, race, table
+from benchmarks.harness import Call, in_new_process
 from benchmarks.peers.disk import PACKAGES, PEERS, Jitreplay, Raw, sync
+from benchmarks.report import US, Report, precise, reporting
+from benchmarks.workload import sized
 
-ROUNDS = 5
-PATIENCE = 20  # seconds; a peer's saves or loads that have taken as long aren't repeated
-SIZES = (32, 256, 4096)
-RAW = "a raw write of jitreplay's bytes"
+ROUNDS, LOAD_ROUNDS = sized((5, 3), (1, 1))
+PATIENCE = 10  # seconds; a slow peer whose saves have taken as long in all gets no more rounds
+SLOW_PEERS, SLOW_SHARE = ("cpprb", "TorchRL"), 10  # they race on a buffer so many times smaller
+RAW = "floor: a raw write of jitreplay's bytes"
+COLUMNS = {
+    "save": ("save", "s", median),
+    "cold": ("load", "s", median),
+    "cached": ("load from cache", "s", median),
+    "memory": ("a save's extra memory", "MB", max),
+    "size": ("size on disk", "MB", max),
+}
 
 
 def timed(call: Call) -> tuple[float, Any]:
@@ -57,46 +65,58 @@ def evict(folder: Path) -> None:
         os.close(descriptor)
 
 
-def save_and_load(contender: Any, folder: Path, steps: int) -> dict[str, float]:
+def save_and_load(contender: Any, folder: Path, steps: int, load: bool) -> dict[str, float]:
     Path("/proc/self/clear_refs").write_text("5")  # the peak starts anew
     before = peak_memory()
     figures = {"save": timed(partial(contender.save, folder))[0]}
     figures |= {"memory": (peak_memory() - before) / 1e6, "size": size_of(folder) / 1e6}
     evict(folder)
-    for name in ("cold", "cached") if hasattr(contender, "load") else ():
+    for name in ("cold", "cached") if load and hasattr(contender, "load") else ():
         figures[name], (buffer, loaded) = timed(partial(contender.load, folder))
         assert loaded == steps
         del buffer
-        if figures[name] > PATIENCE:
-            break
     remove(folder)
     return figures
 
 
-def against_peers(targets: Targets, ours: Jitreplay, data: workload.Columns, folder: Path) -> None:
-    ours.save(folder)
-    contenders = {RAW: Raw(folder), "jitreplay": ours}
-    remove(folder)
-    contenders |= build({name: partial(make, data) for name, make in PEERS.items()})
+def race_saves(contenders: dict[str, Any], folder: Path, steps: int) -> dict[str, dict[str, list[float]]]:
     results: dict[str, dict[str, list[float]]] = {name: defaultdict(list) for name in contenders}
-    for _ in range(ROUNDS):
+    for turn in range(ROUNDS):
         for name, contender in contenders.items():
-            if name not in PEERS or sum(results[name]["save"]) < PATIENCE:
-                for key, value in save_and_load(contender, folder, len(ours.buffer)).items():
+            if name not in SLOW_PEERS or sum(results[name]["save"]) < PATIENCE:
+                for key, value in save_and_load(contender, folder, steps, load=turn < LOAD_ROUNDS).items():
                     results[name][key].append(value)
+    return results
 
-    rows = []
+
+def against_peers(report: Report, ours: Jitreplay, data: workload.Columns, folder: Path, slow: bool) -> None:
+    ours.save(folder)
+    contenders = {US: ours, RAW: Raw(folder)}
+    remove(folder)
+    contenders |= report.build(
+        {name: partial(make, data) for name, make in PEERS.items() if (name in SLOW_PEERS) == slow}
+    )
+    results, size = race_saves(contenders, folder, len(ours.buffer)), f"{len(ours.buffer):,} steps"
+
+    rows, header = {name: [name] for name in results}, [size]
+    for key, (what, unit, summary) in COLUMNS.items():
+        found = {name: summary(each[key]) for name, each in results.items() if each[key]}
+        peers = {name: value for name, value in found.items() if name in PEERS}
+        report.compare(f"{what}, {size}", found[US], peers, unit)
+        if key == "memory" and not slow:
+            found[US] = report.at_most("extra memory of a full save", found[US], 100, " MB")
+        header.append(f"{what}, {unit}")
+        for name, row in rows.items():
+            row.append(precise(found[name]) if unit == "s" and name in found else found.get(name))
     for name, each in results.items():
-        saves, loads = each["save"], (median(each[key]) if each[key] else None for key in ("cold", "cached"))
-        spread = f"{min(saves):.2f} to {max(saves):.2f} in {len(saves)}"
-        rows.append([name, f"{median(saves):.2f}", spread, max(each["memory"]), *loads, max(each["size"])])
-    table(["medians", "save, s", "rounds", "extra memory, MB", "load, s", "load from cache, s", "on disk, MB"], rows)
-    ratio = median(results["jitreplay"]["save"]) / median(results[RAW]["save"])
-    targets.at_most("full save, over a raw write and sync", ratio, 1.5)
-    targets.at_most("extra memory of a full save", max(results["jitreplay"]["memory"]), 100, " MB")
+        rows[name].append(f"{min(each['save']):.2f} to {max(each['save']):.2f} in {len(each['save'])}")
+    report.table([*header, "the saves' range and rounds"], rows.values())
+    if not slow:
+        ratio = median(results[US]["save"]) / median(results[RAW]["save"])
+        report.at_most("full save, over a raw write and sync", ratio, 1.5)
 
 
-def repeated_saves(targets: Targets, ours: Jitreplay, folder: Path) -> None:
+def repeated_saves(report: Report, ours: Jitreplay, folder: Path) -> None:
     buffer, rng = ours.buffer, np.random.default_rng(0)
     fresh = workload.columns(len(buffer) // 100)
 
@@ -120,9 +140,10 @@ def repeated_saves(targets: Targets, ours: Jitreplay, folder: Path) -> None:
             times[name].append(timed(partial(ours.save, folder))[0])
             written[name] = (size_of(folder) - before) / 1e6
         remove(folder)
-    table(["medians", "ms", "written, MB"], ([name, 1e3 * median(times[name]), written[name]] for name in changes))
-    for name in list(changes)[1:]:
-        targets.at_most(f"{name}, of a full save", 100 * median(times[name]) / median(times["full save"]), 15, "%")
+    rows = [[name, 1e3 * median(times[name]), written[name], None] for name in changes]
+    for row in rows[1:]:
+        row[-1] = report.at_most(f"{row[0]}, of a full save", 100 * row[1] / rows[0][1], 15, "%")
+    report.table(["", "ms", "written, MB", "of a full save"], rows)
 
 
 def open_mapped(folder: Path) -> list[float]:
@@ -131,54 +152,42 @@ def open_mapped(folder: Path) -> list[float]:
     return [opening, opening + timed(partial(buffer.sample, 256))[0]]
 
 
-def mapped_opens(targets: Targets, ours: Jitreplay, folder: Path) -> None:
+def mapped_opens(report: Report, ours: Jitreplay, folder: Path) -> None:
     ours.save(folder)
     run = partial(in_new_process, "benchmarks.disk", "--open", folder)
     run()  # fills the kernels' cache
     cold, cached = [], []
-    for _ in range(3):
+    for _ in range(LOAD_ROUNDS):
         evict(folder)
         cold.append(run())
         cached.append(run())
     remove(folder)
-    rows = {"from the disk": np.median(cold, 0), "from the page cache": np.median(cached, 0)}
-    table(["mmap=True in a new process", "open, s", "first batch of 256, s"], ([k, *row] for k, row in rows.items()))
-    for name, (opening, _) in rows.items():
-        targets.at_most(f"open with mmap=True {name}, after the imports", opening, 0.2, " s")
-
-
-def coverage(targets: Targets, data: workload.Columns) -> None:
     rows = []
-    for steps, sampler in itertools.product((workload.STEPS, len(data["obs"])), (jr.Uniform(), jr.Prioritized())):
-        pair = [jr.ReplayBuffer(steps, sampler=sampler, seed=0, track_coverage=on) for on in (False, True)]
-        for buffer in pair:
-            buffer.extend({name: column[:steps] for name, column in data.items()})
-        for n in SIZES:
-            plain, tracked = race({i: partial(buffer.sample, n) for i, buffer in enumerate(pair)}, 40).values()
-            rows.append([what := f"{type(sampler).__name__} sample of {n} from {steps:,} steps", plain, tracked])
-            targets.at_most(f"cost of coverage on a {what}", 100 * (tracked / plain - 1), 15, "%")
-    table(["µs per call", "plain", "with track_coverage"], rows)
+    for name, runs in (("from the disk", cold), ("from the page cache", cached)):
+        opening, first = np.median(runs, 0)
+        rows.append([name, report.at_most(f"open with mmap=True {name}", opening, 0.2, " s"), first])
+    report.table(["mmap=True in a new process, after the imports", "open", "first batch of 256, s"], rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gigabytes", type=float, default=2, help="the size of the steps; the targets are for 2")
+    parser.add_argument(
+        "--gigabytes", type=float, default=sized(2, 0.01), help="the size of the steps; the targets are for 2"
+    )
     parser.add_argument("--open", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.open:
         return print(json.dumps(open_mapped(args.open)))
 
-    describe_machine(*PACKAGES)
-    targets, data = Targets(), workload.columns(round(args.gigabytes * 1e9 / workload.STEP_BYTES))
-    print(f"{len(data['obs']):,} steps of {workload.STEP_BYTES} bytes.\n")
+    data = workload.columns(round(args.gigabytes * 1e9 / workload.STEP_BYTES))
+    fewer = {name: column[: len(column) // SLOW_SHARE] for name, column in data.items()}
     ours = Jitreplay(data)
-    with tempfile.TemporaryDirectory() as parent:
+    with reporting(*PACKAGES) as report, tempfile.TemporaryDirectory() as parent:
         folder = Path(parent) / "buffer"
-        repeated_saves(targets, ours, folder)
-        mapped_opens(targets, ours, folder)
-        coverage(targets, data)
-        against_peers(targets, ours, data, folder)
-    targets.report()
+        repeated_saves(report, ours, folder)
+        mapped_opens(report, ours, folder)
+        against_peers(report, ours, data, folder, slow=False)
+        against_peers(report, Jitreplay(fewer), fewer, folder, slow=True)
 
 
 if __name__ == "__main__":

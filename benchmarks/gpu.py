@@ -6,7 +6,6 @@ Run `python -m benchmarks.gpu`. Its targets are for a CUDA device; `--device cpu
 import argparse
 import itertools
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -17,7 +16,9 @@ import torch
 
 import jitreplay as jr
 from benchmarks import workload
-from benchmarks.harness import Call, Targets, describe_machine, table
+from benchmarks.harness import Call
+from benchmarks.report import Report, reporting
+from benchmarks.workload import sized
 
 TRANSFERS = ("auto", "copy", "direct", "mirror")
 USUAL, RESIDENT = "numpy take, then one copy per field (the usual way)", "plain device tensors and torch.randint"
@@ -26,13 +27,14 @@ TARGETS = {"auto": (1.5, 4, None, 3, 12), "direct": (1.5, 4, None, 3, 12), "mirr
 
 
 class Bench:
-    def __init__(self, device: torch.device, scale: float, rounds: int) -> None:
+    def __init__(self, report: Report, device: torch.device, scale: float, rounds: int) -> None:
         self.device, self.rounds = device, rounds
-        self.steps, self.frames = int(workload.STEPS * scale), int(100_000 * scale)
+        self.steps, self.frames = int(workload.STEPS * scale), int(workload.STEPS * scale / 10)
         self.wait: Callable[[], None] = (
             partial(torch.cuda.synchronize, device) if device.type == "cuda" else lambda: None
         )
-        self.rng, self.targets = np.random.default_rng(0), Targets()
+        self.rng, self.report = np.random.default_rng(0), report
+        self.targets = report if device.type == "cuda" else Report()  # which nobody reads
 
     def race(self, calls: dict[str, Call]) -> dict[str, float]:
         """The median of interleaved rounds, waiting for the device after every call."""
@@ -78,9 +80,12 @@ class Bench:
         atari["action"] = self.rng.integers(18, size=self.frames)
         cells = self.cells(workload.columns(self.steps), (256, 4096, 32768))
         cells += self.cells(atari, (32, 512), {"obs": jr.Frames()})
-        table(
+        self.report.table(
             ["µs until it is on the device", *CELLS], ([name, *(cell.get(name) for cell in cells)] for name in cells[0])
         )
+        for name, cell in zip(CELLS, cells, strict=True):
+            peers = {peer: cell[peer] for peer in (USUAL, RESIDENT) if peer in cell}
+            self.report.compare(f"a sample of {name} on the device, under auto", cell["auto"], peers)
         for transfer, targets in TARGETS.items():
             for name, cell, target in zip(CELLS, cells, targets, strict=True):
                 if target is not None:
@@ -126,7 +131,7 @@ class Bench:
         peer = "device tensors, cumsum and searchsorted"
         calls = {f"{t}, prefetch={p}": ours(t, p) for t, p in itertools.product(("auto", "direct", "mirror"), (0, 1))}
         times = self.race({peer: resident, **calls})
-        table(["µs", f"a prioritized training step of {size}"], times.items())
+        self.report.table(["µs", f"a prioritized training step of {size}"], times.items())
         self.targets.at_least(
             "a training step with prefetch, against cumsum", times[peer] / times["auto, prefetch=1"], 1
         )
@@ -136,7 +141,7 @@ class Bench:
         buffer, other = (jr.ReplayBuffer(max(self.steps, envs), num_envs=envs) for _ in range(2))
         by_field = lambda: other.add({name: value.cpu().numpy() for name, value in step.items()})  # noqa: E731
         times = self.race({"one transfer": lambda: buffer.add(step), "field by field": by_field})
-        table(["µs", f"an add of {envs} envs"], times.items())
+        self.report.table(["µs", f"an add of {envs} envs"], times.items())
         self.targets.at_least("an add, against field by field", times["field by field"] / times["one transfer"], 1.5)
 
 
@@ -144,19 +149,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cuda")
     parser.add_argument("--scale", type=float, default=1, help="of the buffers: 1 million steps, and 100,000 of Atari")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=sized(7, 1))
     args = parser.parse_args()
     is_cuda = args.device.type == "cuda"
-    if is_cuda and not torch.cuda.is_available():
-        print("Skipped the GPU benchmarks: there is no CUDA device.\n")
-        sys.exit(0)
-    describe_machine()
-    print(f"Device: {torch.cuda.get_device_name(args.device) if is_cuda else args.device}.\n")
-    bench = Bench(args.device, args.scale, args.rounds)
-    for benchmark in (bench.samples, bench.training, bench.adds):
-        benchmark()
-    if is_cuda:
-        bench.targets.report()
+    with reporting() as report:
+        if is_cuda and not torch.cuda.is_available():
+            return report.skip("the GPU benchmarks", "there is no CUDA device")
+        report.say(f"Device: {torch.cuda.get_device_name(args.device) if is_cuda else args.device}.")
+        bench = Bench(report, args.device, args.scale, args.rounds)
+        for benchmark in (bench.samples, bench.training, bench.adds):
+            benchmark()
 
 
 if __name__ == "__main__":

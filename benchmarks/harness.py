@@ -1,25 +1,48 @@
-"""Interleaved timing, and Markdown reports with each figure beside its target."""
+"""Interleaved timing, and the floor that a time is set against."""
 
+import contextlib
 import gc
-import importlib.metadata
 import json
 import os
-import platform
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
+from torch import from_numpy
+
+from benchmarks.workload import sized
 
 K = TypeVar("K")
-T = TypeVar("T")
 Call = Callable[[], object]
 
-ROUNDS = 15
-_ROUND_SECONDS = 0.03
+ROUNDS = sized(15, 2)
+WAY = " / "  # in a contender's name, it parts a peer from one way to call it
+_ROUND_SECONDS = sized(0.02, 0.001)
+_PAUSE = 0.005  # longer than a scheduler's tick, at which a running thread's CPU time is brought up to date
+
+
+def settle() -> None:
+    """Wait, for up to 40 pauses, until this process's other threads are idle. Workers spin after their last job."""
+    for _ in range(40):
+        before = time.process_time()
+        time.sleep(_PAUSE)
+        if time.process_time() - before < _PAUSE / 10:
+            return
+
+
+@contextlib.contextmanager
+def frozen_heap() -> Iterator[None]:
+    """Without it, a full collection would charge a deque's million tuples to whoever triggered it."""
+    gc.collect()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def _seconds(call: Call, repeats: int) -> float:
@@ -32,35 +55,69 @@ def _seconds(call: Call, repeats: int) -> float:
 def race(calls: Mapping[K, Call], rounds: int = ROUNDS) -> dict[K, float]:
     """Microseconds per call in each one's best round. They take turns, so that noise falls on all alike.
 
-    Every other round runs with one torch thread, since more can stall a peer tenfold on busy cores.
+    Every other round runs with one torch thread, since more can stall a peer tenfold on busy cores. A turn starts once
+    the last contender's threads are idle, with an untimed call that wakes this one's.
     """
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    repeats = {}
-    for name, call in calls.items():
-        _seconds(call, 3)
-        repeats[name] = max(1, round(_ROUND_SECONDS / _seconds(call, 3)))
-    best = dict.fromkeys(calls, float("inf"))
-    gc.collect()
-    gc.freeze()  # or a full collection would charge a deque's million tuples to whoever triggered it
-    for turn in range(rounds):
-        torch.set_num_threads(threads if turn % 2 else 1)
+    repeats, best = {}, dict.fromkeys(calls, float("inf"))
+    with frozen_heap():
         for name, call in calls.items():
-            best[name] = min(best[name], 1e6 * _seconds(call, repeats[name]))
-    gc.unfreeze()
+            _seconds(call, 3)
+            repeats[name] = max(1, round(_ROUND_SECONDS / min(_seconds(call, 2), _seconds(call, 2))))
+        for turn in range(rounds):
+            torch.set_num_threads(threads if turn % 2 else 1)
+            for name, call in calls.items():
+                settle()
+                if repeats[name] > 1:
+                    call()
+                best[name] = min(best[name], 1e6 * _seconds(call, repeats[name]))
     torch.set_num_threads(threads)
     return best
 
 
-def build(makers: Mapping[str, Callable[[], T]]) -> dict[str, T]:
-    """Make each contender, and report those that aren't installed as skipped."""
-    made = {}
-    for name, make in makers.items():
-        try:
-            made[name] = make()
-        except ImportError as error:
-            print(f"Skipped {name}: {error}\n")
-    return made
+def best_ways(times: Mapping[str, float]) -> dict[str, float]:
+    """Each peer's least time over its ways, which are named as in "numpy arrays / reused memory"."""
+    best: dict[str, float] = {}
+    for name, value in times.items():
+        peer = name.partition(WAY)[0]
+        best[peer] = min(value, best.get(peer, value))
+    return best
+
+
+def _tensors(nest: Any) -> Iterator[torch.Tensor]:
+    if isinstance(nest, torch.Tensor):
+        yield nest
+    elif isinstance(nest, Mapping | tuple | list):
+        for child in nest.values() if isinstance(nest, Mapping) else nest:
+            yield from _tensors(child)
+
+
+def bare_copy(nbytes: int) -> Call:
+    """The floor of a call that stores so many bytes: one contiguous copy into reused memory, on one thread."""
+    source, target = (memoryview(np.ones(nbytes, np.uint8)) for _ in range(2))
+
+    def call() -> None:
+        target[:] = source
+
+    return call
+
+
+def floor_of(result: Any) -> Callable[[], list[torch.Tensor]]:
+    """The floor of the call that gave `result`: a bare copy of its tensors' bytes, and as many new tensors."""
+    arrays = [tensor.numpy() for tensor in _tensors(result)]
+    starts = np.cumsum([0, *(-(-array.nbytes // 8) * 8 for array in arrays)])
+    block = np.zeros(starts[-1], np.uint8)
+    views = [np.ndarray(each.shape, each.dtype, block, start) for each, start in zip(arrays, starts, strict=False)]
+    for view, array in zip(views, arrays, strict=True):
+        view[...] = array
+    source, target = memoryview(block.copy()), memoryview(block)
+
+    def call() -> list[torch.Tensor]:
+        target[:] = source
+        return [*map(from_numpy, views)]
+
+    return call
 
 
 def in_new_process(module: str, *args: object, **environment: str) -> Any:
@@ -68,51 +125,3 @@ def in_new_process(module: str, *args: object, **environment: str) -> Any:
     command = [sys.executable, "-m", module, *map(str, args)]
     done = subprocess.run(command, env=os.environ | environment, stdout=subprocess.PIPE, text=True, check=True)
     return json.loads(done.stdout.splitlines()[-1])
-
-
-def figure(value: float | str | None) -> str:
-    if value is None or isinstance(value, str):
-        return value or ""
-    return f"{value:,.0f}" if value >= 99.5 else f"{value:.1f}" if value >= 0.995 else f"{value:.2f}"
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[float | str | None]]) -> None:
-    for row in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(map(figure, row)) + " |")
-    print(flush=True)
-
-
-class Targets:
-    def __init__(self) -> None:
-        self._rows: list[list[str]] = []
-
-    def at_least(self, what: str, value: float, target: float, unit: str = "×") -> None:
-        self._add(what, value, f"≥ {target:,g}", unit, value >= target)
-
-    def at_most(self, what: str, value: float, target: float, unit: str = "×") -> None:
-        self._add(what, value, f"≤ {target:,g}", unit, value <= target)
-
-    def _add(self, what: str, value: float, target: str, unit: str, met: bool) -> None:
-        shown = f"{value:.2f}" if value < 10 else figure(value)
-        self._rows.append([what, shown + unit, target + unit, "met" if met else "**missed**"])
-
-    def report(self) -> None:
-        table(["", "measured", "target", ""], self._rows)
-
-
-def describe_machine(*packages: str) -> None:
-    processor = platform.processor()
-    if Path("/proc/cpuinfo").exists():
-        facts = dict(
-            map(str.strip, line.split(":", 1)) for line in Path("/proc/cpuinfo").read_text().splitlines() if ":" in line
-        )
-        processor = (
-            f"{facts.get('model name', processor)} (family {facts.get('cpu family')}, {facts.get('cpu MHz')} MHz)"
-        )
-    versions = [f"Python {platform.python_version()}"]
-    for package in ("numba", "numpy", "torch", *packages):
-        try:
-            versions.append(f"{package} {importlib.metadata.version(package)}")
-        except importlib.metadata.PackageNotFoundError:
-            continue
-    print(f"{os.cpu_count()} cores of {processor}; {', '.join(versions)}.\n")

@@ -10,10 +10,13 @@ from typing import Any, NamedTuple
 import torch
 
 from benchmarks import workload
-from benchmarks.harness import Call, Targets, build, describe_machine, race, table
+from benchmarks.harness import Call, race, settle
 from benchmarks.peers.processes import CONTENDERS, PACKAGES, Jitreplay
+from benchmarks.report import US, Report, reporting
+from benchmarks.workload import sized
 
-BATCH, ROUNDS, SECONDS = 256, 9, 0.3
+BATCH = 256
+ROUNDS, SECONDS = sized((9, 0.3), (1, 0.05))
 
 
 class Rate(NamedTuple):
@@ -65,14 +68,15 @@ def one_round(step: Call, pipe: Any) -> tuple[Rate, Rate, Rate, Rate]:
     return adds, steps, pipe.recv(), steps_together
 
 
-def side_by_side(targets: Targets) -> None:
+def side_by_side(report: Report) -> None:
     data, errors = workload.columns(workload.STEPS), torch.randn(BATCH)
-    contenders = build({name: partial(make, data) for name, make in CONTENDERS.items()})
+    contenders = report.build({name: partial(make, data) for name, make in CONTENDERS.items()})
     rounds: dict[str, list[tuple[Rate, ...]]] = {name: [] for name in contenders}
     with contextlib.ExitStack() as stack:
         pipes = {name: stack.enter_context(actor(each.add)) for name, each in contenders.items()}
         for _ in range(ROUNDS):
             for name, each in contenders.items():
+                settle()
                 rounds[name].append(one_round(partial(each.step, BATCH, errors), pipes[name]))
 
     # Both rates of a pair come from one round, since either side would look best in a round where the other stalled.
@@ -82,16 +86,17 @@ def side_by_side(targets: Targets) -> None:
         shares = [min(rates[2].calls / adds.calls, rates[3].calls / steps.calls) for rates in found]
         best[name] = adds, steps, *found[shares.index(max(shares))][2:]
     header = ["adds alone", f"steps of {BATCH} alone", "adds together", "steps together"]
-    table(["Calls a second", *header], ([name, *(rate.calls for rate in rates)] for name, rates in best.items()))
-    table(["µs of CPU per call", *header], ([name, *(rate.cpu for rate in rates)] for name, rates in best.items()))
-    ours = best["jitreplay"]
+    rows = ([name, *(rate.calls for rate in rates), *(rate.cpu for rate in rates[2:])] for name, rates in best.items())
+    report.table(["calls a second", *header, "µs of CPU an add, together", "µs of CPU a step, together"], rows)
+    for i, what in enumerate(header):
+        times = {name: 1e6 / rates[i].calls for name, rates in best.items()}
+        report.compare(what, times.pop(US), times)
+    ours = best[US]
     for side, who in enumerate(("an actor beside a learner", "a prioritized learner beside an actor")):
-        targets.at_least(
-            f"the rate of {who}, of its rate alone", 100 * ours[side + 2].calls / ours[side].calls, 60, "%"
-        )
+        report.at_least(f"the rate of {who}, of its rate alone", 100 * ours[side + 2].calls / ours[side].calls, 60, "%")
 
 
-def idle(targets: Targets) -> None:
+def idle(report: Report) -> None:
     one, errors = Jitreplay(workload.columns(workload.STEPS)), torch.randn(BATCH)
     hundred, many = (Jitreplay(workload.columns(workload.STEPS // envs, envs), envs) for envs in (100, 4096))
     step = {name: column[0] for name, column in workload.columns(1).items()}
@@ -100,16 +105,14 @@ def idle(targets: Targets) -> None:
             stack.enter_context(actor(partial(hundred.buffer.writer(env).add, step)))
         times = race({each: partial(each.step, BATCH, errors) for each in (one, hundred, many)})
     for what, each in (("100 idle writers", hundred), ("4,096 envs", many)):
-        targets.at_most(f"prioritized step of {BATCH} with {what}, over one env", times[each] / times[one], 1.3)
+        report.at_most(f"prioritized step of {BATCH} with {what}, over one env", times[each] / times[one], 1.3)
 
 
 def main() -> None:
     torch.set_num_threads(1)  # each process has one core
-    describe_machine(*PACKAGES)
-    targets = Targets()
-    for benchmark in (side_by_side, idle):
-        benchmark(targets)
-    targets.report()
+    with reporting(*PACKAGES) as report:
+        side_by_side(report)
+        idle(report)
 
 
 if __name__ == "__main__":

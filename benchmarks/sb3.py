@@ -11,8 +11,10 @@ from stable_baselines3.common import buffers
 
 import jitreplay as jr
 from benchmarks import atari, workload
-from benchmarks.harness import Call, Targets, build, describe_machine, race, table
+from benchmarks.harness import Call, floor_of, race
 from benchmarks.peers.atari import ACTIONS, FRAME, STACK, Play
+from benchmarks.peers.core import without_copies
+from benchmarks.report import FLOOR, Cell, Report, reporting
 from jitreplay.adapters.sb3 import ReplayBuffer
 
 OURS, THEIRS = "jitreplay", "Stable-Baselines3"
@@ -39,7 +41,16 @@ def adder(buffer: Any, steps: list[Step]) -> Call:
     return lambda: buffer.add(*next(cycle))
 
 
-def speed(targets: Targets) -> None:
+def sample_times(made: dict[str, Any]) -> dict[str, float]:
+    calls = {name: partial(buffer.sample, 256) for name, buffer in made.items()}
+    return race({FLOOR: floor_of(calls[OURS]()), **calls})
+
+
+def row(report: Report, cell: Cell, target: float) -> list[Any]:
+    return [cell.label, cell.times[OURS], cell.times.get(FLOOR), cell.times[THEIRS], report.judge(cell, target)]
+
+
+def speed(report: Report) -> None:
     spaces, rows = (Box(0, 1, (workload.OBS,)), Box(0, 1, (workload.ACTION,))), []
     for what, envs, peer, options in (
         ("1 env", 1, buffers.ReplayBuffer, {}),
@@ -48,14 +59,13 @@ def speed(targets: Targets) -> None:
     ):
         kinds, steps = {OURS: ReplayBuffer, THEIRS: peer}, episode(envs)
         made = {name: kind(workload.STEPS, *spaces, "cpu", envs, **options) for name, kind in kinds.items()}
+        without_copies(made[THEIRS])
         adders = {name: adder(buffer, steps) for name, buffer in made.items()}
         for add, _ in itertools.product(adders.values(), range(workload.STEPS // envs)):
             add()
-        samples, adds = race({name: partial(buffer.sample, 256) for name, buffer in made.items()}), race(adders)
-        rows.append([what, samples[OURS], samples[THEIRS], adds[OURS], adds[THEIRS]])
-        targets.at_least(f"sample of 256, {what}", samples[THEIRS] / samples[OURS], 4)
-        targets.at_least(f"add, {what}", adds[THEIRS] / adds[OURS], 1)
-    table(["µs per call", *(f"{call}: {name}" for call in ("sample 256", "add") for name in (OURS, THEIRS))], rows)
+        rows.append(row(report, Cell(f"sample of 256, {what}", sample_times(made)), 4))
+        rows.append(row(report, Cell(f"add, {what}", race(adders)), 1))
+    report.table(["µs per call", OURS, FLOOR, THEIRS, "speed-up"], rows)
 
 
 def stacks(play: Play) -> Iterator[Step]:
@@ -72,37 +82,38 @@ def bytes_a_step(buffer: Any) -> float:
     return sum(value.nbytes for value in vars(buffer).values() if isinstance(value, np.ndarray)) / buffer.size()
 
 
-def pong(targets: Targets, play: Play) -> None:
+def pong(report: Report, play: Play) -> None:
     common = (len(play), Box(0, 255, (STACK, *FRAME), np.uint8), Discrete(ACTIONS), "cpu")
     compressed, optimized = f"{OURS}, compressed", f"{THEIRS}, optimize_memory_usage"
     made = {
         OURS: ReplayBuffer(*common, fields={"obs": jr.Frames(STACK)}),
         compressed: ReplayBuffer(*common, fields={"obs": jr.Frames(STACK, compress=True)}),
-        THEIRS: buffers.ReplayBuffer(*common),
-        optimized: buffers.ReplayBuffer(*common, optimize_memory_usage=True, handle_timeout_termination=False),
+        THEIRS: without_copies(buffers.ReplayBuffer(*common)),
+        optimized: without_copies(
+            buffers.ReplayBuffer(*common, optimize_memory_usage=True, handle_timeout_termination=False)
+        ),
     }
     for step in stacks(play):
         for buffer in made.values():
             buffer.add(*step)
     sizes = {name: bytes_a_step(buffer) for name, buffer in made.items()}
-    samples = race({name: partial(buffer.sample, 256) for name, buffer in made.items()})
+    samples = sample_times(made)
     steps = list(stacks(atari.pack([itertools.islice(play, 100, 100 + atari.ADD_STEPS)])))
     adds = race({name: adder(buffer, steps) for name, buffer in made.items()})
-    header = [f"Pong, {len(play):,} steps", "bytes a step", "sample 256, µs", "add, µs"]
-    table(header, ([name, sizes[name], samples[name], adds[name]] for name in made))
-    targets.at_least("Pong: memory", sizes[THEIRS] / sizes[OURS], 7)
-    targets.at_least("Pong: memory, compressed", sizes[THEIRS] / sizes[compressed], 50)
-    targets.at_least("Pong: sample of 256", samples[THEIRS] / samples[OURS], 4)
-    targets.at_least("Pong: add", adds[THEIRS] / adds[OURS], 1)
+    cells = [Cell("Pong: sample of 256", samples), Cell("Pong: add", adds)]
+    report.races(f"µs per call, {len(play):,} steps", cells, {cells[0].label: 4, cells[1].label: 1})
+    goals = {OURS: 7, compressed: 50}
+    gains = {
+        name: report.at_least(f"Pong: memory of {name}", sizes[THEIRS] / sizes[name], goals[name]) for name in goals
+    }
+    report.table(["Pong", "bytes a step", "times smaller"], ([name, sizes[name], gains.get(name)] for name in made))
 
 
 def main() -> None:
-    describe_machine("stable-baselines3")
-    targets = Targets()
-    speed(targets)
-    for play in build({"Pong": partial(atari.recording, "pong")}).values():
-        pong(targets, play)
-    targets.report()
+    with reporting("stable-baselines3") as report:
+        speed(report)
+        for play in report.build({"Pong": partial(atari.recording, "pong")}).values():
+            pong(report, play)
 
 
 if __name__ == "__main__":

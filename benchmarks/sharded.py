@@ -3,10 +3,10 @@
 Costs are CPU time, which other work on the machine distorts less than it does the clock.
 """
 
+import importlib.util
 import itertools
 import math
 import multiprocessing
-import pickle
 import re
 import subprocess
 import sys
@@ -23,38 +23,43 @@ import torch
 
 import jitreplay as jr
 from benchmarks.atari import recording
-from benchmarks.harness import Targets, describe_machine, table
+from benchmarks.report import Report, reporting
+from benchmarks.workload import sized
 from examples.local_ray import isolate, local_cluster
 
-GAME, STEPS, BATCH, BATCHES = "ms_pacman", 4000, 512, 30
+GAME, BATCH = "ms_pacman", 512
+STEPS, BATCHES, CALLS, IDLE_SECONDS = sized((4000, 30, 500, 3), (200, 2, 20, 0.2))
 # The paper estimate's load: each actor's steps a second, the learner's batches a second, and the steps held.
 ACTORS, ACTOR_RATE, LEARNER_RATE, CAPACITY = 360, 35, 19, 2_000_000
 FLUSH_AFTER = 0.5
-SMALL_BATCH, TURNS, TURN_SECONDS = 128, 3, 3.0
+SMALL_BATCH = 128
+TURNS, TURN_SECONDS, FIRST_STEPS, UPDATES = sized((3, 3.0, 5000, 2000), (1, 0.3, 300, 20))
 OPTIONS = {"sampler": jr.Prioritized(), "views": [jr.NStep(3, gamma=0.99)], "seed": 0}
 
 
 def cost(work: Callable[[], object], count: int, shard: int) -> list[float]:
     """CPU milliseconds for each of `count` things: in this process, in the shard's, and in the rest of Ray.
 
-    What they use when idle is taken off.
+    After those come the bytes that crossed loopback. What is used when idle is taken off.
     """
     this = psutil.Process()
     groups = [[this], [psutil.Process(shard)], [each for each in this.children(recursive=True) if each.pid != shard]]
 
     def used() -> Any:
-        return np.array([sum(sum(each.cpu_times()[:2]) for each in group if each.is_running()) for group in groups])
+        seconds = [sum(sum(each.cpu_times()[:2]) for each in group if each.is_running()) for group in groups]
+        sent = sum(each.bytes_sent for name, each in psutil.net_io_counters(pernic=True).items() if name[:2] == "lo")
+        return np.array([*(1e3 * each for each in seconds), sent])
 
     def timed(call: Callable[[], object]) -> tuple[Any, float]:
         before, began = used(), time.perf_counter()
         call()
         return used() - before, time.perf_counter() - began
 
-    (idle, rested), (busy, worked) = timed(lambda: time.sleep(3)), timed(work)
-    return (1e3 * np.maximum(busy - idle * worked / rested, 0) / count).tolist()
+    (idle, rested), (busy, worked) = timed(lambda: time.sleep(IDLE_SECONDS)), timed(work)
+    return (np.maximum(busy - idle * worked / rested, 0) / count).tolist()
 
 
-def atari() -> None:
+def atari(report: Report) -> None:
     import ray
 
     steps = [step._asdict() for step in itertools.islice(recording(GAME), STEPS)]
@@ -80,25 +85,16 @@ def atari() -> None:
 
         add(), learn(3)
         shard = buffer.stats()["shards"][0]["pid"]
-        call = cost(lambda: [len(buffer) for _ in range(500)], 500, shard)
+        call = cost(lambda: [len(buffer) for _ in range(CALLS)], CALLS, shard)
         step, batch = cost(add, STEPS, shard), cost(lambda: learn(BATCHES), BATCHES, shard)
         held = buffer.stats()["nbytes"] / len(buffer)
-        batch_bytes = len(pickle.dumps(buffer.sample(BATCH).numpy()))
 
-        blocks, link = [], next(iter(writer._sender.links))
-        send = link.send
-        link.send = lambda number, block: (blocks.append(len(pickle.dumps(block))), send(number, block))
-        add()
-        step_bytes = sum(blocks) / STEPS
-
-    rows = [["an empty call", *call, None], [f"a step, in blocks of {each_block}", *step, step_bytes]]
-    rows += [[f"a batch of {BATCH} and its update", *batch, batch_bytes]]
-    table(["CPU ms", "caller", "shard", "rest of Ray", "bytes on the wire"], rows)
-    print(f"On one core, a shard takes {1e3 / step[1]:,.0f} steps a second, or gives {1e3 / batch[1]:.0f} batches.")
-    print(f"It holds a step of {GAME} in {held:,.0f} bytes.\n")
+    rows = [["an empty call", *call], [f"a step, in blocks of {each_block}", *step]]
+    rows += [[f"a batch of {BATCH} and its update", *batch]]
+    report.table(["CPU ms, on compressed Atari steps", "caller", "shard", "rest of Ray", "bytes on the wire"], rows)
 
     rate = ACTORS * ACTOR_RATE
-    table(
+    report.table(
         [f"{rate:,} steps and {LEARNER_RATE} batches a second", "need"],
         [
             ["cores of one actor", ACTOR_RATE * step[0] / 1e3],
@@ -106,8 +102,8 @@ def atari() -> None:
             ["cores of all shards, for samples", LEARNER_RATE * batch[1] / 1e3],
             ["cores of the learner", LEARNER_RATE * batch[0] / 1e3],
             ["cores of the rest of Ray", (rate * step[2] + LEARNER_RATE * batch[2]) / 1e3],
-            ["Gbit/s into the shards", 8 * rate * step_bytes / 1e9],
-            ["Gbit/s into the learner", 8 * LEARNER_RATE * batch_bytes / 1e9],
+            ["Gbit/s into the shards", 8 * rate * step[3] / 1e9],
+            ["Gbit/s into the learner", 8 * LEARNER_RATE * batch[3] / 1e9],
             [f"GB for {CAPACITY:,} steps", CAPACITY * held / 1e9],
         ],
     )
@@ -133,7 +129,7 @@ def act(writers: list[Any], turn: Any) -> None:
         writer.close()
 
 
-def flat_out() -> None:
+def flat_out(report: Report) -> None:
     """Two actors with no rate limit and a double DQN learner, which take turns on shared memory and on two shards."""
     env, options = gym.make("CartPole-v1"), {"num_envs": 2} | OPTIONS
     online, target = network(), network()
@@ -160,13 +156,13 @@ def flat_out() -> None:
         for actor in actors:
             actor.start()
         for turn.value, buffer in enumerate(buffers):
-            while len(buffer) < 5000 or (
+            while len(buffer) < FIRST_STEPS or (
                 buffer is sharded and not all(s["size"] for s in buffer.stats()["shards"].values())
             ):
                 if not all(actor.is_alive() for actor in actors):
                     raise RuntimeError("an actor has died")
                 time.sleep(0.1)
-            for _ in range(50):
+            for _ in range(sized(50, 2)):
                 learn(buffer)
         for turn.value, buffer in [*enumerate(buffers)] * TURNS:
             began, cpu, count = time.perf_counter(), time.process_time(), 0
@@ -183,21 +179,23 @@ def flat_out() -> None:
         "learner's steps a second",
         "its CPU ms a step",
     ]
-    table(header, zip(["shared memory", "Ray"], rates, map("{:.2f}".format, cpu_ms), strict=True))
+    report.table(header, zip(["shared memory", "Ray"], rates, map("{:.2f}".format, cpu_ms), strict=True))
 
 
-def apex(targets: Targets) -> None:
+def apex(report: Report) -> None:
     """The example itself, for a fixed number of updates, with each kind of buffer in turn."""
     script, rates = Path(__file__).parent.parent / "examples/cartpole_apex.py", {"shared memory": [], "Ray": []}
     for _, name in itertools.product(range(TURNS), rates):
-        command = [sys.executable, script, "--goal", "inf", "--updates", "3000", *["--ray"] * (name == "Ray")]
-        output = subprocess.run(command, capture_output=True, text=True).stdout
-        rates[name].append(float(re.findall(r"\((\d+) a second\)", output)[0]))
-    table(
-        ["the Ape-X example's updates a second", *(f"run {i + 1}" for i in range(TURNS))],
+        command = [sys.executable, script, "--goal", "inf", "--updates", str(UPDATES), *["--ray"] * (name == "Ray")]
+        done = subprocess.run(command, capture_output=True, text=True)  # it exits with 1, since it misses that goal
+        if not (found := re.search(r"\((\d+) a second\)", done.stdout)):
+            raise RuntimeError(f"the Ape-X example gave no rate:\n{done.stderr}")
+        rates[name].append(float(found[1]))
+    report.table(
+        [f"updates a second, in {UPDATES:,} of the Ape-X example", *(f"run {i + 1}" for i in range(TURNS))],
         ([k, *v] for k, v in rates.items()),
     )
-    targets.at_least(
+    report.at_least(
         "the example's learner on Ray, against shared memory",
         median(rates["Ray"]) / median(rates["shared memory"]),
         0.7,
@@ -207,13 +205,13 @@ def apex(targets: Targets) -> None:
 def main() -> None:
     isolate()
     torch.set_num_threads(1)
-    describe_machine("ray")
-    targets = Targets()
-    with local_cluster(nodes=2, store_bytes=200 * 2**20):
-        atari()
-        flat_out()
-    apex(targets)
-    targets.report()
+    with reporting("ray") as report:
+        if importlib.util.find_spec("ray") is None:
+            return report.skip("Ray", "ray can't be imported")
+        with local_cluster(nodes=2, store_bytes=200 * 2**20):
+            atari(report)
+            flat_out(report)
+        apex(report)
 
 
 if __name__ == "__main__":

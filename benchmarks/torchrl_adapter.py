@@ -10,13 +10,13 @@ from torchrl.data import LazyTensorStorage, TensorDictPrioritizedReplayBuffer
 
 import jitreplay as jr
 from benchmarks import workload
-from benchmarks.harness import Targets, describe_machine, race, table
-from benchmarks.peers.core import TorchRL
-from benchmarks.workload import ALPHA, BETA, EPS, STEPS
+from benchmarks.harness import floor_of, race
+from benchmarks.peers import core
+from benchmarks.report import FLOOR, US, Cell, reporting
+from benchmarks.workload import ALPHA, BETA, EPS, SIZES, STEPS
 from jitreplay.adapters.torchrl import ReplayBuffer
 
-SIZES = (32, 256, 4096)
-OURS, THEIRS, PLAIN = "jitreplay's adapter", "TensorDictPrioritizedReplayBuffer", "PrioritizedReplayBuffer, plain dicts"
+THEIRS, PLAIN = "TensorDictPrioritizedReplayBuffer", "PrioritizedReplayBuffer, plain dicts"
 
 
 def as_tensordict(columns: workload.Columns) -> Any:
@@ -34,23 +34,22 @@ def step(buffer: Any, n: int, errors: torch.Tensor) -> Any:
 
 
 def main() -> None:
-    describe_machine("torchrl", "tensordict")
     columns = workload.columns(STEPS)
     sampler = jr.Prioritized(ALPHA, BETA, EPS, normalize="buffer")  # the same weights as TorchRL's
     buffers = {
-        OURS: ReplayBuffer(STEPS, sampler=sampler, td_error="squared"),
+        US: ReplayBuffer(STEPS, sampler=sampler, td_error="squared"),
         THEIRS: TensorDictPrioritizedReplayBuffer(alpha=ALPHA, beta=BETA, eps=EPS, storage=LazyTensorStorage(STEPS)),
     }
     for buffer in buffers.values():
         buffer.extend(as_tensordict(columns))
-    steps = {name: partial(step, buffer) for name, buffer in buffers.items()} | {PLAIN: TorchRL(columns).step}
-    times = [race({name: partial(call, n, torch.randn(n) ** 2) for name, call in steps.items()}) for n in SIZES]
-    table(["µs per prioritized step", *map(str, SIZES)], ([name, *(cell[name] for cell in times)] for name in steps))
-    targets = Targets()
-    for n, cell in zip(SIZES, times, strict=True):
-        best = min(THEIRS, PLAIN, key=cell.__getitem__)
-        targets.at_least(f"prioritized step of {n}, against {best}", cell[best] / cell[OURS], 3)
-    targets.report()
+    steps = {name: partial(step, buffer) for name, buffer in buffers.items()}
+    steps[PLAIN] = partial(core.step, core.TorchRL(columns))
+    with reporting("torchrl", "tensordict") as report:
+        cells = []
+        for n in SIZES:
+            calls = {name: partial(call, n, torch.randn(n) ** 2) for name, call in steps.items()}
+            cells.append(Cell(f"prioritized {n}", race({FLOOR: floor_of(calls[US]()), **calls})))
+        report.races("µs per step", cells, {cell.label: 3 for cell in cells})
 
 
 if __name__ == "__main__":

@@ -10,16 +10,17 @@ import torch
 
 import jitreplay as jr
 from benchmarks import workload
-from benchmarks.harness import Call, Targets, build, describe_machine, race, table
+from benchmarks.harness import Call, floor_of, race
 from benchmarks.peers import views as peers
 from benchmarks.peers.views import BATCH, GAMMA, LENGTH, WINDOWS, N
+from benchmarks.report import FLOOR, US, Cell, Report, reporting
 from benchmarks.workload import STEPS, Columns
 
 TIME_LIMIT = 1000
 ROLLOUT, ENVS = 2048, 16
 GOAL_SIZES = {"observation": 25, "achieved_goal": 3, "desired_goal": 3}
 GOAL_ACTION, GOAL_EPISODE = 4, 50
-FEW, MANY = 100, 50_000
+FEW, MANY = 100, STEPS // 20
 SHORT_WINDOW = 8  # it has to fit in the shortest episodes, which have 20 steps
 
 Row = list[Any]
@@ -52,17 +53,14 @@ def goal_steps() -> Columns:
     }
 
 
-def against_peers(targets: Targets, data: Columns, goals: Columns) -> Iterator[Row]:
+def against_peers(report: Report, data: Columns, goals: Columns) -> Iterator[Row]:
     def pair(ours: Callable[..., Call], name: str, theirs: Callable[..., Call], *args: object) -> dict[str, Call]:
-        return build({"jitreplay": partial(ours, *args), name: partial(theirs, *args)})
+        return report.build({US: partial(ours, *args), name: partial(theirs, *args)})
 
     def duel(what: str, target: float, calls: dict[str, Call]) -> Row:
-        times = race(calls)
-        row = [what, times.pop("jitreplay"), None, "skipped"]
-        for name, time in times.items():
-            targets.at_least(f"{what}, against {name}", time / row[1], target)
-            row[2:] = time, name
-        return row
+        cell = Cell(what, race({FLOOR: floor_of(calls[US]()), **calls}))
+        peer = cell.fastest()
+        return [what, cell.times[US], cell.times[FLOOR], peer, cell.times.get(peer), report.judge(cell, target)]
 
     calls = pair(peers.our_nstep, "Stable-Baselines3's NStepReplayBuffer", peers.sb3_nstep, data)
     yield duel(f"{N}-step sample of {BATCH}", 10, calls)
@@ -78,14 +76,14 @@ def against_peers(targets: Targets, data: Columns, goals: Columns) -> Iterator[R
     arrays = rollout["reward"], values, rollout["terminated"]
     calls = pair(peers.our_gae, "Stable-Baselines3's RolloutBuffer", peers.sb3_gae, *arrays)
     for call in calls.values():
-        torch.testing.assert_close(call(), calls["jitreplay"](), rtol=1e-5, atol=1e-4)
+        torch.testing.assert_close(call(), calls[US](), rtol=1e-5, atol=1e-4)
     yield duel(f"GAE over {ROLLOUT:,} steps of {ENVS} envs", 100, calls)
 
     calls = pair(peers.our_hindsight, "Stable-Baselines3's HerReplayBuffer", peers.sb3_hindsight, goals)
     yield duel(f"hindsight sample of {BATCH}", 10, calls)
 
 
-def by_episodes(targets: Targets, data: Columns, goals: Columns) -> Iterator[Row]:
+def by_episodes(report: Report, data: Columns, goals: Columns) -> Iterator[Row]:
     def stepper(view: Any, steps: Columns, episodes: int) -> Call:
         length = STEPS // episodes
         buffer = peers.filled(steps | even_episodes(length), view)
@@ -108,17 +106,16 @@ def by_episodes(targets: Targets, data: Columns, goals: Columns) -> Iterator[Row
         ("Hindsight", jr.Hindsight(peers.goal_reward, terminated_fn=None), goals),
     ):
         few, many = race({episodes: stepper(view, steps, episodes) for episodes in (FEW, MANY)}).values()
-        targets.at_most(f"{name}: add and sample with {MANY:,} episodes, over {FEW}", many / few, 1.25)
-        yield [name, few, many]
+        what = f"{name}: add and sample with {MANY:,} episodes, over {FEW}"
+        yield [name, few, many, report.at_most(what, many / few, 1.25)]
 
 
 def main() -> None:
-    describe_machine(*peers.PACKAGES)
-    targets, data, goals = Targets(), standard_steps(), goal_steps()
-    table(["µs per call", "jitreplay", "peer", ""], against_peers(targets, data, goals))
-    header = [f"µs per add and sample of {BATCH}", f"{FEW} episodes", f"{MANY:,} episodes"]
-    table(header, by_episodes(targets, data, goals))
-    targets.report()
+    data, goals = standard_steps(), goal_steps()
+    with reporting(*peers.PACKAGES) as report:
+        report.table(["µs per call", US, FLOOR, "peer", "its time", "speed-up"], against_peers(report, data, goals))
+        header = [f"µs per add and sample of {BATCH}", f"{FEW} episodes", f"{MANY:,} episodes", "ratio"]
+        report.table(header, by_episodes(report, data, goals))
 
 
 if __name__ == "__main__":

@@ -1,10 +1,23 @@
 """The standard workload: MuJoCo-sized steps of 165 bytes."""
 
-from typing import Any
+import os
+from typing import Any, TypeVar
 
 import numpy as np
 
-STEPS = 1_000_000
+T = TypeVar("T")
+
+QUICK_VARIABLE = "BENCHMARKS_QUICK"
+QUICK = QUICK_VARIABLE in os.environ
+
+
+def sized(full: T, quick: T) -> T:
+    """A size or a count, and the tiny one that only shows that the code runs."""
+    return quick if QUICK else full
+
+
+STEPS = sized(1_000_000, 20_000)
+SIZES = (32, 256, 4096)
 OBS, ACTION = 17, 6
 STEP_BYTES = 4 * (2 * OBS + ACTION + 1) + 1
 ALPHA, BETA, EPS = 0.6, 0.4, 1e-6

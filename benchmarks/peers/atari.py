@@ -10,10 +10,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import from_numpy
 
 import jitreplay as jr
+from benchmarks.peers.core import Outputs, row_drawer, without_copies
 
 STACK, FRAME, ACTIONS = 4, (84, 84), 18
 
@@ -60,28 +62,79 @@ class Jitreplay:
         )
 
     def sample(self, n: int) -> Any:
-        return self.buffer.sample(n).unpack("obs", "action", "reward", "next_obs", "terminated")
+        batch = self.buffer.sample(n)
+        return batch.obs, batch.action, batch.reward, batch.next_obs, batch.terminated
 
 
 class Numpy:
-    """Single frames in one array. With `overlap`, obs and next_obs are strided views of one gather of five frames."""
+    """Single frames in a ring, which has room for episodes of 16 steps on average. It checks nothing."""
 
-    def __init__(self, play: Play, overlap: bool) -> None:
-        self.play, self.frames, self.overlap = play, play.frames.copy(), overlap
-        self.offsets = np.arange(STACK + 1)
-        self.rng = np.random.default_rng(0)
+    def __init__(self, play: Play) -> None:
+        self.size, self.slots = len(play), len(play) + len(play) // 4
+        self.frames = np.zeros((self.slots, *FRAME), np.uint8)
+        self.start, self.action, self.reward, self.terminated = (
+            np.zeros_like(column) for column in (play.start, play.action, play.reward, play.terminated)
+        )
+        self.cursor, self.written, self.fresh = 0, 0, True
+        self.rows, self.offsets = row_drawer(self.size), np.arange(STACK + 1)
+        self.outputs = Outputs([self.frames[:STACK]] * 2)
+        for step in play:
+            self.add(step)
+
+    def add(self, step: Step) -> None:
+        obs, action, reward, next_obs, terminated, truncated = step
+        if self.fresh:
+            self.frames[(self.written + self.offsets[:-1]) % self.slots] = obs
+            self.written += STACK
+        i, slot = self.cursor, self.written % self.slots
+        self.frames[slot] = next_obs[-1]
+        self.start[i] = slot - STACK
+        self.action[i] = action
+        self.reward[i] = reward
+        self.terminated[i] = terminated
+        self.cursor, self.written, self.fresh = (i + 1) % self.size, self.written + 1, terminated or truncated
+
+    def stacks(self, slots: Any) -> Any:
+        return self.frames.take(slots[:, :-1], 0, None, "wrap"), self.frames.take(slots[:, 1:], 0, None, "wrap")
 
     def sample(self, n: int) -> Any:
-        play = self.play
-        rows = self.rng.integers(0, len(play), n)
-        slots = play.start.take(rows)[:, None] + self.offsets
-        if self.overlap:
-            both = self.frames.take(slots, axis=0)
-            obs, next_obs = both[:, :-1], both[:, 1:]
-        else:
-            obs, next_obs = self.frames.take(slots[:, :-1], axis=0), self.frames.take(slots[:, 1:], axis=0)
-        batch = obs, play.action.take(rows), play.reward.take(rows), next_obs, play.terminated.take(rows)
-        return [from_numpy(column) for column in batch]
+        rows = self.rows(n)
+        obs, next_obs = self.stacks(self.start.take(rows)[:, None] + self.offsets)
+        batch = obs, self.action.take(rows), self.reward.take(rows), next_obs, self.terminated.take(rows)
+        return [*map(from_numpy, batch)]
+
+
+class NumpyReusing(Numpy):
+    def stacks(self, slots: Any) -> Any:
+        obs, next_obs = next(self.outputs[len(slots)])
+        return self.frames.take(slots[:, :-1], 0, obs, "wrap"), self.frames.take(slots[:, 1:], 0, next_obs, "wrap")
+
+
+class NumpyOverlapping(Numpy):
+    """Its obs and next_obs are strided views of one gather of five frames, so a change to one changes the other."""
+
+    def __init__(self, play: Play) -> None:
+        super().__init__(play)
+        self.outputs = Outputs([self.frames[: STACK + 1]])
+
+    def stacks(self, slots: Any) -> Any:
+        both = self.frames.take(slots, 0, next(self.outputs[len(slots)])[0], "wrap")
+        return both[:, :-1], both[:, 1:]
+
+
+class Torch(Numpy):
+    """`index_select` into reused memory, on as many threads as torch has."""
+
+    def __init__(self, play: Play) -> None:
+        super().__init__(play)
+        self.tensor = from_numpy(self.frames.reshape(self.slots, -1))
+
+    def stacks(self, slots: Any) -> Any:
+        slots %= self.slots
+        outputs = next(self.outputs[len(slots)])
+        for part, out in zip((slots[:, :-1], slots[:, 1:]), outputs, strict=True):
+            torch.index_select(self.tensor, 0, from_numpy(part.ravel()), out=from_numpy(out.reshape(part.size, -1)))
+        return outputs
 
 
 class Cpprb:
@@ -142,6 +195,7 @@ class StableBaselines:
         self.buffer = ReplayBuffer(
             len(play), *spaces, device="cpu", optimize_memory_usage=optimize, handle_timeout_termination=False
         )
+        without_copies(self.buffer)
         self.actions = list(np.arange(ACTIONS)[:, None])
         for step in play:
             self.add(step)
@@ -155,16 +209,19 @@ class StableBaselines:
 
 
 PLAIN, COMPRESSED = "jitreplay", "jitreplay, compressed"
+OVERLAPPING = "numpy frames, overlapping views"
 OURS: dict[str, Callable[[Play], Any]] = {
     PLAIN: partial(Jitreplay, compress=False),
     COMPRESSED: partial(Jitreplay, compress=True),
 }
 PEERS: dict[str, Callable[[Play], Any]] = {
-    "numpy frames": partial(Numpy, overlap=False),
-    "numpy frames, overlapping views": partial(Numpy, overlap=True),
+    "numpy frames": Numpy,
+    "numpy frames / reused memory": NumpyReusing,
+    OVERLAPPING: NumpyOverlapping,
+    "torch frames": Torch,
     "cpprb": Cpprb,
     "Tianshou": Tianshou,
     "Stable-Baselines3": partial(StableBaselines, optimize=False),
-    "Stable-Baselines3, optimize_memory_usage": partial(StableBaselines, optimize=True),
+    "Stable-Baselines3 / optimize_memory_usage": partial(StableBaselines, optimize=True),
 }
 PACKAGES = ("ale-py", "cpprb", "tianshou", "stable-baselines3")

@@ -12,7 +12,7 @@ from torch import from_numpy
 
 import jitreplay as jr
 from benchmarks.harness import Call
-from benchmarks.peers.core import filled_sb3
+from benchmarks.peers.core import filled_sb3, without_copies
 from benchmarks.workload import ALPHA, BETA, EPS, Columns, one_step
 
 BATCH, N, GAMMA, LAMBDA = 256, 3, 0.99, 0.95
@@ -39,7 +39,7 @@ def our_nstep(data: Columns) -> Call:
 def sb3_nstep(data: Columns) -> Call:
     from stable_baselines3.common.buffers import NStepReplayBuffer
 
-    buffer = filled_sb3(NStepReplayBuffer, data, n_steps=N, gamma=GAMMA)
+    buffer = without_copies(filled_sb3(NStepReplayBuffer, data, n_steps=N, gamma=GAMMA))
     buffer.dones[:, 0] = data["terminated"] | data["truncated"]
     buffer.timeouts[:, 0] = data["truncated"]
     return lambda: buffer.sample(BATCH)
@@ -56,7 +56,7 @@ def our_windows(data: Columns, prioritized: bool) -> Call:
         if not prioritized:
             return batch
         buffer.update_priorities(batch.ids, errors)
-        return batch, batch.weights
+        return batch, batch.weights, batch.ids
 
     return call
 
@@ -122,6 +122,7 @@ def sb3_hindsight(data: Columns) -> Call:
     space = Dict({name: Box(0, 1, column.shape[1:]) for name, column in data["obs"].items()})
     env = SimpleNamespace(env_method=lambda name, achieved, desired, infos, indices: [goal_reward(achieved, desired)])
     buffer = HerReplayBuffer(len(data["reward"]), space, Box(0, 1, data["action"].shape[1:]), env, device="cpu")
+    without_copies(buffer)
     for name in space:
         buffer.observations[name][:, 0] = data["obs"][name]
         buffer.next_observations[name][:, 0] = data["next_obs"][name]

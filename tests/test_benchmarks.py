@@ -1,0 +1,145 @@
+"""The benchmarks' reporting: what reaches the pages, whatever was measured."""
+
+import re
+
+import pytest
+import torch
+
+from benchmarks import __main__ as command
+from benchmarks import harness, pages
+from benchmarks.report import Cell, Report, Result
+
+END = "<!-- end of generated -->"
+PAGE = f"Before\n<!-- generated: a -->\nold\n{END}\nBetween\n<!-- generated: b -->\nkept\n{END}\nAfter\n"
+
+
+def measured(report):
+    report.finish()
+    report.result.machine, report.result.date = "2 cores", "2030-01-01"
+    return report.result
+
+
+def test_rewriting_replaces_only_what_lies_between_a_blocks_markers():
+    once = pages.rewrite(PAGE, {"a": r"new \1"})
+    assert once == PAGE.replace("old", "\nnew \\1\n")
+    assert pages.rewrite(once, {"a": r"new \1"}) == once
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        ("no markers", "0 times"),
+        (PAGE + PAGE, "2 times"),
+        (PAGE.replace(END, "", 1), "never closed"),
+        ("<!-- generated: a -->\nprose", "never closed"),
+    ],
+)
+def test_a_page_with_broken_markers_is_refused(text, problem):
+    with pytest.raises(ValueError, match=problem):
+        pages.rewrite(text, {"a": "new"})
+
+
+def test_the_pages_hold_just_what_the_kept_results_give():
+    results = command.load(command.ROOT)
+    for name, blocks in ((pages.PAGE, pages.page(results)), (pages.README, {"headline": pages.headline(results)})):
+        text = (command.ROOT / name).read_text(encoding="utf-8")
+        assert pages.rewrite(text, blocks) == text, "run python -m benchmarks --pages"
+        assert set(re.findall(r"<!-- generated: (\w+)", text)) == set(blocks)
+
+
+def test_every_missed_target_and_lost_cell_is_listed_and_nothing_else():
+    report = Report()
+    cells = [
+        Cell("won", {"jitreplay": 10, "floor": 1, "a": 40, "b": 30}),
+        Cell("short", {"jitreplay": 10, "floor": 1, "a": 20, "jitreplay, small": 25}),
+        Cell("lost", {"jitreplay": 10, "floor": 1, "a": 8, "b": 5, "c": 10}),
+        Cell("aliased", {"jitreplay": 10, "floor": 1, "a": 50, "views": 9}, ["views"]),
+    ]
+    report.races("µs", cells, {"won": 3, "short": 3, "aliased": 5})
+    report.at_most("memory", 101, 100, " B")
+    report.at_most("growth", 1, 1, "%")
+    text = pages.shortfalls({"core": measured(report)})
+    assert re.findall(r"\(#the-core\) \| (.*) \|", text) == [
+        "short, against a | 2.00× | ≥ 3×",
+        "memory | 101 B | ≤ 100 B",
+        "short (jitreplay, small) | 25.0 µs | a 20.0",
+        "lost | 10.0 µs | b 5.00; a 8.00",
+        "aliased | 10.0 µs | views 9.00",
+    ]
+    assert "Targets missed: 2 of 5" in text
+    assert "smaller: 3" in text
+
+
+def test_each_target_is_shown_once():
+    report = Report()
+    report.table(["", "ratio"], [["row", report.at_least("in a table", 1.5, 2)]])
+    report.at_least("left over", 7, 2)
+    text = pages.tables(measured(report))
+    assert (text.count("**1.50× (≥ 2×: missed)**"), text.count("| left over | 7.00× (≥ 2×) |")) == (1, 1)
+    assert "in a table" not in text
+
+
+def test_a_missing_peer_is_skipped_in_plain_sight():
+    report = Report()
+    assert report.build({"here": lambda: 1, "absent": lambda: __import__("no_such_peer")}) == {"here": 1}
+    results = {"gpu": measured(report)}
+    for block in ("shortfalls", "gpu"):
+        assert "Skipped absent: no_such_peer can't be imported." in pages.page(results)[block]
+
+
+def test_parts_that_ran_under_other_versions_say_so():
+    old, new = (Result("2 cores", "2030-01-01", {"numpy": version, "torch": "2"}) for version in "12")
+    assert pages.setting({"core": old, "disk": new}).endswith("2 cores: numpy 1 (core) and 2 (disk), torch 2.")
+
+
+def test_the_headline_is_computed_from_the_cells():
+    times = {"uniform 32": 15, "uniform 256": 30, "prioritized 32": 70, "prioritized 256": 40, "add": 5}
+    cells = [Cell(label, {"jitreplay": 10, "numpy arrays": time, "deque": 5000}) for label, time in times.items()]
+    facts = {"steps": 1000, "raw bytes": 165, "bytes under Uniform": 170}
+    text = " ".join(pages.headline({"core": Result("2 cores", cells=cells, facts=facts)}).split())
+    for claim in ("step runs at 4.0 to 7.0 times", "sample at 1.5 to 3.0 times", "500 times a deque", "takes 170"):
+        assert claim in text
+    assert "Atari" not in text
+
+
+def test_a_part_that_fails_costs_no_figures(tmp_path, monkeypatch):
+    for name, body in {"first": "report.say('one')", "second": "report.say('two')", "broken": "1 / 0"}.items():
+        source = f"from benchmarks.report import reporting\nwith reporting() as report:\n    {body}\n"
+        (tmp_path / f"part_{name}.py").write_text(source)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert command.run({"disk": "part_first"}, tmp_path, quick=True) == []
+    assert command.run({"disk": "part_broken", "gpu": "part_second"}, tmp_path, quick=True) == ["disk"]
+    command.publish(tmp_path)
+    text = (tmp_path / pages.PAGE).read_text(encoding="utf-8")
+    assert "The last run of `disk` **failed**" in text
+    assert "from an earlier one.\n\none\n" in text
+    assert "<!-- generated: gpu -->\n\ntwo\n" in text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "problem"),
+    [
+        (["cor"], "no part is called cor"),
+        (["--pages", "core"], "takes no parts"),
+        (["--pages", "--quick", str(command.ROOT)], "scratch folder"),
+        (["--pages", "--quick", str(command.ROOT / "docs/quick")], "scratch folder"),
+    ],
+)
+def test_bad_arguments_are_refused(arguments, problem, capsys):
+    with pytest.raises(SystemExit):
+        command.main(arguments)
+    assert problem in capsys.readouterr().err
+
+
+def test_the_floor_copies_the_same_bytes_into_as_many_new_tensors():
+    tensors = [torch.tensor([True, False, True]), torch.arange(6.0).reshape(2, 3), torch.tensor([7])]
+    floor = harness.floor_of(({"flag": tensors[0], "obs": tensors[1]}, None, tensors[2]))
+    first = floor()
+    first[1].zero_()
+    second = floor()
+    torch.testing.assert_close(second, tensors)
+    assert second[0] is not first[0]
+
+
+def test_a_peer_is_given_its_best_way():
+    assert harness.best_ways({"a": 3, "a / reused": 2, "a / other": 4, "b": 5}) == {"a": 2, "b": 5}

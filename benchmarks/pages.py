@@ -142,6 +142,8 @@ def headline(results: Results) -> str:
         )
     if cold := _span(loop.cells, "prioritized"):
         said.append(f"Inside a training loop, where caches are cold, the prioritized speed-up is {cold}.")
+    if said:
+        said.append("These ratios leave out buffers whose batches overwrite or overlap each other.")
     if not measured:
         return f"See the [benchmarks]({PAGE}). {UNMEASURED}"
     missed = sum(not target.met for result in measured.values() for target in result.targets)

@@ -1,4 +1,4 @@
-"""Random calls, played against the real buffer and against the naive one."""
+"""Random calls, played against the real buffer and against the naive one. The soak plays them too."""
 
 import itertools
 import math
@@ -83,6 +83,9 @@ class World:
             fields["obs"] = {"pixels": frames} if self.goals == "nested" else frames
         return fields
 
+    def unassignable(self):
+        return {self.ends.terminated, self.ends.truncated} | ({"obs", "next_obs"} if self.frames else set())
+
     def frame(self, like=None):
         """Noise, or the frame `like` with a pixel changed, or with none."""
         if like is None:
@@ -162,6 +165,12 @@ class World:
         return views
 
 
+class WrongValues(AssertionError):
+    def __init__(self, message, count):
+        super().__init__(message)
+        self.count = count
+
+
 def assert_same(got, expected, name="batch"):
     if isinstance(expected, dict):
         assert sorted(got) == sorted(expected), name
@@ -174,7 +183,10 @@ def assert_same(got, expected, name="batch"):
     else:
         got = np.asarray(got)
         assert (got.dtype, got.shape) == (expected.dtype, expected.shape), name
-        assert (got == expected).all(), f"{name} is {got.tolist()}, not {expected.tolist()}"
+        if count := np.count_nonzero(wrong := got != expected):
+            at = np.unravel_index(np.argmax(wrong), got.shape)
+            first = f"{name}{list(map(int, at))} is {got[at]}, not {expected[at]}"
+            raise WrongValues(f"{first}; {count:,} of its {got.size:,} values differ", count)
 
 
 def arrange(rows, shape, order=slice(None)):
@@ -189,10 +201,12 @@ class Machine(RuleBasedStateMachine):
     calls. None of that may change what it samples.
     """
 
-    def __init__(self, samplers, kinds):
+    note = staticmethod(hypothesis.note)
+
+    def __init__(self, samplers, kinds, scratch=None):
         super().__init__()
         self.samplers, self.kinds = samplers, kinds
-        self.folder = tempfile.TemporaryDirectory()
+        self.folder = tempfile.TemporaryDirectory(dir=scratch)
 
     def teardown(self):
         self.folder.cleanup()
@@ -202,18 +216,19 @@ class Machine(RuleBasedStateMachine):
         random = self.random = Random(f"{seed} {self.samplers} {self.kinds}")
         self.world = World(random, needs_goals="Hindsight" in self.kinds)
         self.num_envs = random.choice([None, None, 1, 2, 3])
-        self.envs = range(self.num_envs or 1)
         self.read_chance = random.choice([0.15, 0.5, 0.9])
-        self.batches = []
-        env_capacity = random.choice([1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 17])
+        self.start(seed, random.choice([1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 17]))
+
+    def start(self, seed, env_capacity, model=naive.Buffer, outputs=("numpy", "numpy", "torch"), **not_for_twin):
+        random, self.envs, self.batches = self.random, range(self.num_envs or 1), []
         capacity = env_capacity * len(self.envs) - random.choice(self.envs)
         views = self.world.views(self.kinds, env_capacity)
         options = {"num_envs": self.num_envs, "sampler": random.choice(self.samplers), "ends": self.world.ends}
-        self.model = naive.Buffer(capacity, views=views, **options)
-        options |= {"fields": self.world.fields(), "seed": seed, "output": random.choice(["numpy", "numpy", "torch"])}
-        self.buffer = jr.ReplayBuffer(capacity, views=views, **options)
+        self.model = model(capacity, views=views, **options)
+        options |= {"fields": self.world.fields(), "seed": seed, "output": random.choice(outputs)}
+        self.buffer = jr.ReplayBuffer(capacity, views=views, **options, **not_for_twin)
         self.twin = jr.ReplayBuffer(capacity, views=views[::-1], **options)
-        hypothesis.note(f"{capacity=}, {views=}, {options}")
+        self.note(f"{capacity=}, {views=}, {options}")
         if random.random() < 0.7:
             self.extend()
 
@@ -300,10 +315,8 @@ class Machine(RuleBasedStateMachine):
     @rule()
     def assign(self):
         ids = self.any_ids()
-        fixed = {self.world.ends.terminated, self.world.ends.truncated}
-        fixed |= {"obs", "next_obs"} if self.world.frames else set()
         steps = [self.world.step(None) for _ in range(ids.size)]
-        names = self.random.sample(sorted(steps[0].keys() - fixed), 3)
+        names = self.random.sample(sorted(steps[0].keys() - self.world.unassignable()), 3)
         changes = [{name: step[name] for name in names} for step in steps]
         self.call("assign", ids, **arrange(changes, ids.shape))
         for id_, change in zip(ids.ravel().tolist(), changes):
@@ -313,7 +326,7 @@ class Machine(RuleBasedStateMachine):
     def change_views(self):
         kinds = self.kinds if self.random.random() < 0.75 else self.random.choice(VIEW_SETS)
         views = self.world.views(kinds, self.model.env_capacity)
-        hypothesis.note(f"{views=}")
+        self.note(f"{views=}")
         self.buffer.views, self.twin.views, self.model.views = views, views[::-1], views
 
     # An empty buffer tests little, so it is cleared only once it has wrapped.
@@ -345,7 +358,7 @@ class Machine(RuleBasedStateMachine):
     @rule()
     def make_bad_calls(self):
         for name, call in self.random.sample(sorted(self.bad_calls().items()), 3):
-            hypothesis.note(name)
+            self.note(name)
             with pytest.raises(REFUSAL):
                 call()
 
@@ -408,14 +421,26 @@ class Machine(RuleBasedStateMachine):
         able = len(model.drawable())
         n = random.choice([1, 2, 2, 3, 5, max(able, 1), able + 1]) if random.random() < 0.95 else 500
         size = (random.randint(1, 3), n) if random.random() < 0.25 else n
-        beta = random.choice([None, None, 0, 0.3, 1])
-        hypothesis.note(f"sample({size}, {beta=})")
-        if not model.can_sample(size):
+        self.check_sample(size, random.choice([None, None, 0, 0.3, 1]))
+
+    def check_sample(self, size, beta):
+        self.note(f"sample({size}, {beta=})")
+        if not self.model.can_sample(size):
             with pytest.raises(ValueError, match=r"\w"):
                 self.buffer.sample(size, beta)
             return
 
         batch, again = self.buffer.sample(size, beta), self.twin.sample(size, beta)
+        expected = self.accept(batch, size, beta)
+        assert_same((again.ids, again.weights, again), expected, "twin")
+        self.hold(batch, expected[2])
+
+    def hold(self, batch, columns):
+        self.batches = [*self.batches[-2:], (batch, columns)]
+
+    def accept(self, batch, size, beta):
+        """Check a batch that was just drawn. Returns its ids, its weights, and the model's columns for it."""
+        model, n = self.model, size[-1] if isinstance(size, tuple) else size
         ids, weights = np.asarray(batch.ids), np.asarray(batch.weights)
         assert (ids.dtype, ids.shape[:-1]) == (np.int64, () if size == n else size[:1])
         assert (weights.dtype, weights.shape) == (np.float32, ids.shape)
@@ -424,8 +449,7 @@ class Machine(RuleBasedStateMachine):
             assert np.allclose(some_weights, model.weights(some_ids, beta), rtol=1e-5, atol=0)
         expected = self.expected_columns(batch.numpy())
         assert_same(batch, expected)
-        assert_same((again.ids, again.weights, again), (ids, weights, expected), "twin")
-        self.batches = [*self.batches[-2:], (batch, expected)]
+        return ids.copy(), weights.copy(), expected
 
     def expected_columns(self, batch):
         ids, held = batch.ids.ravel().tolist(), self.model.held()

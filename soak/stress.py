@@ -7,7 +7,6 @@ import argparse
 import collections
 import contextlib
 import itertools
-import multiprocessing
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -16,6 +15,7 @@ from unittest.mock import patch
 import numpy as np
 
 import jitreplay as jr
+from soak import children
 
 ENVS, RING, BATCH = 3, 96, 64
 CREWS = ([0, 1], [2])  # the envs of each writer
@@ -78,6 +78,10 @@ def new_buffer(frames: bool, ring: int = RING, **options: Any) -> jr.ReplayBuffe
     return buffer
 
 
+def new_readers(buffer: jr.ReplayBuffer) -> list[jr.BufferReader]:
+    return [buffer.reader(sampler=sampler, views=views, seed=0) for sampler in SAMPLERS for views in VIEWS]
+
+
 def act(writer: jr.BufferWriter, ids: Any, parent: int) -> None:
     """Write from these ids on, by turns one step and many, for as long as the parent lives."""
     frames = "plain" in writer.fields
@@ -102,23 +106,21 @@ class Actors:
         self._buffer = buffer
         self._processes: dict[int, Any] = {}
         self._cuts = [[-ENVS + env] for env in range(ENVS)]
+        self.start()
+
+    def start(self) -> None:
         for crew in range(len(CREWS)):
             self._start(crew)
 
     def _start(self, crew: int) -> None:
         newest = held_ends(self._buffer)[1][CREWS[crew]]
+        reach = self._buffer.capacity + _PERIOD * ENVS  # no held step's episode began before this
         for env, step in zip(CREWS[crew], newest.tolist(), strict=True):
-            self._cuts[env].append(step)
-        arguments = self._buffer.writer(CREWS[crew]), newest + ENVS, os.getpid()
-        self._processes[crew] = multiprocessing.get_context("fork").Process(target=act, args=arguments, daemon=True)
-        self._processes[crew].start()
+            self._cuts[env][1:] = [*(cut for cut in self._cuts[env][1:] if cut >= step - reach), step]
+        self._processes[crew] = children.start(act, self._buffer.writer(CREWS[crew]), newest + ENVS, os.getpid())
 
     def _kill(self, crew: int) -> None:
-        process = self._processes.pop(crew)
-        process.kill()
-        process.join()
-        if process.exitcode != -9:
-            raise RuntimeError(f"a writer ended by itself, with the code {process.exitcode}")
+        children.kill(self._processes.pop(crew))
 
     def replace(self, crew: int) -> None:
         self._kill(crew)
@@ -221,8 +223,7 @@ def run(rows: int, frames: bool, redraw: bool) -> dict[str, int]:
     counts = collections.Counter(dict.fromkeys(("rows", "steps", "rows redrawn", "faulty rows", "kills"), 0))
     rng, many = np.random.default_rng(0), (min(2 + rows // 50_000, 24), BATCH)
     with new_buffer(frames) as buffer, _watching(counts, redraw):
-        pairs = itertools.product(SAMPLERS, VIEWS)
-        readers = [buffer.reader(sampler=s, views=v, seed=0) for s, v in pairs]
+        readers = new_readers(buffer)
         buffer.end_episode()  # the first writers would anyway, and this way they find its kernel loaded
         actors = Actors(buffer)
         try:
@@ -231,7 +232,7 @@ def run(rows: int, frames: bool, redraw: bool) -> dict[str, int]:
                     actors.replace(rng.integers(len(CREWS)))
                     counts["kills"] += 1
                 for shape in (BATCH, many, many):
-                    _check_a_sample(reader, shape, buffer, actors, counts)
+                    check_a_sample(reader, shape, buffer, actors, counts)
                 is_enough = turn >= len(readers) and counts["rows"] >= rows and counts["rows redrawn"]
                 if is_enough if redraw else counts["faulty rows"]:
                     break
@@ -240,7 +241,7 @@ def run(rows: int, frames: bool, redraw: bool) -> dict[str, int]:
         return {**counts, "laps": buffer.stats()["added"] // buffer.capacity}
 
 
-def _check_a_sample(reader: jr.BufferReader, shape: Any, buffer: jr.ReplayBuffer, actors: Actors, counts: Any) -> None:
+def check_a_sample(reader: jr.BufferReader, shape: Any, buffer: jr.ReplayBuffer, actors: Actors, counts: Any) -> None:
     newest = held_ends(buffer)[1]
     try:
         drawn = reader.sample(BATCH if isinstance(reader.sampler, jr.Epochs) else shape)

@@ -16,6 +16,7 @@ import pytest
 import jitreplay as jr
 from soak.model import Model, World, leaves
 from soak.victims import SCRIPT, Victim
+from tests.naive import stack
 from tests.test_model import SAMPLERS, VIEW_SETS, VIEWS, Machine, assert_same
 
 _MOST_BYTES = 42 * 2**20  # of a batch
@@ -283,6 +284,17 @@ class LongGame(Game):
 
     def laps(self) -> int:
         return min(self.model.written) // self.model.env_capacity
+
+    def run_laps(self) -> None:
+        """A dozen laps, which are cheap since the same steps are added again and again."""
+        rows = [[self.world.step(env) for env in self.envs] for _ in range(SCRIPT)]
+        columns = stack([stack(row) for row in rows])
+        for _ in range(6):
+            self.call("extend", columns)
+            for row in rows:
+                for env, step in enumerate(row):
+                    self.model.add(env, step)
+            self.update_priorities()
 
     def change_views(self) -> None:
         self.kinds = self.random.choice([VIEWS, self.random.choice(VIEW_SETS)])

@@ -59,7 +59,7 @@ class Soak:
                 self.totals = drift.run(updates, self.seed)
                 self._play(stack, start, 60 * minutes)
             except (Exception, pytest.fail.Exception) as error:
-                self.wrong_values = error.count if isinstance(error, WrongValues) else 0
+                self.wrong_values = getattr(error, "count", int(isinstance(error, AssertionError)))
                 self.failures.append(self._explain(error))
         self.seconds = time.monotonic() - start
         if self.is_judged and not self.failures:
@@ -80,7 +80,8 @@ class Soak:
         while not self.rounds or time.monotonic() - start < seconds:
             signal.alarm(_PATIENCE)
             for game in lasting.values():
-                self._turn_to(game).play(_LONG_MOVES)
+                self._turn_to(game).run_laps()
+                game.play(_LONG_MOVES)
                 game.let_go()
                 game.change_views()  # which frees the memory kept for batches, so that readings are alike
             self._turn_to(racing).play(_RACE_TURNS)

@@ -10,7 +10,8 @@ from soak import stress
 from soak.games import Venue
 from tests.test_model import WrongValues
 
-OPERATIONS = ["rows sampled beside running writers", "writers killed beside a reader"]
+OPERATIONS = ["rows sampled beside running writers", "writers killed beside a reader", "steps of a steady loop"]
+_STEADY_STEPS = 100  # in a call of `play`
 
 
 class Race:
@@ -24,6 +25,7 @@ class Race:
         readers = [keep(reader) for reader in stress.new_readers(self._buffer)]
         self._random.shuffle(readers)
         self._readers = itertools.cycle(readers)
+        self._steady = keep(self._buffer.reader(views=[jr.NStep(3, 0.5)], seed=0))
         self._buffer.end_episode()  # the first writers would anyway, and this way they find its kernel loaded
         self._actors = keep(contextlib.closing(stress.Actors(self._buffer)))
         self._actors.close()
@@ -38,6 +40,10 @@ class Race:
         return self._buffer.stats()["added"] // self._buffer.capacity
 
     def play(self, turns: int) -> None:
+        self._race(turns)
+        self._train()
+
+    def _race(self, turns: int) -> None:
         """The writers run only during this call."""
         found: Counter[str] = Counter()
         self._actors.start()
@@ -46,10 +52,20 @@ class Race:
             if self._random.randrange(stress.LIFE) == 0:
                 self._actors.replace(self._random.randrange(len(stress.CREWS)))
                 found["kills"] += 1
-            for _ in range(3):
-                stress.check_a_sample(self._reader, stress.BATCH, self._buffer, self._actors, found)
-            if found["faulty rows"]:
-                raise WrongValues(f"rows were torn or mixed: {dict(found)}", found["faulty rows"])
+            self._check(self._reader, 3, found)
+            self._reader.views = self._reader.views  # which frees the memory kept for rare shapes of batch
         self._actors.close()
         self._venue.counts["rows sampled beside running writers"] += found["rows"]
         self._venue.counts["writers killed beside a reader"] += found["kills"] + len(stress.CREWS)
+
+    def _train(self) -> None:
+        """Sample and update with views that never change, so that nothing frees what those calls may leak."""
+        self._reader = self._steady
+        self._check(self._steady, _STEADY_STEPS, Counter())
+        self._venue.counts["steps of a steady loop"] += _STEADY_STEPS
+
+    def _check(self, reader: jr.BufferReader, samples: int, found: Counter[str]) -> None:
+        for _ in range(samples):
+            stress.check_a_sample(reader, stress.BATCH, self._buffer, self._actors, found)
+        if found["faulty rows"]:
+            raise WrongValues(f"rows were torn or mixed: {dict(found)}", found["faulty rows"])

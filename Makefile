@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-bounds lint docs bench
+.PHONY: demo test test-bounds lint docs bench soak
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-examples
@@ -32,6 +32,9 @@ docs: $(VENV)/.has-dev
 bench: $(VENV)/.has-bench $(VENV)/.has-plots
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python benchmarks/build_torchrl_tree.py
 	$(BIN)/python -m benchmarks $(ARGS)
+
+soak: $(VENV)/.has-dev
+	$(BIN)/python -m soak $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

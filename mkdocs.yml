@@ -64,5 +64,6 @@ nav:
       - API: api.md
       - Limits: limits.md
       - Benchmarks: benchmarks.md
+      - Testing: testing.md
       - The checkpoint format: format.md
       - Architecture: architecture.md

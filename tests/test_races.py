@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import jitreplay as jr
-from benchmarks import stress
+from soak import stress
 from tests.actors import PATIENCE, Actor, draw, new_buffer, running, until, write
 from tests.helpers import held, run_python
 
@@ -23,7 +23,7 @@ slow = pytest.mark.slow
 def run_stress(redraw):
     code = f"""
         import json, signal
-        from benchmarks import stress
+        from soak import stress
         signal.alarm({4 * PATIENCE})
         print(json.dumps([stress.run(15_000, frames, {redraw}) for frames in (False, True)]))
     """

@@ -15,6 +15,7 @@ from jitreplay.batch import Batch
 from jitreplay.calls import Reading
 from jitreplay.cards import Adapter
 from jitreplay.checks import integers, show, whole
+from jitreplay.extras import needed_by
 from jitreplay.fields import Field, Frames
 from jitreplay.ring import Ids
 
@@ -209,10 +210,8 @@ def _ids_of(name: str, given: Any) -> Ids:
 
 
 def _axes(ax: Any, size: tuple[float, float] = (5, 3)) -> "Axes":
-    try:
+    with needed_by("jitreplay.plots", extra="plots"):
         from matplotlib.axes import Axes
-    except ModuleNotFoundError as error:
-        raise ImportError('jitreplay.plots needs matplotlib: install jitreplay with its "plots" extra') from error
     if ax is None:
         from matplotlib import pyplot
 

@@ -1,7 +1,5 @@
 """The wrappers behind `record`."""
 
-import warnings
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium
@@ -9,87 +7,45 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from jitreplay import nests
+from jitreplay.adapters.transitions import Transform, adder, clashes, copied, copied_action, transition
 from jitreplay.checks import show, to_array
-
-Transform = Callable[[Any], Any] | None
-
-
-class Step(dict[str, Any]):
-    """The fields of one step, as `transform` gets them."""
-
-    __slots__ = ("info",)  # so that `step.reward = 1` raises, and isn't lost
-    info: dict[str, Any]
-
-
-def _copy(nest: Any) -> Any:
-    """Envs may write their next observation over the last, and users may edit what they are handed."""
-    return nests.map_leaves(lambda value: to_array("an env's value", value).copy(), nest)
-
-
-def _adder(buffer: Any, transform: Transform) -> Callable[..., None]:
-    ends = buffer.ends
-
-    def add(values: dict[str, Any], terminated: Any, truncated: Any, info: dict[str, Any], where: Any = None) -> None:
-        for name, flag in ((ends.terminated, terminated), (ends.truncated, truncated)):
-            if name is not None:
-                values[name] = flag
-        if transform is not None:
-            step = Step(_copy(values))
-            step.info = info
-            result = transform(step)
-            if result is not None and not isinstance(result, Mapping):
-                raise TypeError(f"transform must return the step's dict, not {show(result)}")
-            values = dict(step if result is None else result)
-        if ends.terminated is None and "discount" not in values and to_array("terminated", terminated).any():
-            warnings.warn(
-                "the env terminated, but the buffer's ends has terminated=None, so returns will bootstrap there",
-                stacklevel=3,
-            )
-        buffer.add(values, where=where, **({"priority": values.pop("priority")} if "priority" in values else {}))
-
-    return add
 
 
 def _taken(env: Any, buffer: Any, action: Any, extra: dict[str, Any]) -> Any:
     """Check a step's arguments before the env moves, and return a copy of the action."""
-    for name in extra.keys() & {"obs", "action", "reward", "next_obs", buffer.ends.terminated, buffer.ends.truncated}:
+    for name in clashes(extra, buffer.ends):
         raise TypeError(f"step() can't take {name}=, which comes from the env. To change it, use transform=.")
-    is_tuple = isinstance(env.action_space, gymnasium.spaces.Tuple)
-    return _copy(tuple(action) if is_tuple and isinstance(action, list | np.ndarray) else action)
-
-
-def _fields(obs: Any, action: Any, reward: Any, next_obs: Any, extra: dict[str, Any]) -> dict[str, Any]:
-    return {"obs": obs, "action": action, "reward": reward, "next_obs": next_obs, **extra}
+    return copied_action(env.action_space, action)
 
 
 class Recorder(gymnasium.Wrapper[Any, Any, Any, Any]):
     def __init__(self, env: gymnasium.Env[Any, Any], buffer: Any, transform: Transform) -> None:
         super().__init__(env)
-        self._buffer, self._add = buffer, _adder(buffer, transform)
+        self._buffer, self._add = buffer, adder(buffer, transform)
         self._obs: Any = None
         self._ended = False
         inner: Any = env
         while isinstance(inner, gymnasium.Wrapper) and not isinstance(inner, gymnasium.wrappers.Autoreset):
             inner = inner.env
-        self._resets_itself = isinstance(inner, gymnasium.wrappers.Autoreset)
+        self.resets_itself = isinstance(inner, gymnasium.wrappers.Autoreset)
 
     def reset(self, **options: Any) -> Any:
         obs, info = self.env.reset(**options)
         self._buffer.end_episode()
-        self._obs, self._ended = _copy(obs), False
+        self._obs, self._ended = copied(obs), False
         return obs, info
 
     def step(self, action: Any, **extra: Any) -> Any:
-        if self._obs is None or (self._ended and not self._resets_itself):
+        if self._obs is None or (self._ended and not self.resets_itself):
             raise RuntimeError("call reset() on the recording env before step(), and again after each episode's end")
         taken = _taken(self, self._buffer, action, extra)
         result = next_obs, reward, terminated, truncated, info = self.env.step(action)
         obs, was_reset = self._obs, self._ended
-        self._obs, self._ended = _copy(next_obs), bool(terminated or truncated)
+        self._obs, self._ended = copied(next_obs), bool(terminated or truncated)
         if not was_reset:
             stored = False
             try:
-                self._add(_fields(obs, taken, reward, next_obs, extra), terminated, truncated, info)
+                self._add(transition(obs, taken, reward, next_obs, extra), terminated, truncated, info)
                 stored = True
             finally:
                 if self._ended or not stored:  # the flags may not be kept, and a lost step is a gap
@@ -100,8 +56,9 @@ class Recorder(gymnasium.Wrapper[Any, Any, Any, Any]):
 class VectorRecorder(VectorWrapper):
     def __init__(self, env: VectorEnv[Any, Any, Any], buffer: Any, transform: Transform) -> None:
         super().__init__(env)
-        self._buffer, self._add = buffer, _adder(buffer, transform)
+        self._buffer, self._add = buffer, adder(buffer, transform)
         self._mode = _autoreset_mode(env)
+        self.resets_itself = self._mode != AutoresetMode.DISABLED
         self._obs: Any = None
         self._ended = np.zeros(env.num_envs, bool)  # and not reset yet
         self._game_starts = np.zeros(env.num_envs, np.int64) if hasattr(env.unwrapped, "ale") else None
@@ -111,7 +68,7 @@ class VectorRecorder(VectorWrapper):
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
         mask = np.array((options or {}).get("reset_mask", np.ones(self.num_envs, bool)), bool)  # the env may pop it
         obs, info = self.env.reset(seed=seed, options=options)
-        before, self._obs = dict(nests.leaves(self._obs)), _copy(obs)
+        before, self._obs = dict(nests.leaves(self._obs)), copied(obs)
         if not mask.all():
             for path, now in nests.leaves(self._obs):  # some envs ignore the mask, and reset them all
                 was = before.get(path)
@@ -122,11 +79,11 @@ class VectorRecorder(VectorWrapper):
         return obs, info
 
     def step(self, actions: Any, **extra: Any) -> Any:
-        if self._obs is None or (self._mode == AutoresetMode.DISABLED and self._ended.any()):
+        if self._obs is None or (not self.resets_itself and self._ended.any()):
             raise RuntimeError("call reset() on the recording env before step(), and for each env whose episode ended")
         taken = _taken(self, self._buffer, actions, extra)
         result = next_obs, reward, terminated, truncated, info = self.env.step(actions)
-        obs, self._obs, where = self._obs, _copy(next_obs), None
+        obs, self._obs, where = self._obs, copied(next_obs), None
         ended = (to_array("terminated", terminated) != 0) | (to_array("truncated", truncated) != 0)
         stored = False
         try:
@@ -136,7 +93,7 @@ class VectorRecorder(VectorWrapper):
             elif (reset := self._really_reset(ended, info)).any():
                 next_obs = _with_final_observations(next_obs, info, np.flatnonzero(reset))
             if where is None or where.any():
-                self._add(_fields(obs, taken, reward, next_obs, extra), terminated, truncated, info, where)
+                self._add(transition(obs, taken, reward, next_obs, extra), terminated, truncated, info, where)
             stored = True
         finally:
             if ended.any() or not stored:  # the flags may not be kept, and a lost step is a gap
@@ -173,7 +130,7 @@ def _with_final_observations(obs: Any, info: Any, envs: Any) -> Any:
         raise RuntimeError(
             "the env resets in the same step, but its info has no 'final_obs', so the step can't be stored"
         )
-    obs, final = _copy(obs), info["final_obs"]
+    obs, final = copied(obs), info["final_obs"]
     batched = nests.is_container(final)  # otherwise it is an array or a list, with an item for each env
     for env in envs:
         _put(obs, final if batched else final[env], env, batched)
@@ -187,8 +144,12 @@ def _autoreset_mode(env: Any) -> AutoresetMode:
     return AutoresetMode(mode)
 
 
+def is_env(value: object) -> bool:
+    return isinstance(value, gymnasium.Env | VectorEnv)
+
+
 def wrap(env: Any, buffer: Any, transform: Transform) -> Any:
-    if not isinstance(env, gymnasium.Env | VectorEnv):
+    if not is_env(env):
         raise TypeError(f"record() needs a Gymnasium env or vector env, not {show(env)}")
     if not hasattr(buffer, "end_episode"):
         raise TypeError(f"record() needs a ReplayBuffer or a RolloutBuffer, not {show(buffer)}")

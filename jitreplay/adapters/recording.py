@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from jitreplay.extras import needed_by
+
 
 def record(env: Any, buffer: Any, transform: Callable[[Any], Any] | None = None) -> Any:
     """Wrap a Gymnasium env or vector env, so that each true transition is added to a buffer.
@@ -16,8 +18,6 @@ def record(env: Any, buffer: Any, transform: Callable[[Any], Any] | None = None)
         transform: Gets each step as a dict, with an env axis for a vector env and the env's info as `step.info`, and
             returns the dict to store. It may edit the dict in place instead. The env's own arrays are never affected.
     """
-    try:
+    with needed_by("record()", extra="gymnasium"):
         from jitreplay.adapters.gymnasium import wrap
-    except ModuleNotFoundError as error:
-        raise ImportError('record() needs Gymnasium: install jitreplay with its "gymnasium" extra') from error
     return wrap(env, buffer, transform)

@@ -14,9 +14,10 @@ from jitreplay.checks import choice, real, seed_word, show, whole
 from jitreplay.collecting.board import VERSION
 from jitreplay.collecting.crew import Crew, Inline, Plan
 from jitreplay.collecting.delivery import is_remote
-from jitreplay.collecting.loops import Job, adapter
+from jitreplay.collecting.loops import Job
 from jitreplay.collecting.monitor import Monitor, table
 from jitreplay.collecting.policy import acting_as, copies, is_module, loader, new_worker, pack
+from jitreplay.extras import needed_by
 from jitreplay.fields import Ends
 from jitreplay.spaces import env_count
 from jitreplay.storage.claims import WRITERS
@@ -71,11 +72,11 @@ class Collector:
         episodes = None if episodes is None else whole("episodes", episodes, 1, 2**53)
         self._method = choice("start_method", start_method, "spawn", "forkserver", "fork")
         self._max_restarts = whole("max_restarts", max_restarts, 0)
-        window, log_every = (
-            real("window", window, 1e-3),
-            None if log_every is None else real("log_every", log_every, 1e-3),
-        )
-        workers, entropy, gymnasium = max(processes, 1), seed_word(seed) % 2**64, adapter()
+        window = real("window", window, 1e-3)
+        log_every = None if log_every is None else real("log_every", log_every, 1e-3)
+        workers, entropy = max(processes, 1), seed_word(seed) % 2**64
+        with needed_by("Collector", extra="gymnasium"):
+            from jitreplay.adapters.gymnasium import is_env
 
         self._job = Job(make_env, policy, transform, Ends() if buffer is None else buffer.ends)
         self._buffer, self._is_inline = buffer, not processes
@@ -83,7 +84,7 @@ class Collector:
         with contextlib.ExitStack() as stack:
             with acting_as(self._worker):
                 env = self._worker.env = make_env()
-            if not isinstance(env, gymnasium.gymnasium.Env | gymnasium.VectorEnv):
+            if not is_env(env):
                 raise TypeError(f"make_env must return a Gymnasium env or vector env, not {show(env)}")
             lanes = env_count(env)
             if processes:

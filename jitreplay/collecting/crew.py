@@ -149,10 +149,8 @@ class Crew:
     def _launch(self, number: int) -> None:
         plan, record = self._plan, self._monitor.records[number]
         context: Any = multiprocessing.get_context(self._method)
-        worker, share = (
-            new_worker(plan.entropy, number, plan.workers, record.restarts),
-            plan.share(number, record.episodes),
-        )
+        worker = new_worker(plan.entropy, number, plan.workers, record.restarts)
+        share = plan.share(number, record.episodes)
         ours, theirs = context.Pipe(duplex=False)
         job = self._job if self._method == "fork" else None
         args = theirs, self.board.address, worker, share, self._handles[number], job

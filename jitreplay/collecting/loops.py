@@ -5,12 +5,13 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from time import perf_counter as clock
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from jitreplay import nests
+from jitreplay.adapters.recording import record
+from jitreplay.adapters.transitions import adder, clashes, copied, copied_action, transition
 from jitreplay.checks import to_array
 from jitreplay.collecting.board import BLOCKED, STOP, VERSION, Board, steps_word
 from jitreplay.collecting.delivery import is_remote
@@ -43,14 +44,6 @@ class Share:
     episodes: list[float]
 
 
-def adapter() -> ModuleType:
-    try:
-        from jitreplay.adapters import gymnasium
-    except ModuleNotFoundError as error:
-        raise ImportError('Collector needs Gymnasium: install jitreplay with its "gymnasium" extra') from error
-    return gymnasium
-
-
 class Nowhere:
     """The writer of an evaluation."""
 
@@ -61,7 +54,7 @@ class Nowhere:
 
 
 class Loop:
-    """It stands between Gymnasium's adapter and the writer, as a buffer with `add` and `end_episode`.
+    """It stands before the writer, as the buffer of `record` or `adder`, to time and count what they add.
 
     Args:
         send: Takes each report.
@@ -161,18 +154,18 @@ class Loop:
                 try:
                     return self._writer.add(values, **{k: v for k, v in options.items() if v is not None})
                 except RateLimitError as error:
-                    if not self._patient or (error.peer_gone and not self._parent_may_sample()):
+                    if not self._waits_out(error):
                         raise
                 time.sleep(1e-3)
         finally:
             report.buffer_time += clock() - start
 
-    def _parent_may_sample(self) -> bool:
-        """With the readers gone, it still can, unless it waits for this worker, or what is gone is the shards."""
-        return not (self._board.words[BLOCKED] or is_remote(self._writer))
+    def _waits_out(self, error: RateLimitError) -> bool:
+        """With the readers gone, the parent may still sample, unless it waits for this worker or has lost its shards."""
+        return self._patient and not (error.peer_gone and (self._board.words[BLOCKED] or is_remote(self._writer)))
 
     def _check(self, extra: dict[str, Any]) -> None:
-        for name in extra.keys() & {"obs", "action", "reward", "next_obs", self.ends.terminated, self.ends.truncated}:
+        for name in clashes(extra, self.ends):
             raise TypeError(f"the policy can't return an extra field named {name!r}. To change it, use transform=.")
 
     def _end(self, lane: int, total: float, length: int) -> None:
@@ -189,20 +182,20 @@ class SingleLoop(Loop):
     """It does without `record`'s wrapper, which costs as much as a light env's step."""
 
     def _begin(self, transform: Any) -> None:
-        self._copy, self._add = adapter()._copy, adapter()._adder(self, transform)
+        self._add = adder(self, transform)
         self._is_plain = transform is None and self.ends == Ends()
         self._state = self._worker.env.reset(seed=self._worker.seed)[0], 0.0, 0
         self.end_episode()
 
     def _burst(self, goal: float, due: float) -> int:
         env, version, report = self._worker.env, self._worker.version, self._report
-        act, step, add, copy, is_plain = self._act, env.step, _bare_add(self._writer), self._copy, self._is_plain
+        act, step, add, is_plain = self._act, env.step, _bare_add(self._writer), self._is_plain
         words, word, array = self._board.words, self._word, np.ndarray
         (seen, total, length), count, now = self._state, words[word], clock()
         in_policy = in_env = in_buffer = 0.0
         try:
             while True:
-                obs = seen.copy() if type(seen) is array else copy(seen)  # the policy or the env may write over it
+                obs = seen.copy() if type(seen) is array else copied(seen)  # the policy or the env may write over it
                 action = taken = act(seen)
                 extra = None
                 if type(action) not in _NUMBERS:
@@ -225,14 +218,13 @@ class SingleLoop(Loop):
                         }
                         add(values, None, None, None)
                     except RateLimitError as error:
-                        if not self._patient or (error.peer_gone and not self._parent_may_sample()):
+                        if not self._waits_out(error):
                             raise
                         is_direct = False
                     in_buffer += (now := clock()) - stepped
                 if not is_direct:
                     self._check(extra := extra or {})
-                    values = {"obs": obs, "action": taken, "reward": reward, "next_obs": seen, **extra}
-                    self._add(values, terminated, truncated, info)
+                    self._add(transition(obs, taken, reward, seen, extra), terminated, truncated, info)
                     now = clock()
                 words[word] = count = count + 1
                 total += float(reward)
@@ -254,7 +246,7 @@ class SingleLoop(Loop):
             report.buffer_time += in_buffer
 
     def _keep(self, action: Any) -> Any:
-        return action if type(action) in _NUMBERS else adapter()._taken(self._worker.env, self, action, {})
+        return action if type(action) in _NUMBERS else copied_action(self._space, action)
 
 
 class VectorLoop(Loop):
@@ -263,8 +255,7 @@ class VectorLoop(Loop):
     _kept: Any  # the envs whose latest step was stored, if any was
 
     def _begin(self, transform: Any) -> None:
-        self._env = adapter().wrap(self._worker.env, self, transform)
-        self._must_reset = self._env._mode == adapter().AutoresetMode.DISABLED
+        self._env = record(self._worker.env, self, transform)
         self._totals, self._lengths = np.zeros(len(self._left)), np.zeros(len(self._left), np.int64)
         self._obs = self._env.reset(seed=self._worker.seed)[0]
 
@@ -286,7 +277,7 @@ class VectorLoop(Loop):
         acted, elsewhere = clock(), report.policy_time + report.buffer_time
         self._obs, reward, terminated, truncated, _ = self._env.step(action, **extra)
         ended = np.logical_or(to_array("terminated", terminated), to_array("truncated", truncated))
-        if self._must_reset and ended.any():
+        if not self._env.resets_itself and ended.any():
             self._obs = self._env.reset(options={"reset_mask": ended.copy()})[0]
         report.env_time += clock() - acted - (report.policy_time + report.buffer_time - elsewhere)
         report.policy_time += acted - start

@@ -12,6 +12,7 @@ from typing import Any
 
 from jitreplay.collecting.board import LOST, Board, steps_word
 from jitreplay.disk import as_path
+from jitreplay.extras import needed_by
 
 LOG = logging.getLogger("jitreplay.collector")
 
@@ -205,13 +206,9 @@ class _Events:
 
     def __init__(self, folder: Any) -> None:
         self._folder = os.fspath(as_path(folder))
-        try:
+        with needed_by("tensorboard=", extra="tensorboard"):
             from tensorboard.compat.proto.event_pb2 import Event
             from tensorboard.summary.writer.event_file_writer import EventFileWriter
-        except ModuleNotFoundError as error:
-            raise ImportError(
-                'tensorboard= needs TensorBoard: install jitreplay with its "tensorboard" extra'
-            ) from error
         os.makedirs(self._folder, exist_ok=True)
         self._new_event, self._open = Event, EventFileWriter
         self._file: Any = None

@@ -11,9 +11,9 @@ from numpy.lib.npyio import NpzFile
 from jitreplay.buffer import ReplayBuffer
 from jitreplay.checks import show
 from jitreplay.datasets import npz
-from jitreplay.datasets.optional import needed_by
 from jitreplay.datasets.target import Target
 from jitreplay.datasets.transitions import Transitions
+from jitreplay.extras import needed_by
 
 
 def from_arrays(
@@ -62,7 +62,7 @@ def from_d4rl(
     target = Target(into, capacity, fields, options)
     with ExitStack() as files:
         if isinstance(source, str | os.PathLike):
-            with needed_by("from_d4rl"):
+            with needed_by("from_d4rl()", extra="datasets"):
                 import h5py
             source = files.enter_context(h5py.File(source, "r"))
         return target.fill(Transitions(_arrays_of(source, files), target.ends, names, extras, max_episode_steps))

@@ -11,9 +11,9 @@ from jitreplay import nests
 from jitreplay.buffer import ReplayBuffer
 from jitreplay.checks import show, to_array
 from jitreplay.datasets import keys
-from jitreplay.datasets.optional import needed_by
 from jitreplay.datasets.steps import Chunk, Source, as_flags, as_rewards, rows
 from jitreplay.datasets.target import Target
+from jitreplay.extras import needed_by
 
 
 def from_minari(
@@ -40,7 +40,8 @@ def from_minari(
 
 
 def _open(source: Any) -> Any:
-    with needed_by("from_minari"):  # Minari imports its storage's libraries only when it opens a dataset
+    # Minari imports its storage's libraries only when it opens a dataset.
+    with needed_by("from_minari()", extra="datasets"):
         import minari
 
         if isinstance(source, minari.MinariDataset):

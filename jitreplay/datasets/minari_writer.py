@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from jitreplay import nests
 from jitreplay.buffer import ReplayBuffer
 from jitreplay.checks import choice, show
-from jitreplay.datasets.optional import needed_by
 from jitreplay.datasets.steps import jumps
+from jitreplay.extras import needed_by
 from jitreplay.fields import Ends, Field, Frames
 
 _NEEDED = ("obs", "action", "reward", "next_obs")
@@ -30,7 +30,7 @@ def to_minari(buffer: ReplayBuffer, dataset_id: str, *, partial: str | None = No
         metadata: For `minari.create_dataset_from_buffers`, such as `env`, `author` and `description`. Without `env`,
             the spaces default to the widest boxes that the fields allow.
     """
-    with needed_by("to_minari"):
+    with needed_by("to_minari()", extra="datasets"):
         import minari
         import minari.dataset._storages.hdf5_storage  # Minari would miss h5py only after making the folder
     if not isinstance(buffer, ReplayBuffer):

@@ -26,7 +26,7 @@ _FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # the smallest number that rounds to in
 
 # A dtype's code is its position here, from 1. Other dtypes have the code 0, which matches nothing.
 DTYPES = [np.dtype(name) for name in "f8 f4 i8 ? u1 i4 f2 i1 i2 u2 u4 u8 c8 c16".split()]
-FLOAT64, FLOAT32, INT64, BOOL, UINT8, INT32 = range(1, 7)
+FLOAT64, FLOAT32, INT64, BOOL, UINT8 = range(1, 6)
 
 
 def code_of(dtype: np.dtype[Any]) -> int:

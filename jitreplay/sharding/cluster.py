@@ -5,6 +5,8 @@ import threading
 from dataclasses import dataclass
 from typing import Any
 
+from jitreplay.extras import needed_by
+
 _connecting = threading.Lock()
 _process = 0  # the one that last used Ray, which tells a forked child from its parent
 
@@ -29,10 +31,8 @@ class Failure:
 
 
 def _ray() -> Any:
-    try:
+    with needed_by("ShardedBuffer", extra="ray"):
         import ray
-    except ImportError as error:
-        raise ImportError(f'ShardedBuffer lacks a library: install jitreplay with its "ray" extra ({error})') from error
     return ray
 
 

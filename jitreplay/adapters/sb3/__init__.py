@@ -1,9 +1,9 @@
 """A replay buffer for Stable-Baselines3's off-policy algorithms, and prioritized forms of DQN, SAC and TD3."""
 
-try:
+from jitreplay.extras import needed_by
+
+with needed_by(__name__, extra="sb3"):
     import stable_baselines3  # noqa: F401
-except ImportError as error:
-    raise ImportError(f'{__name__} lacks a library: install jitreplay with its "sb3" extra ({error})') from error
 
 from jitreplay.adapters.sb3.algorithms import PrioritizedDQN, PrioritizedSAC, PrioritizedTD3
 from jitreplay.adapters.sb3.buffer import ReplayBuffer

@@ -16,6 +16,7 @@ from jitreplay.adapters.torchrl import batches, keys, losses, priorities, trajec
 from jitreplay.adapters.torchrl.keys import MASK, REWARD, Columns, Key
 from jitreplay.cards import Adapter
 from jitreplay.checks import batch_shape, choice, show
+from jitreplay.extras import needed_by
 from jitreplay.fields import Field, Frames
 from jitreplay.storage import Heap
 from jitreplay.views import NStep, Sequence
@@ -51,10 +52,8 @@ class ReplayBuffer(Adapter):
         priority_key: str | tuple[str, ...] | None = None,
         **options: Any,
     ) -> None:
-        try:
+        with needed_by("the TorchRL adapter", extra="torchrl"):
             from tensordict import TensorDict
-        except ModuleNotFoundError as error:
-            raise ImportError('this buffer needs TorchRL: install jitreplay with its "torchrl" extra') from error
         for name in options.keys() & {"ends", "output"}:
             raise TypeError(f"this buffer takes no {name}=: it reads TorchRL's flags, and gives TensorDicts")
         if batch_size is not None:

@@ -16,7 +16,7 @@ from jitreplay.storage.claims import LEARNERS, READERS, WRITERS
 from jitreplay.table import HANDLES, LEARNING, SAMPLED, Table
 from jitreplay.writer import Writer
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 5e-5, 2e-3  # seconds
+_PAUSES = 5e-5, 2e-3  # seconds
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,31 @@ class RateLimitError(TimeoutError):
         self.peer_gone = peer_gone
 
 
+def lead(limit: RateLimit, added: int, sampled: int) -> float:
+    """By how many sampled rows the writers are ahead."""
+    over = added - limit.min_size
+    return over * limit.samples_per_insert - sampled if over >= 0 else -math.inf
+
+
+def hold_back(call: str, peer: str, limit: RateLimit, is_free: Callable[[], bool], pauses: tuple[float, float]) -> None:
+    """Wait until `is_free()`, which raises `abandoned` if it never will be. Pauses double from the first to the last."""
+    began, (pause, longest) = time.monotonic(), pauses
+    while not is_free():
+        if limit.timeout is not None and time.monotonic() - began >= limit.timeout:
+            raise RateLimitError(f"{call}() waited {limit.timeout:g} s for a {peer} to catch up, under {limit}")
+        time.sleep(pause)
+        pause = min(2 * pause, longest)
+
+
+def abandoned(call: str, limit: RateLimit, peer: str | None = None) -> RateLimitError:
+    """The error for a held call once every `peer` is gone, or with None, once its own side is closed."""
+    why = "it was closed" if peer is None else f"every {peer} has closed or died"
+    return RateLimitError(f"{call}() is held back by {limit}, and {why}", True)
+
+
 class Pace:
+    """One reader's or writer's part in the rate limit of a table, whose `pace` holds the counts that all share."""
+
     def __init__(self, table: Table, limit: RateLimit) -> None:
         self._table, self._limit = table, limit
         self._claims = table.arrays.claims
@@ -75,13 +99,12 @@ class Pace:
         owed = (count_added(self._table.ring) - self._limit.min_size) * self._limit.samples_per_insert
         self._words[SAMPLED] = max(math.ceil(owed), 0)
 
-    def _lead(self) -> float:
-        """By how many sampled rows the writers are ahead."""
-        over = count_added(self._table.ring) - self._limit.min_size
-        return over * self._limit.samples_per_insert - self._words[SAMPLED] if over >= 0 else -math.inf
-
     def before_add(self) -> None:
-        self._wait("add", "reader", lambda: self._lead() <= self._limit.tolerance, self._may_sample)
+        if not self._may_add_now():
+            self._wait("add", "reader", self._may_add_now, self._has_reader)
+
+    def _may_add_now(self) -> bool:
+        return lead(self._limit, count_added(self._table.ring), self._words[SAMPLED]) <= self._limit.tolerance
 
     def before_sample(self) -> None:
         if self._leave is None:
@@ -90,40 +113,36 @@ class Pace:
                     self._claims.join(LEARNERS)
                     self._leave = weakref.finalize(self, self._claims.leave, LEARNERS, os.getpid())
                     self._words[LEARNING] = 1
-        self._wait("sample", "writer", self.may_sample_now, self._may_add)
+        if not self.may_sample_now():
+            self._wait("sample", "writer", self.may_sample_now, self._has_writer)
 
     def may_sample_now(self) -> bool:
-        return self._lead() >= -self._limit.tolerance
+        return lead(self._limit, count_added(self._table.ring), self._words[SAMPLED]) >= -self._limit.tolerance
 
-    def _may_sample(self) -> bool:
+    def _has_reader(self) -> bool:
         """Once sampling has begun, a reader that never sampled, such as an owner that only looks on, doesn't count."""
         return self._claims.anyone(LEARNERS if self._words[LEARNING] else READERS)
 
-    def _may_add(self) -> bool:
+    def _has_writer(self) -> bool:
         return not self._words[HANDLES] or self._claims.anyone(WRITERS)
 
     def count(self, batch: Batch) -> None:
         bump(self._table.pace, SAMPLED, batch._raw_ids.size)
 
     def _wait(self, call: str, peer: str, is_free: Callable[[], bool], peer_lives: Callable[[], bool]) -> None:
-        if is_free():
-            return
-        began, pause, timeout = time.monotonic(), _FIRST_PAUSE, self._limit.timeout
-        while True:
-            is_gone = self._closed or not peer_lives()
-            if is_free():
-                return
-            if is_gone:
-                why = "it was closed" if self._closed else f"every {peer} has closed or died"
-                raise RateLimitError(f"{call}() is held back by {self._limit}, and {why}", True)
-            if timeout is not None and time.monotonic() - began >= timeout:
-                raise RateLimitError(f"{call}() waited {timeout:g} s for a {peer} to catch up, under {self._limit}")
-            time.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE)
+        def look() -> bool:
+            is_gone = self._closed or not peer_lives()  # first, since a peer's last call may free this side
+            if not (free := is_free()) and is_gone:
+                raise abandoned(call, self._limit, None if self._closed else peer)
+            return free
+
+        hold_back(call, peer, self._limit, look, _PAUSES)
 
 
 class PacedReader(Reader):
-    pace: Pace
+    def __init__(self, pace: Pace, *arguments: Any) -> None:
+        self.pace = pace
+        super().__init__(*arguments)
 
     def sample(self, n: Any, beta: Any) -> Batch:
         self.pace.before_sample()
@@ -138,7 +157,9 @@ class PacedReader(Reader):
 
 
 class PacedWriter(Writer):
-    pace: Pace
+    def __init__(self, pace: Pace, *arguments: Any) -> None:
+        self.pace = pace
+        super().__init__(*arguments)
 
     def add(self, values: dict[str, Any], where: Any, envs: Any, priority: Any) -> None:
         self._wait()

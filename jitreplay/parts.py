@@ -43,22 +43,17 @@ def new_table(config: Config, arrays: Arrays) -> Table:
 def new_reader(config: Config, table: Table, arrays: Arrays) -> Reader:
     delivery = new_delivery(table, config.output, config.device, config.transfer)
     delivery.accept(table.layout or Layout(table.declared))
-    kind = Reader if config.rate_limit is None else PacedReader
-    reader = kind(table, arrays, config.sampler, config.views, delivery, config.seed, config.track_coverage)
-    if isinstance(reader, PacedReader) and config.rate_limit is not None:
-        reader.pace = Pace(table, config.rate_limit)
-    return reader
+    arguments = table, arrays, config.sampler, config.views, delivery, config.seed, config.track_coverage
+    return Reader(*arguments) if config.rate_limit is None else PacedReader(Pace(table, config.rate_limit), *arguments)
 
 
 def new_writer(config: Config, tenure: Tenure, batched: bool, reader: Reader | None) -> Writer:
     """`reader` is the buffer's own, which has a say in the fields, if they may still be open."""
-    table, kind = tenure.table, Writer if config.rate_limit is None else PacedWriter
+    table = tenure.table
     accept = (lambda layout: None) if reader is None else reader.accept
     announce = functools.partial(_note, config, table)
-    writer = kind(tenure, batched, config.sampler.largest_priority(config.capacity), accept, announce)
-    if isinstance(writer, PacedWriter) and config.rate_limit is not None:
-        writer.pace = Pace(table, config.rate_limit)
-    return writer
+    arguments = tenure, batched, config.sampler.largest_priority(config.capacity), accept, announce
+    return Writer(*arguments) if config.rate_limit is None else PacedWriter(Pace(table, config.rate_limit), *arguments)
 
 
 def _note(config: Config, table: Table) -> None:
@@ -110,7 +105,9 @@ class Parts:
         table = self.table
         if open_episodes == "cut":
             cut(table.ring, self.writer.tenure.envs)
-        table.doubted[:] = {"auto": table.ring.ends > table.ring.floors, "cut": 0}.get(open_episodes, table.doubted)
+            table.doubted[:] = 0
+        elif open_episodes == "auto":
+            table.doubted[:] = table.ring.ends > table.ring.floors
         self.writer.tenure.resume()
         if isinstance(self.reader, PacedReader):
             self.reader.pace.level()

@@ -94,6 +94,7 @@ class Writer:
             ring.cut(self._table.ring, lanes)
 
     def _append(self, steps: int, lanes: Ids, priorities: NDArray[np.float64]) -> None:
+        """Write the checked steps that `_columns` points at. Every add ends here, so a subclass can write in parts."""
         if self._reads:
             self._table.finish_reads()
         if self._pools:
@@ -104,8 +105,13 @@ class Writer:
         if not append(self._rows, self._columns, self._flags, steps, lanes, priorities):
             raise _out_of_ids()
 
+    def _skip(self, count: int) -> None:
+        """Point `_columns` past this many of each field's values."""
+        self._columns.places[:] += count * self._item_bytes
+
     def _append_with_frames(self, steps: int, lanes: Ids, priorities: NDArray[np.float64]) -> None:
         """A step's frames go into its spare row before the rest does, so this takes one step at a time."""
+        # `append` checks this too, but only once frames are stored, and after the steps before it are published.
         if (self._version[0] + steps + 1) * self._table.ring.envs > ring.ID_LIMIT:
             raise _out_of_ids()
         sources, width = self._columns.places, len(lanes)
@@ -115,7 +121,7 @@ class Writer:
             self.tenure.settle(lanes, sources)
         for step in range(steps):
             if step:
-                sources += width * self._item_bytes
+                self._skip(width)
             for pool, leaves in self._pools:
                 pool.store(sources[leaves], lanes)
             append(self._rows, self._columns, self._flags, 1, lanes, priorities[step * width : (step + 1) * width])

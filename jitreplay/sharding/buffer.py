@@ -16,13 +16,13 @@ from jitreplay.checks import batch_shape, exponent, require, seed_word, whole
 from jitreplay.description import Foreign
 from jitreplay.disk import as_path
 from jitreplay.fields import Ends
-from jitreplay.pacing import RateLimit, RateLimitError
+from jitreplay.pacing import RateLimit, abandoned, hold_back
 from jitreplay.samplers import Prioritized, Sampler, Uniform
 from jitreplay.sharding import folders
 from jitreplay.sharding.fleet import Fleet
 from jitreplay.sharding.rounds import Drawn, Rounds
-from jitreplay.sharding.spec import Spec
-from jitreplay.sharding.writer import ShardedWriter, hold_back
+from jitreplay.sharding.spec import PAUSES, Spec
+from jitreplay.sharding.writer import ShardedWriter
 from jitreplay.spaces import env_count, fields_of
 from jitreplay.views import View
 from jitreplay.writer import env_numbers
@@ -135,9 +135,9 @@ class ShardedBuffer:
         beta = exponent(getattr(self.sampler, "beta", 0) if beta is None else beta)
         if (limit := self._spec.rate_limit) is not None:
             with self._lock:
-                is_held = self._fleet.lead() < -limit.tolerance
+                is_held = self._fleet.lead(limit) < -limit.tolerance
             if is_held:
-                hold_back("sample", "writer", limit, lambda: self._may_sample(limit))
+                hold_back("sample", "writer", limit, lambda: self._may_sample(limit), PAUSES)
         with self._lock:
             take = self._rounds.take
             fields, ids, odds = _stack([take(size) for _ in range(count[0])]) if count else take(size)
@@ -149,13 +149,13 @@ class ShardedBuffer:
     def _may_sample(self, limit: RateLimit) -> bool:
         with self._lock:
             if self._fleet is CLOSED:
-                raise RateLimitError(f"sample() is held back by {limit}, and it was closed", True)
+                raise abandoned("sample", limit)
             self._fleet.refresh()
-            if self._fleet.lead() >= -limit.tolerance:
+            if self._fleet.lead(limit) >= -limit.tolerance:
                 return True
             writers = {report.writers for report in self._fleet.living.values()}
             if writers != {None} and not any(writers) and not self._collectors:
-                raise RateLimitError(f"sample() is held back by {limit}, and every writer has closed or died", True)
+                raise abandoned("sample", limit, "writer")
             return False
 
     def update_priorities(self, ids: Any, errors: Any) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitreplay.checks import errors_within, floats, integers, one_error_each
+from jitreplay.pacing import RateLimit, lead
 from jitreplay.ring import Ids
 from jitreplay.sharding import cluster
 from jitreplay.sharding.cluster import Failure
@@ -112,12 +113,9 @@ class Fleet:
     def living(self) -> dict[int, Report]:
         return {shard: report for shard, report in self.reports.items() if shard not in self.lost}
 
-    def lead(self) -> float:
-        """By how many sampled rows the writers are ahead of a rate limit, as of the last reports."""
-        limit = self.spec.rate_limit
-        assert limit is not None
-        over = self._added() - limit.min_size
-        return over * limit.samples_per_insert - self.sampled if over >= 0 else -math.inf
+    def lead(self, limit: RateLimit) -> float:
+        """The writers' lead, as of the last reports."""
+        return lead(limit, self._added(), self.sampled)
 
     def level(self) -> None:
         """Count the steps added so far as paid for."""

@@ -16,6 +16,8 @@ OWN_BITS = 2**SHARD_SHIFT - 1
 
 #: The seconds between a writer's signs of life, and those of silence after which another may take its rings.
 HEARTBEAT, LEASE = 1.0, 10.0
+#: The first and the longest pause, in seconds, of a call that a rate limit holds back. Each look costs a call.
+PAUSES = 4e-3, 0.05
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,6 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -16,30 +15,19 @@ from jitreplay import nests
 from jitreplay.calls import CLOSED, Writing
 from jitreplay.fields import Frames, Layout
 from jitreplay.kernels.ring import CUT, HAS_PRIORITY
-from jitreplay.pacing import RateLimit, RateLimitError
+from jitreplay.pacing import RateLimit, RateLimitError, abandoned, hold_back
 from jitreplay.ring import Ids, id_ranges
 from jitreplay.sharding import cluster
 from jitreplay.sharding.blocks import Block, share_frames
 from jitreplay.sharding.cluster import Address
 from jitreplay.sharding.links import Link, new_holder
-from jitreplay.sharding.spec import HEARTBEAT, Spec
+from jitreplay.sharding.spec import HEARTBEAT, PAUSES, Spec
 from jitreplay.storage import Heap
 from jitreplay.table import Table
 from jitreplay.tenure import Tenure
 from jitreplay.writer import Writer
 
 _BLOCK_BYTES = 2**23  # before frames are shared
-_FIRST_PAUSE, _LONGEST_PAUSE = 4e-3, 0.05  # seconds; each look costs a call
-
-
-def hold_back(call: str, peer: str, limit: RateLimit, is_free: Callable[[], bool]) -> None:
-    """Wait under a rate limit. `is_free` asks the shards, and raises if the peers are gone."""
-    began, pause = time.monotonic(), _FIRST_PAUSE
-    while not is_free():
-        if limit.timeout is not None and time.monotonic() - began >= limit.timeout:
-            raise RateLimitError(f"{call}() waited {limit.timeout:g} s for a {peer} to catch up, under {limit}")
-        time.sleep(pause)
-        pause = min(2 * pause, _LONGEST_PAUSE)
 
 
 class _Sender(Writer):
@@ -85,12 +73,12 @@ class _Sender(Writer):
     def _before(self, call: str) -> None:
         if self._process != os.getpid() or self._fault is not None:
             self._check()
-        if self._room < 0 and self._spec.rate_limit is not None:
-            hold_back(call, "reader", self._spec.rate_limit, self._has_room)
+        if self._room < 0 and (limit := self._spec.rate_limit) is not None:
+            hold_back(call, "reader", limit, lambda: self._has_room(limit), PAUSES)
 
-    def _has_room(self) -> bool:
+    def _has_room(self, limit: RateLimit) -> bool:
         if self.stopping.is_set():
-            raise RateLimitError(f"add() is held back by {self._spec.rate_limit}, and it was closed", True)
+            raise abandoned("add", limit)
         self.flush()
         return self._room >= 0
 
@@ -106,7 +94,7 @@ class _Sender(Writer):
             self._room -= count * width
             super()._append(count, lanes, priorities[: count * width])
             if steps := steps - count:
-                self._columns.places[:] += count * width * self._item_bytes
+                self._skip(count * width)
                 priorities = priorities[count * width :]
 
     def _open(self) -> None:

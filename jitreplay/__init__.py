@@ -3,12 +3,13 @@
 from jitreplay import classic, datasets, plots
 from jitreplay.adapters.recording import record
 from jitreplay.advantages import gae
-from jitreplay.auditing import Audit, Finding, audit
+from jitreplay.auditing import audit
 from jitreplay.batch import Batch
 from jitreplay.buffer import ReplayBuffer, load
 from jitreplay.checks import CheckpointError
 from jitreplay.collecting import Collector, Worker, WorkerError, current_worker
 from jitreplay.fields import Ends, Field, Frames
+from jitreplay.findings import Audit, Finding
 from jitreplay.handles import BufferReader, BufferWriter
 from jitreplay.mixing import Mix, mix
 from jitreplay.pacing import RateLimit, RateLimitError

@@ -1,6 +1,5 @@
 """A scan of a buffer's steps for the usual mistakes in collecting them. It uses a buffer's public calls alone."""
 
-import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,125 +10,18 @@ from numpy.typing import NDArray
 
 from jitreplay import nests
 from jitreplay.checks import show, some
+from jitreplay.comparing import Mask, any_in_step, differ
 from jitreplay.fields import Frames, is_flag, twin_of
+from jitreplay.findings import WORDS, Audit, Finding
 from jitreplay.nests import Path, dotted
 from jitreplay.ring import Ids
 
-Mask = NDArray[np.bool_]
 Columns = dict[Path, NDArray[Any]]
 
 _CHUNK_BYTES = 2**23
 _CHUNK_STEPS = 2**16
 _EXAMPLES = 5
 _STUCK_STEPS = 8  # a shorter episode may well stand still by chance
-
-# For each kind of finding, what was found and its likely cause.
-_WORDS = {
-    "nan": (
-        "holds NaN",
-        "the simulator or the policy diverged, or a normaliser divided by a variance of zero.",
-    ),
-    "inf": (
-        "holds an infinity",
-        "an overflow, a division by zero, the log of zero, or a sensor that reports no reading as infinity.",
-    ),
-    "mismatch": (
-        "isn't the next step's {twin} inside an episode",
-        "a reset with no flag set and no end_episode(), a loop that lacks `obs = next_obs`, several envs added as "
-        "one, steps skipped or shuffled, or an array that changed before it was added.",
-    ),
-    "unchanged": (
-        "equals its {twin} throughout",
-        "both are one array, which the env changes in place (copy it before stepping), or `obs = next_obs` comes "
-        "before the add. It is normal for a goal.",
-    ),
-    "stuck": (
-        "equals its {twin} for whole episodes",
-        "one env has stalled or changes its array in place, or the agent never moves.",
-    ),
-    "unlike": (
-        "differs from {twin} in shape or dtype",
-        "only one of the two was declared. They are compared, at the lower precision, only if both are numbers or "
-        "both strings, of one shape.",
-    ),
-    "never_set": (
-        "is never set",
-        "no episode has ended this way, which is normal for many envs, or the flag is lost before the add.",
-    ),
-    "no_flag": (
-        "is named by Ends, but is no field of one number a step",
-        "the flag has another name, so episodes run into each other. Pass it, as in "
-        "ends=Ends(terminated='done', truncated=None), or say that there is none with Ends(None, None).",
-    ),
-    "constant": (
-        "is constant",
-        "a placeholder, or a variable that the loop never updates. It is normal for a reward that is paid for every "
-        "step, or hasn't been reached yet.",
-    ),
-}
-
-
-@dataclass(frozen=True)
-class Finding:
-    """One thing that an audit found in one field.
-
-    Attributes:
-        kind: Which check found it, such as `"nan"` or `"mismatch"`.
-        field: The field's name, with dots inside a nest.
-        count: The steps that it was found in.
-        ids: The first few of those.
-        fault: Whether the data is almost surely wrong. Otherwise it is only worth a look.
-        message: What was found, in words.
-        cause: What usually leads to it.
-    """
-
-    kind: str
-    field: str
-    count: int
-    ids: tuple[int, ...]
-    fault: bool
-    message: str
-    cause: str
-
-    def __str__(self) -> str:
-        examples = ", ".join(map(str, self.ids)) + (", ..." if self.count > len(self.ids) else "")
-        cause = textwrap.fill(f"likely cause: {self.cause}", 100, initial_indent=" " * 7, subsequent_indent=" " * 7)
-        return f"{'FAULT' if self.fault else 'note '}  {self.message}\n       ids: {examples}\n{cause}"
-
-
-@dataclass(frozen=True, repr=False)
-class Audit:
-    """What `audit` found, faults first. It is true if `ok`.
-
-    Attributes:
-        steps: The steps that were read.
-        skipped: The steps that left the buffer before their turn.
-    """
-
-    steps: int
-    skipped: int
-    findings: tuple[Finding, ...]
-
-    @property
-    def faults(self) -> tuple[Finding, ...]:
-        return tuple(finding for finding in self.findings if finding.fault)
-
-    @property
-    def notes(self) -> tuple[Finding, ...]:
-        return tuple(finding for finding in self.findings if not finding.fault)
-
-    @property
-    def ok(self) -> bool:
-        """Whether there is no fault. There may be notes."""
-        return not self.faults
-
-    def __bool__(self) -> bool:
-        return self.ok
-
-    def __repr__(self) -> str:
-        skipped = f" ({self.skipped:,} more left the buffer meanwhile)" if self.skipped else ""
-        found = f"{some(len(self.faults), 'fault')}, {some(len(self.notes), 'note')}"
-        return "\n".join([f"Audit of {some(self.steps, 'step')}{skipped}: {found}", *map(str, self.findings)])
 
 
 def audit(buffer: Any) -> Audit:
@@ -158,7 +50,7 @@ def audit(buffer: Any) -> Audit:
     findings = list(scan.findings())
     if scan.all.count and not any(is_flag(fields.get(name)) for name in flags):
         findings += [scan.finding("no_flag", (name,), scan.all, False) for name in flags[:1]]
-    findings.sort(key=lambda finding: (not finding.fault, list(_WORDS).index(finding.kind)))
+    findings.sort(key=lambda finding: (not finding.fault, list(WORDS).index(finding.kind)))
     return Audit(scan.all.count, len(ids) - scan.all.count, tuple(findings))
 
 
@@ -192,19 +84,19 @@ class _Scan:
         np.add.at(self._lengths, episodes[is_new], 1)
         for path, column in columns.items():
             if column.dtype.kind in "fc" and not np.isfinite(column).all():
-                self._found["nan", path].add(ids[_rows(np.isnan(column)) & is_new])
-                self._found["inf", path].add(ids[_rows(np.isinf(column)) & is_new])
+                self._found["nan", path].add(ids[any_in_step(np.isnan(column)) & is_new])
+                self._found["inf", path].add(ids[any_in_step(np.isinf(column)) & is_new])
             if path not in self._firsts:
                 self._firsts[path] = column[:1].copy()
-            if path not in self._varied and _differ(column, self._firsts[path]).any():
+            if path not in self._varied and differ(column, self._firsts[path]).any():
                 self._varied.add(path)
             if (later := columns.get(twin := twin_of(path))) is None:
                 continue
             if (column.dtype, column.shape) != (later.dtype, later.shape):
                 self._found["unlike", twin].add(ids[is_new])
-            if pair := _comparable(column, later):
-                self._found["mismatch", twin].add(ids[:-1][follows & _differ(pair[0][1:], pair[1][:-1])])
-                moved = _differ(*pair)
+            if _are_comparable(column, later):
+                self._found["mismatch", twin].add(ids[:-1][follows & differ(column[1:], later[:-1])])
+                moved = differ(column, later)
                 self._compared[twin] = self._compared.get(twin, False) or bool(moved.any())
                 self._moved[twin[0]][episodes[moved]] = True
 
@@ -235,7 +127,7 @@ class _Scan:
                 yield self.finding("stuck", (name,), _Tally(int(self._lengths[stuck].sum()), examples), False)
 
     def finding(self, kind: str, path: Path, tally: _Tally, fault: bool, detail: str = "") -> Finding:
-        (found, cause), name, steps = _WORDS[kind], dotted(path), self.all.count
+        (found, cause), name, steps = WORDS[kind], dotted(path), self.all.count
         where = f"all {steps:,} steps" if tally.count == steps > 1 else f"{tally.count:,} of {some(steps, 'step')}"
         found = found.format(twin=name.removeprefix("next_")) + detail
         message = f"{name} {found}" if kind in ("unlike", "no_flag") else f"{name} {found} ({where})"
@@ -281,25 +173,6 @@ def _nbytes(spec: Any) -> int:
     return 0 if field is None else field.nbytes
 
 
-def _comparable(a: NDArray[Any], b: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]] | None:
-    """A field and its twin at the lower of their precisions, or None if comparing them has no meaning."""
+def _are_comparable(a: NDArray[Any], b: NDArray[Any]) -> bool:
     kinds = {a.dtype.kind, b.dtype.kind}
-    if a.shape != b.shape or not (a.dtype == b.dtype or kinds <= set("biufc") or kinds in ({"U"}, {"S"})):
-        return None
-    if kinds in ({"f"}, {"c"}):
-        dtype = min(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
-        with np.errstate(all="ignore"):
-            return a.astype(dtype, copy=False), b.astype(dtype, copy=False)
-    return a, b
-
-
-def _differ(a: NDArray[Any], b: NDArray[Any]) -> Mask:
-    """Which steps differ. NaN is the same as NaN."""
-    unequal = a != b
-    if a.dtype.kind in "fcmM" and unequal.any():
-        unequal &= (a == a) | (b == b)
-    return _rows(unequal)
-
-
-def _rows(mask: Mask) -> Mask:
-    return np.asarray(mask.any(axis=tuple(range(1, mask.ndim))))
+    return a.shape == b.shape and (a.dtype == b.dtype or kinds <= set("biufc") or kinds in ({"U"}, {"S"}))

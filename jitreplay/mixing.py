@@ -3,12 +3,11 @@
 import math
 import sys
 import threading
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Mapping, Sized
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from jitreplay import nests
 from jitreplay.batch import Batch
@@ -23,6 +22,7 @@ from jitreplay.checks import (
     show,
     whole,
 )
+from jitreplay.joining import WEIGHTS, Part, device_of, join
 from jitreplay.kernels.uniform import permute
 from jitreplay.nests import Path, label
 from jitreplay.ring import Ids
@@ -32,19 +32,8 @@ MAX_SOURCES = 16
 
 _SHIFT = 59  # a mixed id is its source's position, in bits 59 to 62, above the source's own id
 _OWN_BITS = 2**_SHIFT - 1
-_LARGE = 2**16  # from this many bytes, one scatter beats the two plain copies of joining and shuffling
-_WEIGHTS: Path = ("weights",)  # no field may take this name
 _STEP_IDS: Path = ("step_ids",)
 _ALIKE = "The sources of a mix need the same fields and views."
-
-
-class _Part(NamedTuple):
-    """One draw from one source, with its ids tagged and its rows along one axis."""
-
-    source: int
-    batch: Batch
-    leaves: dict[Path, Any]
-    ids: Ids
 
 
 class Mix:
@@ -109,11 +98,11 @@ class Mix:
             rng = np.array([self._rng], np.int64)
             for start in range(0, len(order), shape[-1]):
                 permute(rng, order[start : start + shape[-1]])
-            batch = _join(parts, order.reshape(shape))
+            batch = join(parts, order.reshape(shape))
             self._rng, self._owed = int(rng[0]), owed
             return batch
 
-    def _draw_one(self, counts: list[int], beta: Any) -> tuple[list[_Part], Ids]:
+    def _draw_one(self, counts: list[int], beta: Any) -> tuple[list[Part], Ids]:
         parts = []
         for source, count in enumerate(counts):
             while count:  # a pass's last batch may be short, and the next pass fills it up
@@ -121,7 +110,7 @@ class Mix:
                 count -= len(parts[-1].ids)
         return parts, np.arange(sum(counts), dtype=np.int64)
 
-    def _draw_many(self, counts: list[list[int]], beta: Any) -> tuple[list[_Part], Ids]:
+    def _draw_many(self, counts: list[list[int]], beta: Any) -> tuple[list[Part], Ids]:
         """The parts, and where each batch's rows lie in them. A source has at most two counts, so two draws."""
         parts, owners = [], []
         for source, column in enumerate(zip(*counts, strict=True)):
@@ -131,7 +120,7 @@ class Mix:
                 owners.append(np.repeat(batches, count))
         return parts, np.concatenate(owners).argsort(kind="stable").astype(np.int64, copy=False)
 
-    def _draw(self, position: int, shape: tuple[int, ...], beta: Any) -> _Part:
+    def _draw(self, position: int, shape: tuple[int, ...], beta: Any) -> Part:
         name, source, n = self._names[position], self._sources[position], shape if len(shape) > 1 else shape[0]
         try:
             batch = source.sample(n) if beta is None else source.sample(n, beta=beta)
@@ -151,19 +140,19 @@ class Mix:
                 leaves[key,] = value
             else:
                 leaves.update(nests.leaves(value, (key,)))
-        leaves[_WEIGHTS] = batch.weights
+        leaves[WEIGHTS] = batch.weights
         # -1 has every bit set, so a tag leaves it as it is. A stored field named `step_ids` is the user's own data.
         tag = position << _SHIFT
         if tag and _STEP_IDS in leaves and "step_ids" not in getattr(source, "fields", ()):
             leaves[_STEP_IDS] = leaves[_STEP_IDS] | tag
         if len(shape) > 1:
             leaves = {path: leaf.reshape(ids.size, *leaf.shape[2:]) for path, leaf in leaves.items()}
-        return _Part(position, batch, leaves, ids.ravel() | tag)
+        return Part(position, batch, leaves, ids.ravel() | tag)
 
-    def _compare(self, first: _Part, other: _Part) -> None:
+    def _compare(self, first: Part, other: Part) -> None:
         """Refuse parts that could only be joined by casting or broadcasting."""
         a, b = self._names[first.source], self._names[other.source]
-        if (here := _place(first.leaves[_WEIGHTS])) != (there := _place(other.leaves[_WEIGHTS])):
+        if (here := device_of(first.leaves[WEIGHTS])) != (there := device_of(other.leaves[WEIGHTS])):
             here, there = ("numpy arrays" if place is None else f"tensors on {place}" for place in (here, there))
             raise ValueError(f"source {a!r} gives {here}, but {b!r} gives {there}. Give them one output and device.")
         if first.leaves.keys() != other.leaves.keys():
@@ -292,65 +281,3 @@ def _apportion(shares: list[float], owed: list[float], k: int, n: int) -> tuple[
             batch[i] += 1
             owed[i] -= 1
     return counts, owed
-
-
-def _place(leaf: Any) -> Any:
-    """A tensor's device, or None for an array."""
-    return None if isinstance(leaf, np.ndarray) else leaf.device
-
-
-def _join(parts: list[_Part], order: Ids) -> Batch:
-    """The batch whose rows are those at `order` in the parts, laid end to end."""
-    first = parts[0]
-    device = _place(first.leaves[_WEIGHTS])
-    convert, joined, sent = _converter(first.batch, device), [], None
-    for path in first.leaves:
-        pieces = [part.leaves[path] for part in parts]
-        if device is None:
-            joined.append(_join_arrays(pieces, order))
-        elif (arrays := _host_arrays(pieces)) is not None:
-            joined.append(convert(_join_arrays(arrays, order)))
-        else:
-            sent = convert(order) if sent is None else sent
-            joined.append(_join_tensors(pieces, sent))
-    values = iter(joined)
-    fields = {
-        key: next(values) if (key,) in first.leaves else nests.fill(nest, values)
-        for key, nest in vars(first.batch).items()
-    }
-    ids = np.concatenate([part.ids for part in parts]).take(order)
-    sources = np.array([part.source for part in parts], np.int64).repeat([len(part.ids) for part in parts])
-    fields["source"] = convert(sources.take(order))
-    return Batch(fields, convert(ids), next(values))
-
-
-def _converter(batch: Batch, device: Any) -> Callable[[Any], Any]:
-    """What makes an array the same kind of thing as the batch's fields. A buffer's batch carries a quick one."""
-    if device is None:
-        return np.asarray
-    return getattr(batch, "_convert", None) or (lambda array: Batch({}, array, array[:0]).to(device).ids)
-
-
-def _host_arrays(tensors: list[Any]) -> list[NDArray[Any]] | None:
-    try:
-        return [tensor.numpy() for tensor in tensors] if tensors[0].is_cpu else None
-    except (TypeError, RuntimeError):  # a dtype that numpy lacks, or a gradient
-        return None
-
-
-def _join_arrays(arrays: list[NDArray[Any]], order: Ids) -> NDArray[Any]:
-    first = arrays[0]
-    if first.nbytes // len(first) * order.size < _LARGE:
-        return np.concatenate(arrays, dtype=first.dtype).take(order, axis=0)
-    joined, places, start = np.empty((order.size, *first.shape[1:]), first.dtype), np.empty(order.size, np.int64), 0
-    places[order.ravel()] = np.arange(order.size)
-    for array in arrays:
-        joined[places[start : (start := start + len(array))]] = array
-    return joined.reshape(*order.shape, *first.shape[1:])
-
-
-def _join_tensors(tensors: list[Any], order: Any) -> Any:
-    joined, start = tensors[0].new_empty((order.numel(), *tensors[0].shape[1:])), 0
-    for tensor in tensors:
-        joined[start : (start := start + len(tensor))] = tensor
-    return joined[order]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from jitreplay.comparing import differ
 from jitreplay.kernels.primitives import bytes_at
 from jitreplay.kernels.ring import bump, cut
 from jitreplay.plan import read_steps
@@ -31,7 +32,7 @@ class Tenure:
         self.settled = False
         self._claims = table.arrays.claims
         self._held = np.zeros(table.ring.envs, bool)
-        self._left = table.ring.ends.copy() if is_own else np.full(table.ring.envs, -1)
+        self._left = table.ring.ends.copy() if is_own else np.full_like(table.ring.ends, -1)
         self._knows_frames = is_own and not table.arrays.lasting
         self._release: Any = None
         self._claims.watchers.add(self)
@@ -125,8 +126,7 @@ def _continue_episodes(table: Table, lanes: Ids, asked: Ids, sources: Ids) -> ND
         if field.shape != stored.shape[1:] or not np.can_cast(field.dtype, stored.dtype, "same_kind"):
             return np.zeros(len(asked), bool)
         if field.nbytes:
-            given = bytes_at(address, len(lanes) * field.nbytes).view(field.dtype).reshape(len(lanes), -1)[asked]
+            given = bytes_at(address, len(lanes) * field.nbytes).view(field.dtype).reshape(-1, *field.shape)[asked]
             with np.errstate(all="ignore"):
-                given, stored = given.astype(stored.dtype), stored.reshape(given.shape)
-            same &= ((given == stored) | ((given != given) & (stored != stored))).all(axis=1)
+                same &= ~differ(given.astype(stored.dtype), stored)
     return same

@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 
 from jitreplay import nests
 from jitreplay.checks import show
-
-Mask = NDArray[np.bool_]
+from jitreplay.comparing import Mask, differ
 
 
 class Chunk(NamedTuple):
@@ -51,18 +50,10 @@ def as_rewards(nest: Any) -> Any:
 
 
 def jumps(obs: Any, next_obs: Any) -> Mask:
-    """For each step but the last, whether its `next_obs` differs from the following step's `obs`. NaN equals NaN."""
+    """For each step but the last, whether its `next_obs` differs from the following step's `obs`."""
     following, found = dict(nests.leaves(obs)), np.False_
     for path, array in nests.leaves(next_obs):
-        a, b = array[:-1], following[path][1:]
-        if a.dtype != b.dtype and a.dtype.kind == b.dtype.kind == "f":  # one was rounded when it was saved
-            narrow = min(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
-            with np.errstate(over="ignore"):
-                a, b = a.astype(narrow), b.astype(narrow)
-        differs = a != b
-        if a.dtype.kind in "fc":
-            differs &= (a == a) | (b == b)
-        found = found | differs.any(axis=tuple(range(1, a.ndim)))
+        found = found | differ(array[:-1], following[path][1:])
     return np.asarray(found)
 
 

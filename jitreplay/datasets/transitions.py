@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from jitreplay import nests
 from jitreplay.checks import show, to_array, whole
+from jitreplay.comparing import Mask
 from jitreplay.datasets import keys
-from jitreplay.datasets.steps import Chunk, Mask, Source, as_flags, as_rewards, jumps, rows, shapes
+from jitreplay.datasets.steps import Chunk, Source, as_flags, as_rewards, jumps, rows, shapes
 from jitreplay.fields import Ends
 
 CHUNK_BYTES = 2**21

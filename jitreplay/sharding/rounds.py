@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitreplay import nests
+from jitreplay.joining import scatter
 from jitreplay.ring import Ids
 from jitreplay.samplers import Prioritized
 from jitreplay.sharding.fleet import Fleet, Visit
@@ -138,10 +139,7 @@ class Rounds:
         places[owners.argsort(kind="stable")] = shuffled.ravel()
 
         def join(arrays: Any) -> NDArray[Any]:
-            joined, start = np.empty((count * size, *arrays[0].shape[1:]), arrays[0].dtype), 0
-            for array in arrays:
-                joined[places[start : (start := start + len(array))]] = array
-            return joined.reshape(count, size, *joined.shape[1:])
+            return scatter(arrays, places, (count, size))
 
         nest = parts[asked[0]].fields
         leaves = [join(arrays) for arrays in zip(*map(self._leaves, parts, parts.values()), strict=True)]

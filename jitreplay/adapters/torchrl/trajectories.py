@@ -33,6 +33,7 @@ def link(columns: Columns, rows: NDArray[np.int64] | None, rings: int) -> Links:
     """A step follows another if that isn't done, both have one trajectory id, and its values are that one's "next".
 
     `rows` numbers each step's row in a batch with a time axis. It stands in for missing ids, within this batch only.
+    Values are compared as bytes, so that a link within a batch follows the rule of the digests between batches.
     """
     shape = (rings, len(next(iter(columns.values()))) // rings)
 

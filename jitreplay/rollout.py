@@ -46,6 +46,8 @@ class RolloutBuffer(Shown):
         capacity = self.steps * (1 if num_envs is None else whole("num_envs", num_envs))
         options = {"ends": ends, "device": device, "output": output, "seed": seed}
         self._buffer = ReplayBuffer(capacity, fields, num_envs=num_envs, sampler=Epochs(), **options)
+        self._parts = self._buffer._parts  # for what its calls don't offer: cursors, marks and single columns
+        self._table, self._ring = self._parts.table, self._parts.table.ring
         self._lock = threading.RLock()
         self._finished = False
         self._in_step = True  # whether every add so far was for all envs
@@ -74,8 +76,7 @@ class RolloutBuffer(Shown):
         return buffer_card(type(self).__name__, self._buffer)
 
     def _counts(self) -> NDArray[np.int64]:
-        ring = self._buffer._table.ring
-        return (ring.ends - ring.floors) // ring.envs
+        return (self._ring.ends - self._ring.floors) // self._ring.envs
 
     @property
     def full(self) -> bool:
@@ -88,20 +89,21 @@ class RolloutBuffer(Shown):
         """Add one step for each env, as `ReplayBuffer.add` does. After `finish`, this starts the next rollout."""
         step = named if values is None else merge("add", values, named)
         with self._lock:
-            buffer, writer = self._buffer, self._buffer._writer
-            lanes, lead = writer.choose(envs, where)
+            lanes, lead = self._parts.writer.choose(envs, where)
             if not self._finished and (self._counts()[lanes[lanes >= 0]] >= self.steps).any():
                 raise ValueError(
                     f"an env already holds the rollout's {self.steps:,} steps: call finish() when .full is true"
                 )
             for name in step.keys() & _COMPUTED:
                 raise ValueError(f"finish() fills in {name!r}, so no field can have that name")
-            shape = self._check_fields(step, len(lead)) if buffer._table.layout is None else self._reward_shape()
+            shape = self._check_fields(step, len(lead)) if self._table.layout is None else self._reward_shape()
             step = {**step, **dict.fromkeys(_COMPUTED, np.zeros(lead + shape, np.float32))}
-            if "value" in step and (value := to_array("field 'value'", step["value"])).shape == (*lead, *shape, 1):
-                step["value"] = value[..., 0]  # a critic's (N, 1) would broadcast against returns of (N,)
-            ends_before = buffer._table.ring.ends.copy() if self._finished else None
-            buffer.add(step, where=where, envs=envs)
+            if "value" in step and getattr(self._table.nest.get("value"), "shape", shape) == shape:
+                # A critic's (N, 1) would broadcast against returns of (N,), so only a declared field keeps that axis.
+                value = to_array("field 'value'", step["value"])
+                step["value"] = value[..., 0] if value.shape == (*lead, *shape, 1) else step["value"]
+            ends_before = self._ring.ends.copy() if self._finished else None
+            self._buffer.add(step, where=where, envs=envs)
             if ends_before is not None:  # only now, so that a refused add loses nothing
                 self._restart(ends_before)
             self._in_step &= bool((lanes >= 0).sum() == (self.num_envs or 1))
@@ -112,13 +114,12 @@ class RolloutBuffer(Shown):
             self._restart(None)
 
     def _restart(self, floors: Ids | None) -> None:
-        editing.clear(self._buffer._reader, floors)
+        editing.clear(self._parts.reader, floors)
         self._finished, self._in_step = False, True
         self._pass += 1
 
     def _reward_shape(self) -> tuple[int, ...]:
-        assert self._buffer._table.layout is not None
-        return self._buffer._table.layout.leaves[("reward",)].field.shape
+        return self._table.nest["reward"].shape
 
     def _check_fields(self, step: dict[str, Any], lead: int) -> tuple[int, ...]:
         layout = Layout(infer(self._buffer.fields, step, lead))
@@ -147,12 +148,12 @@ class RolloutBuffer(Shown):
         """
         with self._lock:
             buffer, counts = self._buffer, self._counts()
-            ids, table = buffer.ids(), buffer._table
+            ids, table = buffer.ids(), self._table
             if table.layout is None or not len(ids):
                 raise ValueError("the rollout is empty: add steps before finish()")
             slots, shape = ids % table.ring.slots, self._reward_shape()
             rewards, values = (table.column(table.layout.leaves[(name,)])[slots] for name in ("reward", "value"))
-            values = values.astype(np.float64)
+            values = values.astype(np.float64).reshape(rewards.shape)
             marks, lasts = table.ring.marks[slots], np.cumsum(counts)[counts > 0] - 1
             terminated, broken = marks & TERMINATED != 0, marks & ENDED != 0
             broken[lasts] = True
@@ -188,7 +189,7 @@ class RolloutBuffer(Shown):
         given, env = floats("next_values", source), ids[needed] % envs
         lead, longest = () if self.num_envs is None else (envs,), int(self._counts().max())
         if given.shape in ((*lead, *shape), (*lead, *shape, 1)) and given.shape != (longest, *lead, *shape):
-            ring = buffer._table.ring
+            ring = self._ring
             ended = ring.marks[ids[needed] % ring.slots] & ENDED
             cut_by_finish = self._finished & (ids[needed] + envs == ring.ends[env]) & (ended == CUT)
             for truncated in env[(ended != 0) & ~cut_by_finish][:1]:
@@ -206,7 +207,7 @@ class RolloutBuffer(Shown):
                 "some adds skipped an env, as record() does at a next-step autoreset, so rows of next_values can't be "
                 "matched to steps. Pass finish() the value function, or store a next_value field."
             )
-        return given.reshape(longest, envs, *shape)[(ids[needed] - buffer._table.ring.floors[env]) // envs, env]
+        return given.reshape(longest, envs, *shape)[(ids[needed] - self._ring.floors[env]) // envs, env]
 
     def minibatches(
         self, size: int, epochs: int = 1, *, length: int | None = None, burn_in: int = 0, first_only: Any = ()
@@ -227,7 +228,7 @@ class RolloutBuffer(Shown):
             if not self._finished:
                 raise ValueError("call finish() before minibatches()")
             self._buffer.views = views
-            self._buffer._reader.restart_sampler()
+            self._parts.reader.restart_sampler()
             self._pass += 1
             return self._draw(size, epochs * -(-self._buffer.stats()["servable"] // size), self._pass)
 

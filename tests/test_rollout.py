@@ -109,6 +109,17 @@ def test_a_narrow_value_does_not_narrow_the_bootstrap_and_a_discount_is_refused(
     assert rollout.batch().returns.tolist() == [1e5]
 
 
+@pytest.mark.parametrize("reward", [(), (2,)])
+def test_a_value_declared_with_a_critics_last_axis_keeps_it(reward):
+    rollout = jr.RolloutBuffer(2, 3, {"value": jr.Field((*reward, 1))}, ends=jr.Ends(None, None), output="numpy")
+    for value in (4, 2):
+        rollout.add(reward=np.ones((3, *reward)), value=np.full((3, *reward, 1), value))
+    rollout.finish(np.full((3, *reward, 1), 8), gamma=0.5, lam=1)
+    batch = rollout.batch()
+    assert (batch.value.shape, batch.returns.shape) == ((6, *reward, 1), (6, *reward))
+    assert batch.advantages.reshape(6, -1)[:, -1].tolist() == [3.5 - 4, 5 - 2] * 3
+
+
 def test_a_cut_is_bootstrapped():
     rollout = jr.RolloutBuffer(2, None, ends=jr.Ends(None, None))
     for after in (8, 16):

@@ -60,7 +60,7 @@ def lead(limit: RateLimit, added: int, sampled: int) -> float:
 
 
 def hold_back(call: str, peer: str, limit: RateLimit, is_free: Callable[[], bool], pauses: tuple[float, float]) -> None:
-    """Wait until `is_free()`, which raises `abandoned` if it never will be. Pauses double from the first to the last."""
+    """Wait until `is_free()`, which raises `abandoned` if it never will be. Pauses double, between the two given."""
     began, (pause, longest) = time.monotonic(), pauses
     while not is_free():
         if limit.timeout is not None and time.monotonic() - began >= limit.timeout:

@@ -127,6 +127,12 @@ def test_nan_and_rounding_are_no_jump():
     assert ends(from_arrays(data)) == [(3, "cut")]
 
 
+def test_a_nan_in_one_member_of_a_record_hides_no_jump_in_another():
+    obs, next_obs = (np.array([(np.nan, x) for x in xs], "f4,i4") for xs in ([0, 1, 7], [1, 2, 8]))
+    data = {"obs": obs, "next_obs": next_obs, "act": [0] * 3, "rew": [0] * 3, "terminal": [0] * 3, "timeouts": [0] * 3}
+    assert ends(from_arrays(data, output="numpy")) == [(2, "cut"), (1, "cut")]
+
+
 def test_shuffled_rows_are_never_joined():
     with pytest.warns(UserWarning, match="in 5 of 7 rows.*shuffled"):
         buffer = from_arrays({key: value[::-1] for key, value in d4rl("timeouts").items()})

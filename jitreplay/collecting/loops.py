@@ -161,7 +161,7 @@ class Loop:
             report.buffer_time += clock() - start
 
     def _waits_out(self, error: RateLimitError) -> bool:
-        """With the readers gone, the parent may still sample, unless it waits for this worker or has lost its shards."""
+        """With the readers gone, the parent may yet sample, unless it waits for this worker or has lost its shards."""
         return self._patient and not (error.peer_gone and (self._board.words[BLOCKED] or is_remote(self._writer)))
 
     def _check(self, extra: dict[str, Any]) -> None:

@@ -7,7 +7,7 @@ from jitreplay.checks import real, require, settle, whole
 from jitreplay.fields import Ends, complete, declare
 from jitreplay.pacing import RateLimit
 from jitreplay.ring import MAX_ENVS
-from jitreplay.samplers import Prioritized, Sampler, Uniform
+from jitreplay.samplers import Epochs, Prioritized, Ranked, Sampler, Uniform
 
 # An id is a shard's own, under the shard's number in bits 48 to 53 and its restores in bits 54 to 58.
 SHARD_SHIFT, RESTORES_SHIFT, ID_BITS = 48, 54, 59
@@ -72,8 +72,8 @@ def check_sampler(sampler: Any) -> None:
     if type(sampler) is Uniform or (type(sampler) is Prioritized and sampler.replace):
         return
     reason = {
-        "Prioritized": "without replacement, each draw changes the shards' shares of the next",
-        "Ranked": "a shard knows only the ranks among its own steps",
-        "Epochs": "a pass would lose the batches that were fetched ahead and dropped",
-    }.get(type(sampler).__name__, "its draws aren't known to follow the shards' total masses")
+        Prioritized: "without replacement, each draw changes the shards' shares of the next",
+        Ranked: "a shard knows only the ranks among its own steps",
+        Epochs: "a pass would lose the batches that were fetched ahead and dropped",
+    }.get(type(sampler), "its draws aren't known to follow the shards' total masses")
     raise ValueError(f"{sampler} can't be sharded: {reason}. Use Uniform() or Prioritized().")

@@ -51,10 +51,8 @@ def as_rewards(nest: Any) -> Any:
 
 def jumps(obs: Any, next_obs: Any) -> Mask:
     """For each step but the last, whether its `next_obs` differs from the following step's `obs`."""
-    following, found = dict(nests.leaves(obs)), np.False_
-    for path, array in nests.leaves(next_obs):
-        found = found | differ(array[:-1], following[path][1:])
-    return np.asarray(found)
+    following = dict(nests.leaves(obs))
+    return np.logical_or.reduce([differ(array[:-1], following[path][1:]) for path, array in nests.leaves(next_obs)])
 
 
 def shapes(nest: Any) -> dict[nests.Path, tuple[int, ...]]:

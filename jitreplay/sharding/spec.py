@@ -71,9 +71,10 @@ def check_sampler(sampler: Any) -> None:
     require("sampler", sampler, Sampler, "Prioritized()")
     if type(sampler) is Uniform or (type(sampler) is Prioritized and sampler.replace):
         return
-    reason = {
+    reasons: dict[type, str] = {
         Prioritized: "without replacement, each draw changes the shards' shares of the next",
         Ranked: "a shard knows only the ranks among its own steps",
         Epochs: "a pass would lose the batches that were fetched ahead and dropped",
-    }.get(type(sampler), "its draws aren't known to follow the shards' total masses")
+    }
+    reason = reasons.get(type(sampler), "its draws aren't known to follow the shards' total masses")
     raise ValueError(f"{sampler} can't be sharded: {reason}. Use Uniform() or Prioritized().")

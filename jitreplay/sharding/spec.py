@@ -7,7 +7,7 @@ from jitreplay.checks import real, require, settle, whole
 from jitreplay.fields import Ends, complete, declare
 from jitreplay.pacing import RateLimit
 from jitreplay.ring import MAX_ENVS
-from jitreplay.samplers import Prioritized, Sampler, Uniform
+from jitreplay.samplers import Epochs, Prioritized, Ranked, Sampler, Uniform
 
 # An id is a shard's own, under the shard's number in bits 48 to 53 and its restores in bits 54 to 58.
 SHARD_SHIFT, RESTORES_SHIFT, ID_BITS = 48, 54, 59
@@ -16,6 +16,8 @@ OWN_BITS = 2**SHARD_SHIFT - 1
 
 #: The seconds between a writer's signs of life, and those of silence after which another may take its rings.
 HEARTBEAT, LEASE = 1.0, 10.0
+#: The first and the longest pause, in seconds, of a call that a rate limit holds back. Each look costs a call.
+PAUSES = 4e-3, 0.05
 
 
 @dataclass(frozen=True)
@@ -69,9 +71,10 @@ def check_sampler(sampler: Any) -> None:
     require("sampler", sampler, Sampler, "Prioritized()")
     if type(sampler) is Uniform or (type(sampler) is Prioritized and sampler.replace):
         return
-    reason = {
-        "Prioritized": "without replacement, each draw changes the shards' shares of the next",
-        "Ranked": "a shard knows only the ranks among its own steps",
-        "Epochs": "a pass would lose the batches that were fetched ahead and dropped",
-    }.get(type(sampler).__name__, "its draws aren't known to follow the shards' total masses")
+    reasons: dict[type, str] = {
+        Prioritized: "without replacement, each draw changes the shards' shares of the next",
+        Ranked: "a shard knows only the ranks among its own steps",
+        Epochs: "a pass would lose the batches that were fetched ahead and dropped",
+    }
+    reason = reasons.get(type(sampler), "its draws aren't known to follow the shards' total masses")
     raise ValueError(f"{sampler} can't be sharded: {reason}. Use Uniform() or Prioritized().")

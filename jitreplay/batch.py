@@ -9,6 +9,7 @@ import numpy as np
 
 from jitreplay import nests
 from jitreplay.checks import show, to_array
+from jitreplay.extras import needed_by
 from jitreplay.markup import batch_card
 
 _is_a_pytree = False
@@ -117,10 +118,8 @@ class Batch(Mapping[str, Any]):
 
     def to_tensordict(self) -> Any:
         """The same batch as a `TensorDict`, with `ids` and `weights` among its keys. A tuple becomes a dict."""
-        try:
+        with needed_by("to_tensordict()", extra="torchrl"):
             from tensordict import TensorDict
-        except ModuleNotFoundError as error:
-            raise ImportError('to_tensordict() needs tensordict: install jitreplay with its "torchrl" extra') from error
         batch = self.to("cpu") if isinstance(self.ids, np.ndarray) else self
         content = _with_text_keys({**batch, "ids": batch.ids, "weights": batch.weights})
         return TensorDict(content, batch_size=batch.ids.shape, device=batch.ids.device)

@@ -4,11 +4,10 @@ All of it needs the GIL, except the locks and `drop_from_any_thread`.
 """
 
 import ctypes
-import sys
 from collections.abc import Callable
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba.core import cgutils
 
 from jitreplay.kernels.arguments import WORD
@@ -121,5 +120,5 @@ def _drop_from_any_thread(context: Any, builder: Any, obj: Any) -> None:
 
 @emits(yield_core)
 def _yield_core(context: Any, builder: Any) -> None:
-    if sys.platform != "win32":
+    if "windows" not in binding.get_process_triple():
         _emit(builder, "sched_yield", INT32)

@@ -99,6 +99,10 @@ class SamplerState(ABC):
         """The masses of servable steps."""
         return np.ones(len(ids))
 
+    def totals(self) -> tuple[float, float, float]:
+        """What a shard reports: the total mass, then the largest and the smallest, or 0 for one that isn't kept."""
+        return float(self.masses(self.held.servable_ids()).sum()), 0.0, 0.0
+
     def stats(self) -> dict[str, float]:
         return {}
 

@@ -132,5 +132,9 @@ class _PrioritizedState(MassState):
         priorities.to_masses(values, count, self._alpha, self._eps, self._floor)
         priorities.set_masses(self.state, slots, values, count)
 
+    def totals(self) -> tuple[float, float, float]:
+        smallest = tree.extreme(self.tree, self.tree.lows, -1.0) if self._by_buffer else 0.0
+        return float(self.tree.total[0]), tree.extreme(self.tree, self.tree.highs, 1.0), smallest
+
     def stats(self) -> dict[str, float]:
         return {"total_mass": float(self.tree.total[0]), "max_mass": tree.extreme(self.tree, self.tree.highs, 1.0)}

@@ -50,6 +50,9 @@ class _UniformState(SamplerState):
         if self._gated is not None:
             self._gated.catch_up()
 
+    def totals(self) -> tuple[float, float, float]:
+        return float(len(self.held) if self._gated is None else self._gated.tree.total[0]), 0.0, 0.0
+
     def draw(self, ids: Ids, masses: Floats, size: int) -> int:
         if self._gated is not None:
             return self._gated.draw(ids, masses, size)

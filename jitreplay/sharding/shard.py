@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from jitreplay import nests
 from jitreplay.buffer import ReplayBuffer, load
 from jitreplay.fields import Layout
-from jitreplay.kernels import tree
 from jitreplay.ring import Ids, steps_added
 from jitreplay.samplers import Prioritized
 from jitreplay.sharding import cluster
@@ -93,16 +92,9 @@ class Shard:
         return self._report()
 
     def _report(self) -> Report:
-        reader, sampler = self._buffer._reader, self._spec.sampler
+        reader = self._buffer._reader
         reader.catch_up()
-        state: Any = reader.state
-        largest = smallest = 0.0
-        if isinstance(sampler, Prioritized):
-            total, largest = float(state.tree.total[0]), tree.extreme(state.tree, state.tree.highs, 1.0)
-            if sampler.normalize == "buffer":
-                smallest = tree.extreme(state.tree, state.tree.lows, -1.0)
-        else:
-            total = float(state._gated.tree.total[0] if reader.held.gated else len(reader.held))
+        total, largest, smallest = reader.state.totals()
         writers = sum(time.monotonic() - tenure.heard < LEASE for tenure in self._tenures.values())
         ends = reader.held.seen.ends.copy()
         return Report(

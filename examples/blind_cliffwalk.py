@@ -1,0 +1,121 @@
+"""Blind Cliffwalk (Schaul et al. 2016, appendix B.1): the updates that Q-learning needs under each sampler.
+
+Only one of the 2**n action sequences is rewarded, and the buffer holds them all. At the largest n, the median
+learner must need at most half as many updates with `Prioritized`, and with `Ranked`, as with `Uniform`.
+"""
+
+import argparse
+import importlib.util
+import math
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+import jitreplay as jr
+
+GOAL = 2  # times fewer updates than uniform replay
+STEP_SIZE = 1 / 4
+TOLERANCE = 1e-3  # of the mean squared error over all 2n values
+PATIENCE = 200  # updates per transition held, after which a run has failed
+SAMPLERS = {"uniform": jr.Uniform(), "proportional": jr.Prioritized(alpha=1, eps=1e-6), "ranked": jr.Ranked(alpha=1)}
+
+
+def true_values(n: int) -> np.ndarray:
+    """Q, shaped (state, action). The right action in state s is s % 2."""
+    values, states = np.zeros((n, 2)), np.arange(n)
+    values[states, states % 2] = (1 - 1 / n) ** (n - 1 - states)
+    return values
+
+
+def transitions(n: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    """The episodes of all 2**n action sequences, in random order. Bit s of a sequence is its action in state s."""
+    steps = []
+    for sequence in rng.permutation(2**n).tolist():
+        for state in range(n):
+            action = sequence >> state & 1
+            right, last = action == state % 2, state == n - 1
+            ended = last or not right
+            steps.append((state, action, right and last, 0 if ended else state + 1, ended))
+            if ended:
+                break
+    return dict(zip(("obs", "action", "reward", "next_obs", "terminated"), np.array(steps).T, strict=True))
+
+
+def draws(buffer: jr.ReplayBuffer) -> Iterator[tuple]:
+    """Steps one by one. Uniform draws don't depend on the learner, so they are made ahead."""
+    for batch in buffer.batches(1 if buffer.sampler.prioritized else 1024):
+        columns = batch.unpack("ids", "obs", "action", "reward", "next_obs", "discount")
+        yield from zip(*(column.tolist() for column in columns), strict=True)
+
+
+def learn(n: int, sampler: jr.Uniform | jr.Prioritized | jr.Ranked, seed: int) -> tuple[float, np.ndarray]:
+    """The number of updates until Q is within the tolerance, or infinity if it never was, and that Q."""
+    rng = np.random.default_rng(seed)
+    steps, ends, views = transitions(n, rng), jr.Ends(truncated=None), [jr.NStep(1, gamma=1 - 1 / n)]
+    buffer = jr.ReplayBuffer(len(steps["obs"]), sampler=sampler, views=views, ends=ends, output="numpy", seed=seed)
+    buffer.extend(steps)
+
+    start, truth = rng.normal(0, 0.1, (n, 2)), true_values(n)
+    squares = float(((start - truth) ** 2).sum())  # kept equal to the sum of (q - truth) ** 2
+    q, truth = start.tolist(), truth.tolist()
+    for update, step in zip(range(1, PATIENCE * len(buffer) + 1), draws(buffer), strict=False):
+        step_id, state, action, reward, next_state, discount = step
+        error = reward + discount * max(q[next_state]) - q[state][action]
+        squares -= (q[state][action] - truth[state][action]) ** 2
+        q[state][action] += STEP_SIZE * error
+        squares += (q[state][action] - truth[state][action]) ** 2
+        if squares < TOLERANCE * 2 * n:
+            return update, np.array(q)
+        if sampler.prioritized:
+            buffer.update_priorities(np.array([step_id]), np.array([error]))
+    return math.inf, np.array(q)
+
+
+def plot(updates: dict[str, dict[int, list[float]]], path: Path) -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    figure = Figure((6.4, 3.8), facecolor="white", layout="constrained")
+    ax = figure.subplots()
+    for (name, runs), marker in zip(updates.items(), "so^", strict=True):
+        sizes, counts = list(runs), np.array(list(runs.values()))
+        (line,) = ax.plot(sizes, np.median(counts, 1), marker=marker, markersize=4, label=name)
+        ax.fill_between(sizes, counts.min(1), counts.max(1), color=line.get_color(), alpha=0.2, linewidth=0)
+    ax.set(title="Blind Cliffwalk", xlabel="states, n", ylabel="updates to learn Q", yscale="log", xticks=sizes)
+    ax.grid(alpha=0.3)
+    ax.legend(loc="upper left")
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(path)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=0, help="the first seed")
+    parser.add_argument("--seeds", type=int, default=10, help="how many seeds to take the median of")
+    parser.add_argument("--states", type=int, default=14, help="the largest n; each further state doubles the work")
+    parser.add_argument("--plot", type=Path, metavar="PATH", help="a picture to write, such as cliffwalk.svg")
+    args = parser.parse_args()
+    if args.seed < 0 or args.seeds < 1 or args.states < 2:
+        parser.error("--seed must be at least 0, --seeds at least 1, and --states at least 2")
+    if args.plot and not (args.plot.parent.is_dir() and importlib.util.find_spec("matplotlib")):
+        parser.error("--plot needs a path in a folder that exists, and matplotlib (the `plots` extra)")
+
+    seeds, updates = range(args.seed, args.seed + args.seeds), {name: {} for name in SAMPLERS}
+    print("Median updates\n n" + "".join(f"{name:>14}" for name in SAMPLERS))
+    for n in range(2, args.states + 1):
+        for name, sampler in SAMPLERS.items():
+            updates[name][n] = [learn(n, sampler, seed)[0] for seed in seeds]
+        medians = {name: np.median(runs[n]) for name, runs in updates.items()}
+        print(f"{n:2}" + "".join(f"{median:14,.0f}" for median in medians.values()), flush=True)
+    if args.plot:
+        plot(updates, args.plot)
+    if math.inf in medians.values():
+        sys.exit(f"The median learner didn't converge within {PATIENCE} updates per transition.")
+    if GOAL * max(medians["proportional"], medians["ranked"]) > medians["uniform"]:
+        sys.exit(f"Priorities didn't cut the updates by a factor of {GOAL}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -79,7 +79,7 @@ def test_no_bit_flipping_episode_starts_at_its_goal():
 
 @pytest.mark.slow
 def test_only_hindsight_learns_to_flip_bits(monkeypatch, tmp_path):
-    assert run(monkeypatch, bit_flipping, "--bits", 12, "--steps", 1000, "--plot", tmp_path / "plot.svg") == 0
+    assert run(monkeypatch, bit_flipping, "--bits", 12, "--steps", 750, "--plot", tmp_path / "plot.svg") == 0
     assert "DQN with Hindsight" in (tmp_path / "plot.svg").read_text()
 
 

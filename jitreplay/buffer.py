@@ -135,8 +135,9 @@ class ReplayBuffer(Reading, Writing):
         Args:
             progress: Whether a long save shows its progress, or a function of the bytes done and the bytes in all.
         """
+        folder = as_path(path)
         with Progress(f"Saving {path}", progress) as shown:
-            checkpoint.save(self._parts, as_path(path), shown)
+            checkpoint.save(self._parts, folder, shown)
 
     def state_dict(self) -> dict[str, Any]:
         """A checkpoint in memory, which `torch.save` can write and `torch.load` reads with its defaults."""
@@ -204,7 +205,8 @@ def load(
         progress: As in `save`.
         overrides: Arguments of `ReplayBuffer` to change. `storage` is `Heap()` unless it is given.
     """
-    with Progress(f"Loading {path}", progress) as shown, checkpoint.open_folder(as_path(path)) as source:
+    folder = as_path(path)
+    with Progress(f"Loading {path}", progress) as shown, checkpoint.open_folder(folder) as source:
         parts = checkpoint.restore(source, overrides, shown, mmap=mmap, open_episodes=open_episodes)
     buffer = ReplayBuffer.__new__(ReplayBuffer)
     buffer._wire(parts)

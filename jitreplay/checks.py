@@ -3,10 +3,18 @@
 import math
 import numbers
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from jitreplay.memory import require_memory
+
+_SHOWN = 80  # characters
+_BRACKETS: dict[type, str] = {list: "[]", tuple: "()", dict: "{}"}
+_MOST_AXES = 64
+_MANY = 2**21  # items
 
 
 class CheckpointError(ValueError):
@@ -16,24 +24,49 @@ class CheckpointError(ValueError):
 def show(value: object) -> str:
     """A short form of a value, for an error message."""
     if isinstance(value, np.generic):
-        value = value.item()
+        value = value if value.dtype.kind in "mM" else value.item()
+    text = ""
+    for piece in _pieces(value):
+        if len(text := text + piece) > _SHOWN:
+            return text[: _SHOWN - 3] + "..."
+    return text
+
+
+def _pieces(value: Any) -> Iterator[str]:
+    """A `repr` bit by bit, since the whole of a container may be endless."""
     if isinstance(value, int) and value.bit_length() > 256:
-        return f"an integer of {value.bit_length()} bits"
-    text = repr(value)
-    return text if len(text) <= 80 else text[:77] + "..."
+        yield f"an integer of {value.bit_length()} bits"
+    elif brackets := _BRACKETS.get(type(value)):
+        yield brackets[0]
+        for position, item in enumerate(value):
+            yield ", " if position else ""
+            yield from _pieces(item)
+            if type(value) is dict:
+                yield ": "
+                yield from _pieces(value[item])
+        yield ",)" if type(value) is tuple and len(value) == 1 else brackets[1]
+    else:
+        try:
+            yield repr(value)
+        except Exception:
+            yield f"a {type(value).__name__}"
 
 
 def some(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def _is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool | np.timedelta64)
+
+
 def whole(name: str, value: Any, lowest: int = 1, highest: int = 2**31 - 1) -> int:
     """A whole number in a range. `1e6` is one; `True` and 2.5 are not."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    if not _is_number(value):
         raise TypeError(f"{name} must be a whole number, not {show(value)}")
-    if not lowest <= value <= highest or value != int(value):  # type: ignore[operator, call-overload]
+    if not lowest <= value <= highest or value != int(value):
         raise ValueError(f"{name} must be a whole number from {lowest:,} to {highest:,}, not {show(value)}")
-    return int(value)  # type: ignore[call-overload]
+    return int(value)
 
 
 def batch_shape(n: Any) -> tuple[int, ...]:
@@ -46,10 +79,11 @@ def batch_shape(n: Any) -> tuple[int, ...]:
 def real(name: str, value: Any, lowest: float = 0.0, highest: float = math.inf) -> float:
     """A finite number in a range. An array or tensor with no axes is one."""
     if getattr(value, "ndim", None) == 0:
-        value = value.item()
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        value = to_array(name, value)[()]
+        value = value.item() if value.dtype.kind in "iuf" else value
+    if not _is_number(value):
         raise TypeError(f"{name} must be a number, not {show(value)}")
-    if not max(lowest, -sys.float_info.max) <= value <= min(highest, sys.float_info.max):  # type: ignore[operator]
+    if not max(lowest, -sys.float_info.max) <= value <= min(highest, sys.float_info.max):
         limits = f"at least {lowest:g}" if highest == math.inf else f"from {lowest:g} to {highest:g}"
         raise ValueError(f"{name} must be finite and {limits}, not {show(value)}")
     return float(value)
@@ -58,7 +92,7 @@ def real(name: str, value: Any, lowest: float = 0.0, highest: float = math.inf) 
 def exponent(beta: Any) -> float:
     """The `beta` of a sample, which a slip for `sample((k, n))` would otherwise pass for."""
     if type(beta) is int and beta > 1:
-        raise ValueError(f"beta={beta} is no exponent for weights. For k batches of n, call sample((k, n)).")
+        raise ValueError(f"beta={show(beta)} is no exponent for weights. For k batches of n, call sample((k, n)).")
     return real("beta", beta)
 
 
@@ -72,6 +106,17 @@ def choice(name: str, value: Any, *options: str) -> str:
     if not isinstance(value, str) or value not in options:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, not {show(value)}")
     return value
+
+
+def device_name(device: Any) -> str:
+    """A device in torch's words, without importing torch. Whether there is one is for torch to say."""
+    if device is None:
+        return "cpu"
+    if isinstance(device, numbers.Integral) and _is_number(device):
+        return f"cuda:{whole('a device number', device, 0, 127)}"
+    if not (isinstance(device, str) and len(device) <= _SHOWN) and type(device).__name__ != "device":
+        raise TypeError(f"device must be a name such as 'cpu' or 'cuda:0', or a torch.device, not {show(device)}")
+    return str(device)
 
 
 def require(name: str, value: object, kind: type, example: str) -> None:
@@ -96,10 +141,14 @@ def to_array(name: str, value: Any) -> NDArray[Any]:
     if type(value) is np.ndarray:
         array = value
     else:
+        if isinstance(value, list | tuple | range):
+            count_items(name, value)
         try:
             array = np.asarray(_unwrap(value))
-        except (ValueError, TypeError, RuntimeError) as error:
+        except (ValueError, TypeError, RuntimeError, OverflowError, MemoryError) as error:
             raise ValueError(f"{name} must be a number or a regular array, but got {show(value)}: {error}") from None
+    if array.size > _MANY and 0 in array.strides:  # a broadcast takes no memory until it is copied or compared
+        _require_room(name, array.size, array.itemsize)
     if array.dtype.kind == "O" and array.size and all(type(item) in (int, float) for item in array.flat):
         try:
             return array.astype(np.float64) if _beyond_int64(array) else np.array(array.tolist())
@@ -108,6 +157,37 @@ def to_array(name: str, value: Any) -> NDArray[Any]:
     if array.dtype.hasobject:
         raise TypeError(f"{name} must hold numbers, not objects such as {show(next(iter(array.flat), value))}")
     return array
+
+
+def check_tensor(name: str, tensor: Any) -> None:
+    """Refuse a tensor that `to_array` would, without fetching it from its device."""
+    if tensor.is_nested or tensor.is_meta or tensor.is_quantized or str(tensor.layout) != "torch.strided":
+        raise TypeError(f"{name} must be a plain, dense tensor, not {show(tensor)}")
+    if 0 in tensor.stride():
+        _require_room(name, tensor.numel(), tensor.element_size())
+
+
+def shape_of(name: str, value: Any) -> tuple[int, ...]:
+    """The shape of what `to_array` would give, without reading a tensor or an array in a file."""
+    shape = None if getattr(value, "is_nested", False) else getattr(value, "shape", None)
+    return tuple(shape) if isinstance(shape, tuple) else to_array(name, value).shape
+
+
+def count_items(name: str, value: Any) -> None:
+    """Refuse nested lists that no array could hold. Those that repeat one row can hold more than memory does."""
+    count, item = 1, value
+    for _ in range(_MOST_AXES + 1):
+        if isinstance(item, range):
+            return _require_room(name, count * max((item.stop - item.start) // item.step, 0))
+        if not isinstance(item, list | tuple) or not item:
+            return _require_room(name, count)
+        count, item = count * len(item), item[0]
+    raise ValueError(f"{name} must be a number or a regular array, but nests over {_MOST_AXES} deep: {show(value)}")
+
+
+def _require_room(name: str, count: int, itemsize: int = 8) -> None:
+    if count > _MANY:
+        require_memory(f"{name}, with {count:,} items,", count * itemsize, "Pass fewer at a time.")
 
 
 def _beyond_int64(array: NDArray[Any]) -> bool:

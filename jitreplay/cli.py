@@ -61,14 +61,18 @@ def _printable(line: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="jitreplay", description="Look at a replay buffer's checkpoint.")
-    commands = parser.add_subparsers(required=True, metavar="{info,verify}")
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(prog="jitreplay", description="Look at a replay buffer's checkpoint.")
+    commands = top.add_subparsers(required=True, metavar="{info,verify}")
     for name, run in (("info", _info), ("verify", _verify)):
         command = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
         command.add_argument("path", metavar="PATH", help="the folder that buffer.save() wrote")
         command.set_defaults(run=run)
-    given = parser.parse_args(arguments)
+    return top
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    given = parser().parse_args(arguments)
     try:
         with checkpoint.open_folder(as_path(given.path or ".")) as source:
             print("\n".join(map(_printable, given.run(source))))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from jitreplay.checks import flag, require, settle, whole
+from jitreplay.checks import device_name, flag, require, settle, whole
 from jitreplay.fields import Ends, declare
 from jitreplay.pacing import RateLimit
 from jitreplay.ring import MAX_ENVS
@@ -33,6 +33,7 @@ class Config:
         require("sampler", self.sampler, Sampler, "Prioritized()")
         require("ends", self.ends, Ends, "Ends(terminated='done', truncated=None)")
         require("storage", self.storage, Storage, "Heap()")
+        device_name(self.device)
         if self.rate_limit is not None:
             require("rate_limit", self.rate_limit, RateLimit, "RateLimit(8, 1000, 2000)")
         settle(self, num_envs=None if self.num_envs is None else whole("num_envs", self.num_envs, 1, MAX_ENVS))

@@ -16,13 +16,16 @@ from jitreplay.checks import CheckpointError, show
 FORMAT = 1
 MAX_DOCUMENT = 2**26  # bytes
 DOCUMENT_DRAFT = "draft.tmp"
+_LONGEST_PATH = 2**15 - 1  # characters, on the system that allows the most
 
 SEAL = re.compile(rb'\{"format":(\d{1,9}),"checksum":"([0-9a-f]{8})",')
 
 
 def as_path(path: Any) -> Path:
     if not isinstance(path, str | os.PathLike) or not isinstance(os.fspath(path), str) or not os.fspath(path):
-        raise TypeError(f"the path of a folder is needed, not {show(path)}")
+        raise TypeError(f"the path of a folder or file is needed, not {show(path)}")
+    if "\0" in (text := os.fspath(path)) or len(text) > _LONGEST_PATH:
+        raise ValueError(f"a path can have up to {_LONGEST_PATH:,} characters and no NUL, so {show(text)} is none")
     return Path(os.path.expanduser(path)).absolute()  # Path's own raises for a name such as ~draft
 
 

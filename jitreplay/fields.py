@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from jitreplay import nests
-from jitreplay.checks import flag, settle, show, to_array, whole
+from jitreplay.checks import count_items, flag, settle, show, to_array, whole
 from jitreplay.nests import Path, label
 
 MAX_LEAVES = 4096
@@ -95,11 +95,15 @@ def check_shape(shape: Any) -> tuple[int, ...]:
 def check_dtype(given: Any) -> np.dtype[Any]:
     name = str(given).removeprefix("torch.") if type(given).__module__ == "torch" else given
     try:
+        if isinstance(name, list | tuple):
+            count_items("a field's dtype", name)  # numpy would put the whole of it into its own error
         dtype = np.dtype(name)
-    except (TypeError, ValueError, SyntaxError):
+    except (TypeError, ValueError, SyntaxError, OverflowError, RuntimeError):
         raise TypeError(f"a field's dtype must be one that numpy has, such as 'float32', not {show(given)}") from None
     if given is None or dtype.hasobject or dtype.itemsize == 0 or dtype.subdtype:
         raise TypeError(f"a field's dtype must be of a fixed size and hold no objects, not {show(given)}")
+    if dtype.kind in "iu":  # `long long` equals int64, but is a type of its own, which torch may not know
+        return np.dtype(f"{dtype.kind}{dtype.itemsize}")
     return dtype.newbyteorder("=") if not dtype.isnative else dtype
 
 
@@ -130,7 +134,7 @@ def is_flag(spec: object) -> bool:
 
 def _check_container(path: Path, node: Any) -> None:
     if len(path) >= nests.MAX_DEPTH:
-        raise ValueError(f"{label(path[:3])} nests more than {nests.MAX_DEPTH} deep")
+        raise nests.too_deep(path)
     for key, _ in nests.children(node):
         if not isinstance(key, str) and not (path and type(key) is int):
             where = f"the keys in {label(path)} must be strings or integers" if path else "field names must be strings"

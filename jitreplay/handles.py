@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jitreplay.calls import CLOSED, Reading, Writing
+from jitreplay.checks import choice
 from jitreplay.config import Config
 from jitreplay.fields import Layout
 from jitreplay.memory import require_memory
@@ -92,7 +93,7 @@ def lend_writer(parts: Parts, envs: Any) -> BufferWriter:
 def lend_reader(parts: Parts, options: dict[str, Any]) -> BufferReader:
     for name in options.keys() - set(_READER_OPTIONS):
         raise TypeError(f"reader() has no argument {name!r}. It takes {', '.join(_READER_OPTIONS)}.")
-    if options.get("output") == "numpy":
+    if "output" in options and choice("output", options["output"], "torch", "numpy") == "numpy":
         options = {"device": "cpu", "transfer": "auto"} | options
     owner = parts.lend()
     return BufferReader(replace(owner, **options), parts.table, owner)

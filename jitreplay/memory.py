@@ -41,9 +41,22 @@ def control_groups(root: Path) -> Iterator[Path]:
                     yield mount / folder.relative_to("/")
 
 
+def _address_space(root: Path) -> int | None:
+    """What `ulimit -v` leaves this process, as on many clusters."""
+    if sys.platform != "linux":
+        return None
+    import resource
+
+    if (limit := resource.getrlimit(resource.RLIMIT_AS)[0]) == resource.RLIM_INFINITY:
+        return None
+    with contextlib.suppress(OSError, ValueError):
+        limit -= int((root / "proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    return max(limit, 1)
+
+
 def memory_limit(root: Path = Path("/")) -> int | None:
-    """The machine's memory or the container's limit, whichever is less. None if neither can be read."""
-    limits = [_physical_memory()]
+    """The least of the machine's memory, the container's limit and the process's. None if none can be read."""
+    limits = [_physical_memory(), _address_space(root)]
     for folder in control_groups(root):
         for name, _, _ in _GROUP_FILES:
             with contextlib.suppress(OSError, ValueError):

@@ -25,8 +25,14 @@ def like(container: Any, items: list[Any]) -> Any:
     return type(container)(*items) if hasattr(container, "_fields") else tuple(items)
 
 
+def too_deep(path: Path) -> ValueError:
+    return ValueError(f"{label(path[:3])} nests more than {MAX_DEPTH} deep, or holds itself")
+
+
 def leaves(nest: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     if is_container(nest):
+        if len(path) > 2 * MAX_DEPTH:  # a step's own limit is checked with its fields
+            raise too_deep(path)
         for key, child in children(nest):
             yield from leaves(child, (*path, key))
     else:

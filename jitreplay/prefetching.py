@@ -28,9 +28,6 @@ class Batches:
 
     A buffer has one that draws ahead at a time: a new one ends the last. After a load, the first one to ask for
     batches of the same size starts with those that were queued at the save.
-
-    Attributes:
-        beta: For the weights of the next draws, which may be set at any time.
     """
 
     def __init__(self, reader: Callable[[], Reader], size: Any, count: Any, prefetch: Any, beta: Any) -> None:
@@ -38,7 +35,7 @@ class Batches:
         self._reader, self._size = reader, shape if len(shape) > 1 else shape[0]
         self._left = math.inf if count is None else whole("count", count, 0, 2**62)
         self._prefetch = whole("prefetch", prefetch, 0, MAX_PREFETCH)
-        self.beta = None if beta is None else real("beta", beta)
+        self.beta = beta
         self._jobs: SimpleQueue[Any] = SimpleQueue()
         self._process, self._replaced = os.getpid(), False
         self._stop: Any = None
@@ -53,6 +50,15 @@ class Batches:
             last._replaced = True
         if self._prefetch or (own.queue and (last is None or not last._left)):
             self._take_queue(own)
+
+    @property
+    def beta(self) -> float | None:
+        """For the weights of the next draws. It may be set at any time."""
+        return self._beta
+
+    @beta.setter
+    def beta(self, beta: float | None) -> None:
+        self._beta = None if beta is None else real("beta", beta)
 
     def _take_queue(self, reader: Reader) -> None:
         with reader.lock:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from jitreplay.checks import show, whole
 from jitreplay.kernels.uniform import permute
+from jitreplay.memory import require_memory
 
 _MAX_SEED = 2**128
 
@@ -31,6 +32,7 @@ class Scenarios(Iterator[int]):
         if shards > self._count:
             raise ValueError(f"{self._count:,} scenarios can't fill {shards:,} shards: each needs at least one")
         self._size = len(range(index, self._count, shards))
+        require_memory(f"an order of {self._size:,} scenarios", 8 * self._size, "Split them into more shards.")
         # A JSON reader that keeps numbers as doubles holds 53 bits.
         self._seed = secrets.randbits(53) if seed is None else whole("seed", seed, 0, _MAX_SEED)
         self._given = 0
@@ -75,6 +77,7 @@ class Scenarios(Iterator[int]):
 
     def counts(self) -> NDArray[np.int64]:
         """How often each of the `count` scenarios was given. It is 0 outside the shard, so shards' counts add up."""
+        require_memory(f"a count for each of {self._count:,} scenarios", 8 * self._count, "Use coverage().")
         counts = np.zeros(self._count, np.int64)
         with self._lock:
             passes, position = divmod(self._given, self._size)

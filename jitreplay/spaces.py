@@ -58,7 +58,8 @@ def fields_of(env: Any, given: Any, ends: Ends) -> dict[str, Any]:
         raise TypeError(f"fields must be a dict, not {show(given)}")
     spaces = {"obs": getattr(env, f"{prefix}observation_space"), "action": getattr(env, f"{prefix}action_space")}
     fields = {name: _nest_of(space) for name, space in spaces.items()}
-    fields |= {"reward": Field(), "next_obs": _overlay(fields["obs"], given.get("obs") or fields["obs"], ("obs",))}
+    obs = fields["obs"] if given.get("obs") is None else _overlay(fields["obs"], given["obs"], ("obs",))
+    fields |= {"reward": Field(), "next_obs": obs}
     fields |= {name: Field((), bool) for name in (ends.terminated, ends.truncated) if name is not None}
     fields = _overlay(fields, given)
     for path, leaf in nests.leaves(fields):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jitreplay.checks import flag, floats, integers, seed_word, whole, within
+from jitreplay.checks import flag, floats, integers, seed_word, show, whole, within
 from jitreplay.kernels import tree as kernels
 from jitreplay.kernels.tree import BLOCK, FAN, GROUP, NOTHING, Tree
 from jitreplay.memory import require_memory
@@ -89,6 +89,11 @@ class SumTree:
 
     def __getitem__(self, slots: Any) -> Any:
         """The masses of one slot, an array of slots or a slice, as a copy."""
+        if isinstance(slots, slice):
+            try:
+                slots.indices(self._capacity)
+            except (TypeError, ValueError):
+                raise TypeError(f"a slice of slots needs integers, and a step other than 0: {show(slots)}") from None
         return self._tree.leaves[slots if isinstance(slots, slice) else self._slots(slots)].copy()
 
     def update(self, slots: Any, values: Any) -> None:

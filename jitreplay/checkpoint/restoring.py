@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import dataclass, fields, replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,10 @@ import numpy as np
 from jitreplay.checkpoint.manifest import Source, shapes_of
 from jitreplay.checkpoint.moving import inherit_priorities, move_steps
 from jitreplay.checkpoint.queue import QUEUE
-from jitreplay.checks import CheckpointError, choice, flag
+from jitreplay.checks import CheckpointError, choice, flag, show
 from jitreplay.config import Config
 from jitreplay.description import Description, Foreign, blaming
-from jitreplay.fields import declare
+from jitreplay.fields import Ends, declare
 from jitreplay.kernels.ring import ENDED
 from jitreplay.memory import require_memory
 from jitreplay.parts import Parts, opening
@@ -106,16 +107,15 @@ def _overridden(stored: Description, overrides: dict[str, Any]) -> Config:
             f"load() has no argument {name!r}. It takes mmap, open_episodes, progress and {', '.join(names)}."
         )
     for name in ("num_envs", "ends"):
-        if overrides.get(name, saved := getattr(stored.config, name)) != saved:
-            raise ValueError(
-                f"the buffer was saved with {name}={saved!r}, which can't be changed to {overrides[name]!r}"
-            )
+        value = overrides.get(name, saved := getattr(stored.config, name))
+        if not isinstance(value, Ends | Real | None) or value != saved:
+            raise ValueError(f"the buffer was saved with {name}={saved!r}, which can't be changed to {show(value)}")
     if "views" not in overrides and any(isinstance(view, Foreign) for view in stored.config.views):
         views = ", ".join(map(repr, stored.config.views))
         raise ValueError(f"a checkpoint holds no code, so pass the views again: views=[{views}], or views=[] for none")
-    given = declare(overrides.get("fields") or {})
+    given = declare({} if overrides.get("fields") is None else overrides["fields"])
     nest = stored.fields_under(given) if stored.complete else stored.config.fields | given
-    if overrides.get("output") == "numpy":
+    if "output" in overrides and choice("output", overrides["output"], "torch", "numpy") == "numpy":
         overrides = {"device": "cpu", "transfer": "auto"} | overrides
     config = replace(replace(stored.config, **overrides), fields=nest)
     if isinstance(config.storage, Mapped) and config.storage.mode == "open":

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from jitreplay import nests
-from jitreplay.checks import to_array
+from jitreplay.batch import usable_device
+from jitreplay.checks import device_name, to_array
 from jitreplay.classic.tuples import Tuples
 from jitreplay.nests import Path
 from jitreplay.samplers import Uniform
@@ -81,8 +82,9 @@ class ReplayMemory:
 
     def sample(self, batchsize: int, device: Any = None) -> tuple[Any, ...]:
         """Tensors in the stored order, from distinct transitions: float32, but the last keeps its type."""
+        device = None if device_name(device) == "cpu" else usable_device(device)
         items = tuple(vars(self._tuples.buffer.sample(batchsize)).values())
-        if device is not None and str(device) != "cpu":
+        if device is not None:
             items = nests.map_leaves(lambda tensor: tensor.to(device), items)
         return (*map(_floats, items[:-1]), items[-1])
 

@@ -50,7 +50,8 @@ class Tuples:
         return Field(to_array(nests.label(path), value).shape, self._choose(position, len(values), value))
 
     def _first_fields(self, values: dict[str, Any]) -> Any:
-        return nests.fill(values, (self._field_for(path, values, value) for path, value in nests.leaves(values)))
+        fields = [self._field_for(path, values, value) for path, value in nests.leaves(values)]
+        return nests.fill(values, iter(fields))
 
     def _widened(self, values: dict[str, Any]) -> Any:
         fields = []

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from jitreplay.checks import choice, names, real, settle, to_array, whole
+from jitreplay.checks import check_tensor, choice, names, real, settle, to_array, whole
 from jitreplay.fields import Ends, Layout
 from jitreplay.kernels.ring import ENDED
 from jitreplay.kernels.windows import Windows, expand, settle_windows
@@ -122,24 +122,34 @@ class _SequenceState(ViewState):
         return {"servable": int(servable.sum()), "unservable_steps": int(len(ids) - covered.sum())}
 
 
+def _real_numbers(name: str, value: Any, is_tensor: bool) -> Any:
+    """A tensor stays where it is, and anything else becomes an array."""
+    if is_tensor:
+        check_tensor(name, value)
+    value = value.detach() if is_tensor else to_array(name, value)
+    if value.is_complex() if is_tensor else value.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must be real numbers, not {value.dtype} values")
+    return value
+
+
 def sequence_priority(errors: Any, mask: Any = None, eta: float = 0.9) -> Any:
     """One priority per window: `eta * max + (1 - eta) * mean` of `abs(errors)` on the last axis, where `mask` is set.
 
     It takes tensors or arrays, and returns the same kind, with no gradient. A window with no such step gets 0.
     """
     eta, is_tensor = real("eta", eta, 0, 1), hasattr(errors, "detach")
-    sizes = errors.detach().abs() if is_tensor else np.abs(to_array("errors", errors))
+    sizes = _real_numbers("errors", errors, is_tensor)
     if sizes.dtype.itemsize < 4:  # a sum of float16 overflows
         sizes = sizes.float() if is_tensor else sizes.astype(np.float32)
+    sizes = abs(sizes)
     if sizes.ndim == 0 or sizes.shape[-1] == 0:
         raise ValueError(f"errors needs a last axis of steps, but has shape {tuple(sizes.shape)}")
     counts: Any = sizes.shape[-1]
     if mask is not None:
-        if not (is_tensor and hasattr(mask, "detach")):
-            mask = to_array("mask", mask)
-            mask = sizes.new_tensor(mask) if is_tensor else mask
+        mask = _real_numbers("mask", mask, stays := is_tensor and hasattr(mask, "detach")) != 0
         if tuple(mask.shape) != tuple(sizes.shape):
             raise ValueError(f"mask has shape {tuple(mask.shape)}, but errors has shape {tuple(sizes.shape)}")
-        mask = mask.to(sizes.device) != 0 if is_tensor else mask != 0
+        if is_tensor:
+            mask = mask.to(sizes.device) if stays else sizes.new_tensor(mask) != 0
         sizes, counts = sizes.where(mask, 0) if is_tensor else np.where(mask, sizes, 0), mask.sum(-1).clip(1, None)
     return eta * (sizes.amax(-1) if is_tensor else sizes.max(-1)) + (1 - eta) * sizes.sum(-1) / counts

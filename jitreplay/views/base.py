@@ -57,14 +57,19 @@ class ViewState(ABC):
         return {}
 
 
-def check_views(views: Any, table: Table, layout: Layout | None) -> tuple[View, ...]:
-    """A user's views as a tuple, if they work with each other and with the fields, where those are known."""
+def as_views(views: Any) -> tuple[View, ...]:
+    """A user's view or views as a tuple, with one of each kind."""
     views = (views,) if isinstance(views, View) else views
     if not isinstance(views, tuple | list) or not all(isinstance(view, View) for view in views):
         raise TypeError(f"views must be a list such as [NStep(3, gamma=0.99)], not {show(views)}")
     if len({type(view) for view in views}) < len(views):
         raise ValueError(f"views can hold only one of each kind, not {[type(view).__name__ for view in views]}")
-    for view in views:
+    return tuple(views)
+
+
+def check_views(given: Any, table: Table, layout: Layout | None) -> tuple[View, ...]:
+    """A user's views as a tuple, if they work with each other and with the fields, where those are known."""
+    for view in (views := as_views(given)):
         view.check_ring(table.capacity // table.ring.envs)
         for name in (layout.nest if layout else table.declared).keys() & view.adds:
             raise ValueError(f"{type(view).__name__} sets batch.{name}, so no field can be named {name!r}: rename it")
@@ -76,7 +81,7 @@ def check_views(views: Any, table: Table, layout: Layout | None) -> tuple[View, 
                 raise ValueError(
                     f"field {name!r} can't be in first_only, since {type(rewritten[name]).__name__} rewrites it"
                 )
-    return tuple(views)
+    return views
 
 
 def check_flags(view: str, layout: Layout, ends: Ends) -> None:

@@ -253,6 +253,7 @@ def main() -> int:
     parser.add_argument("--accepted", action="store_true", help="list the wrong values that were accepted")
     parser.add_argument("--on-ray", action="store_true", help=argparse.SUPPRESS)
     given, began = parser.parse_args(), time.monotonic()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the child is ended too
     entries = calls_sharded.ON_RAY if given.on_ray else table()
     absent = [] if given.on_ray else missing([*entries, *calls_sharded.ON_RAY])
     for name in absent:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jitreplay import nests
-from jitreplay.checks import show, to_array
+from jitreplay.checks import check_tensor, count_items, device_name, flag, show, to_array
 from jitreplay.markup import batch_card
 
 _is_a_pytree = False
@@ -27,6 +27,8 @@ class Batch(Mapping[str, Any]):
     __slots__ = ("__dict__", "__weakref__", "_convert", "_ids", "_raw_ids", "_raw_weights", "_weights")
 
     def __init__(self, fields: Mapping[str, Any], ids: Any, weights: Any) -> None:
+        if not isinstance(fields, dict | Mapping):
+            raise TypeError(f"a batch's fields must be a dict of arrays or tensors, not {show(fields)}")
         self.__dict__ = dict(fields)
         self._ids = self._raw_ids = ids
         self._weights = weights
@@ -72,7 +74,12 @@ class Batch(Mapping[str, Any]):
             raise TypeError(f"a batch takes a field's name or an index of rows, not {show(key)}")
         if isinstance(self.ids, np.ndarray) and hasattr(key, "numpy"):
             key = to_array("an index", key)
-        self.ids[key]  # an index with more axes than the rows would cut into the fields
+        for part in key if isinstance(key, tuple) else (key,):
+            (check_tensor if hasattr(part, "is_meta") else count_items)("an index", part)
+        try:
+            self.ids[key]  # an index with more axes than the rows would cut into the fields
+        except (IndexError, TypeError, ValueError, RuntimeError, OverflowError, MemoryError) as error:
+            raise IndexError(f"{show(key)} selects no rows of a batch of {self.batch_size}: {error}") from None
         return self._map(lambda value: value[key])
 
     def __iter__(self) -> Iterator[str]:
@@ -102,6 +109,9 @@ class Batch(Mapping[str, Any]):
 
     def unpack(self, *names: str) -> tuple[Any, ...]:
         """The named fields in that order, or all of them. `"ids"` and `"weights"` may be among the names."""
+        for name in names:
+            if not isinstance(name, str):
+                raise TypeError(f"unpack() takes names, as in unpack('obs', 'action'), not {show(name)}")
         return tuple(getattr(self, name) if name in ("ids", "weights") else self[name] for name in names or self)
 
     def numpy(self) -> "Batch":
@@ -112,7 +122,7 @@ class Batch(Mapping[str, Any]):
         """The same batch as tensors on a device. Dtypes never change."""
         import torch
 
-        device = torch.device(device)
+        device, non_blocking = usable_device(device), flag("non_blocking", non_blocking)
         return self._map(lambda value: torch.as_tensor(value).to(device, non_blocking=non_blocking))
 
     def to_tensordict(self) -> Any:
@@ -127,6 +137,17 @@ class Batch(Mapping[str, Any]):
 
     def _map(self, function: Callable[[Any], Any]) -> "Batch":
         return Batch(nests.map_leaves(function, self.__dict__), function(self.ids), function(self.weights))
+
+
+def usable_device(device: Any) -> Any:
+    """A user's device as a `torch.device`, if this machine has it."""
+    import torch
+
+    name = device_name(device)
+    try:
+        return torch.empty(0, device=device if isinstance(device, int) else name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ValueError(f"device={show(device)} can't be used here: {str(error).splitlines()[0]}") from None
 
 
 def _with_text_keys(nest: Any) -> Any:

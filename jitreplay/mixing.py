@@ -17,6 +17,7 @@ from jitreplay.checks import (
     errors_within,
     floats,
     integers,
+    names,
     one_error_each,
     real,
     seed_word,
@@ -24,6 +25,7 @@ from jitreplay.checks import (
     whole,
 )
 from jitreplay.kernels.uniform import permute
+from jitreplay.memory import require_memory
 from jitreplay.nests import Path, label
 from jitreplay.ring import Ids
 from jitreplay.samplers import Sampler
@@ -98,6 +100,7 @@ class Mix:
         difference. Each row keeps the weight that its source gave it, and `beta` is passed on to them all.
         """
         shape = batch_shape(n)
+        require_memory("a batch of this size", 16 * math.prod(shape), "Draw fewer rows at a time.")
         with self._lock:
             for name, source, share in zip(self._names, self._sources, self._shares, strict=True):
                 if share and isinstance(source, Sized) and not len(source):
@@ -226,7 +229,7 @@ class Mix:
         for key in ("names", "shares", "owed"):
             if not isinstance(state[key], list | tuple) or len(state[key]) != len(self._names):
                 raise ValueError(f"the state's {key} must list {len(self._names)} sources, not {show(state[key])}")
-        if tuple(state["names"]) != self._names:
+        if names("the state's names", state["names"]) != self._names:
             raise ValueError(f"the state is of the sources {show(state['names'])}, not {list(self._names)}")
         shares = self._checked_shares(dict(zip(self._names, state["shares"], strict=True)))
         owed = [real("each of the state's owed", rows, -MAX_SOURCES, MAX_SOURCES) for rows in state["owed"]]

@@ -14,7 +14,7 @@ from jitreplay import nests
 from jitreplay.batch import Batch
 from jitreplay.calls import Reading
 from jitreplay.cards import Adapter
-from jitreplay.checks import integers, show, whole
+from jitreplay.checks import count_items, integers, show, whole
 from jitreplay.fields import Field, Frames
 from jitreplay.ring import Ids
 
@@ -200,7 +200,8 @@ def _masses(call: str, buffer: Reading, ids: Ids) -> NDArray[np.float64]:
 def _ids_of(name: str, given: Any) -> Ids:
     if isinstance(given, Batch):
         given = given.ids
-    elif isinstance(given, Iterable) and not isinstance(given, str) and not hasattr(given, "shape"):
+    elif isinstance(given, Iterable) and not isinstance(given, str | range) and not hasattr(given, "dtype"):
+        count_items(name, given)
         if not hasattr(given, "__len__"):
             raise TypeError(f"{name} must be a batch, ids, or a list of either, not the iterator {show(given)}")
         if not all(isinstance(each, int | np.integer) for each in given):
@@ -273,7 +274,7 @@ def _short(count: float) -> str:
 def _image_field(fields: dict[str, Any], name: str | None) -> tuple[nests.Path, Field | Frames]:
     leaves = list(nests.leaves(fields))
     for path, spec in leaves:
-        if name is None or name == nests.dotted(path):
+        if name is None or (isinstance(name, str) and name == nests.dotted(path)):
             is_numbers = spec.dtype.kind in "biuf" and 0 not in spec.shape
             sides = _picture(np.broadcast_to(0, spec.shape), spec).shape[:2] if is_numbers else ()
             if len(sides) == 2 and (name is not None or isinstance(spec, Frames) or min(sides) >= _LEAST_SIDE):

@@ -12,7 +12,7 @@ from jitreplay.advantages import gae
 from jitreplay.batch import Batch
 from jitreplay.buffer import ReplayBuffer
 from jitreplay.cards import Shown, buffer_card
-from jitreplay.checks import floats, to_array, whole
+from jitreplay.checks import floats, names, to_array, whole
 from jitreplay.fields import Ends, Layout, infer
 from jitreplay.kernels.ring import CUT, ENDED, TERMINATED
 from jitreplay.ring import Ids
@@ -216,7 +216,7 @@ class RolloutBuffer(Shown):
         With `length`, the rows are windows that don't overlap, padded at each episode's end, as `Sequence` gives them.
         """
         size, epochs = whole("size", size), whole("epochs", epochs)
-        if length is None and (burn_in or first_only):
+        if length is None and (whole("burn_in", burn_in, 0) or names("first_only", first_only)):
             raise ValueError("burn_in and first_only need length=")
         views = (
             []

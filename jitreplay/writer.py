@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitreplay import casting, nests
-from jitreplay.checks import floats, integers, show, to_array, within
+from jitreplay.checks import floats, integers, shape_of, show, to_array, within
 from jitreplay.delivery.fetching import is_remote, to_host
 from jitreplay.fields import Layout, infer, is_flag
 from jitreplay.intake import address, new_intake
@@ -178,7 +178,7 @@ class Writer:
         nest = self._table.nest
         known = {name: value for name, value in columns.items() if name in nest}
         for path, value in casting.match(nest, known, partial=True) if layout and known else nests.leaves(columns):
-            shape = value.shape if hasattr(value, "shape") else to_array(nests.label(path), value).shape
+            shape = shape_of(nests.label(path), value)
             if not shape:
                 raise ValueError(
                     f"extend() needs a leading time axis, but {nests.label(path)} is a scalar. "

@@ -179,7 +179,10 @@ def pack(version: int, source: Any, policy: Any) -> bytes:
             raise ValueError("for {!r} the policy has {}, but the new weights have {}".format(name, *has))
     tensors = [_is_tensor(value) for _, value in nests.leaves(state)]
     metadata = getattr(state, "_metadata", None)  # torch's layers read their versions from it
-    return pickle.dumps((version, nests.map_leaves(_untensor, state), tensors, metadata), pickle.HIGHEST_PROTOCOL)
+    try:
+        return pickle.dumps((version, nests.map_leaves(_untensor, state), tensors, metadata), pickle.HIGHEST_PROTOCOL)
+    except (pickle.PicklingError, TypeError, AttributeError, RuntimeError, MemoryError) as error:
+        raise TypeError(f"the weights must be arrays or tensors, but {show(source)} can't be sent: {error!r}") from None
 
 
 class _State(dict[str, Any]):

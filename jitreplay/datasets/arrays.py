@@ -14,6 +14,7 @@ from jitreplay.datasets import npz
 from jitreplay.datasets.optional import needed_by
 from jitreplay.datasets.target import Target
 from jitreplay.datasets.transitions import Transitions
+from jitreplay.disk import as_path
 
 
 def from_arrays(
@@ -64,7 +65,10 @@ def from_d4rl(
         if isinstance(source, str | os.PathLike):
             with needed_by("from_d4rl"):
                 import h5py
-            source = files.enter_context(h5py.File(source, "r"))
+            try:
+                source = files.enter_context(h5py.File(as_path(source), "r"))
+            except OSError as error:
+                raise type(error)(f"{show(str(source))} can't be opened as an HDF5 file: {error}") from None
         return target.fill(Transitions(_arrays_of(source, files), target.ends, names, extras, max_episode_steps))
 
 
@@ -78,6 +82,6 @@ def _arrays_of(source: Any, files: ExitStack) -> Mapping[str, Any]:
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"the source must be a mapping of arrays or the path of a file, not {show(source)}")
     try:
-        return npz.members(files.enter_context(ZipFile(source)), files)
+        return npz.members(files.enter_context(ZipFile(as_path(source))), files)
     except BadZipFile:
         raise ValueError(f"{os.fspath(source)!r} isn't a whole .npz file. For HDF5, use from_d4rl().") from None

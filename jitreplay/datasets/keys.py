@@ -22,11 +22,13 @@ KNOWN = {
 }
 
 
-def tree_of(data: Mapping[Any, Any]) -> dict[Any, Any]:
+def tree_of(data: Mapping[Any, Any], path: nests.Path = ()) -> dict[Any, Any]:
     """The data as nested dicts, where a key such as `infos/qpos` is a path. No array is read."""
+    if len(path) > nests.MAX_DEPTH:
+        raise nests.too_deep(path)
     tree: dict[Any, Any] = {}
     for key, value in data.items():
-        place(tree, key, tree_of(value) if isinstance(value, Mapping) else value)
+        place(tree, key, tree_of(value, (*path, key)) if isinstance(value, Mapping) else value)
     return tree
 
 

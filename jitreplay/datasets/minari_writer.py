@@ -68,6 +68,8 @@ def to_minari(buffer: ReplayBuffer, dataset_id: str, *, partial: str | None = No
 def _new_folder(dataset_id: Any) -> Any:
     import minari
 
+    if isinstance(dataset_id, str) and len(dataset_id) > 1000:  # Minari's parser takes quadratic time
+        raise ValueError(f"dataset_id can have up to 1,000 characters, not {len(dataset_id):,}")
     try:
         minari.dataset.minari_dataset.parse_dataset_id(dataset_id)
     except (TypeError, ValueError):

@@ -59,6 +59,8 @@ def jumps(obs: Any, next_obs: Any) -> Mask:
             narrow = min(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)
             with np.errstate(over="ignore"):
                 a, b = a.astype(narrow), b.astype(narrow)
+        if a.dtype.names != b.dtype.names:
+            raise TypeError(f"obs and next_obs must be of one kind, not {b.dtype} and {a.dtype}")
         differs = a != b
         if a.dtype.kind in "fc":
             differs &= (a == a) | (b == b)

@@ -23,6 +23,7 @@ class Target:
         if into is None:
             if not isinstance(fields := {} if fields is None else fields, Mapping):
                 raise TypeError(f"fields must be a dict, not {show(fields)}")
+            list(nests.leaves(fields))  # refuses a nest with no end
             self._fields = dict(fields) | (
                 {"next_obs": fields.get("next_obs", fields["obs"])} if "obs" in fields else {}
             )

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitreplay import nests
-from jitreplay.checks import show, to_array, whole
+from jitreplay.checks import check_tensor, show, to_array, whole
 from jitreplay.datasets import keys
 from jitreplay.datasets.steps import Chunk, Mask, Source, as_flags, as_rewards, jumps, rows, shapes
 from jitreplay.fields import Ends
@@ -25,6 +25,8 @@ class _Column:
 
     def __init__(self, key: str, data: Any) -> None:
         self.name = f"key {key!r}"
+        if hasattr(data, "is_nested"):
+            check_tensor(self.name, data)
         self._data = data if hasattr(data, "shape") else to_array(self.name, data)
         if getattr(getattr(self._data, "dtype", None), "hasobject", False):
             raise TypeError(

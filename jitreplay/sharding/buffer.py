@@ -25,6 +25,7 @@ from jitreplay.sharding.spec import Spec
 from jitreplay.sharding.writer import ShardedWriter, hold_back
 from jitreplay.spaces import env_count, fields_of
 from jitreplay.views import View
+from jitreplay.views.base import as_views
 from jitreplay.writer import env_numbers
 
 _FIXED = ("capacity", "fields", "num_shards", "num_envs", "ends")
@@ -70,9 +71,11 @@ class ShardedBuffer:
         size: Any = capacity
         self._spec = spec = Spec(size, fields, num_shards, num_envs, sampler, ends, rate_limit, block, flush_after)
         ReplayBuffer(1, spec.fields, sampler=sampler, ends=ends, device=device, output=output).close()  # its checks
-        require("actor_options", actor_options := actor_options or {}, Mapping, "{'num_cpus': 1}")
+        require(
+            "actor_options", actor_options := {} if actor_options is None else actor_options, Mapping, "{'num_cpus': 1}"
+        )
         self._device = None if output == "numpy" else device or "cpu"
-        self._views = tuple(views) if isinstance(views, list | tuple) else (views,)
+        self._views = as_views(views)
         self._lock = threading.RLock()
         self._collectors: set[object] = set()  # those that run, and so will replace a writer that dies
         prefetch = whole("prefetch", prefetch, 0, 1024)

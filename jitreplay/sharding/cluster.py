@@ -84,7 +84,11 @@ def start(kind: type, address: Address, shard: int, options: dict[str, Any], *ar
     chosen = {"num_cpus": 0, "enable_task_events": False, "scheduling_strategy": place} | options
     # Ray's own restart would bring a shard back empty, to issue its ids again.
     fixed = {"max_restarts": 0, "max_task_retries": 0, "max_concurrency": 1} | address.of(shard)
-    return ray.remote(kind).options(**chosen | fixed).remote(*arguments)
+    try:
+        actor = ray.remote(kind).options(**chosen | fixed)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"Ray doesn't take these actor_options: {error}") from None
+    return actor.remote(*arguments)
 
 
 def stop(actor: Any) -> None:

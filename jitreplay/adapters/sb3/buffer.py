@@ -13,10 +13,10 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 
 from jitreplay.adapters.sb3.returns import Returns
 from jitreplay.adapters.sb3.steps import Images, exact, fields_of, flags_of
-from jitreplay.batch import Batch
+from jitreplay.batch import Batch, usable_device
 from jitreplay.buffer import ReplayBuffer as Buffer
 from jitreplay.cards import Adapter
-from jitreplay.checks import flag, whole
+from jitreplay.checks import device_name, flag, real, require, show, whole
 from jitreplay.nests import leaves
 from jitreplay.samplers import Sampler, Uniform
 from jitreplay.storage import Heap, Storage
@@ -28,6 +28,11 @@ _CPU = torch.device("cpu")
 def _global_seed() -> int:
     """The next number of numpy's global generator, which the library's own buffers draw from. It isn't advanced."""
     return int(copy.deepcopy(np.random.get_bit_generator()).random_raw())  # type: ignore[attr-defined, unused-ignore]
+
+
+def _check_env(env: Any) -> None:
+    if env is not None and not hasattr(env, "normalize_obs"):
+        raise TypeError(f"env must be a VecNormalize or None, not {show(env)}")
 
 
 def _no_array(_: object) -> NoReturn:
@@ -71,7 +76,12 @@ class ReplayBuffer(buffers.ReplayBuffer, Adapter):
         seed: int | None = None,
         track_coverage: bool = False,
     ) -> None:
-        if optimize_memory_usage:
+        require("observation_space", observation_space, spaces.Space, "env.observation_space")
+        require("action_space", action_space, spaces.Space, "env.action_space")
+        if (name := device_name(device)) != "auto" and not name.startswith("cuda"):  # those fall back to the CPU
+            name = usable_device(device)
+        gamma = None if gamma is None else real("gamma", gamma, 0, 1)
+        if flag("optimize_memory_usage", optimize_memory_usage):
             raise ValueError(
                 "leave optimize_memory_usage off, and pass replay_buffer_kwargs={'fields': {'obs': Frames(4)}}, which "
                 "keeps each frame once. Frames(1) suits observations that aren't stacked."
@@ -83,7 +93,7 @@ class ReplayBuffer(buffers.ReplayBuffer, Adapter):
             )
         rows = max(whole("buffer_size", buffer_size, 1, 2**62) // whole("n_envs", n_envs), 1)
         # The direct parent's constructor would allocate its arrays.
-        buffers.BaseBuffer.__init__(self, rows, observation_space, action_space, device, n_envs)
+        buffers.BaseBuffer.__init__(self, rows, observation_space, action_space, name, n_envs)
         self.optimize_memory_usage = False
         self.handle_timeout_termination = flag("handle_timeout_termination", handle_timeout_termination)
         self.n_steps, self.gamma = n_steps, gamma
@@ -109,7 +119,7 @@ class ReplayBuffer(buffers.ReplayBuffer, Adapter):
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
         """Add one step for each env. A step that is refused changes nothing."""
-        if type(done) is np.ndarray and done.tobytes() == self._no_dones:
+        if type(done) is np.ndarray and done.size == self.n_envs and done.tobytes() == self._no_dones:
             terminated = truncated = self._no_flags
         elif type(done) is np.ndarray and done.ndim == 1 and len(done) != self.n_envs:
             raise ValueError(
@@ -145,6 +155,7 @@ class ReplayBuffer(buffers.ReplayBuffer, Adapter):
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
         """The library's named tuple of tensors, normalised by `env` if that is a `VecNormalize`."""
+        _check_env(env)
         if self.buffer.sampler.prioritized:
             warnings.warn(
                 "sample() drops the weights of a prioritized buffer, and no priority is updated. Use PrioritizedDQN, "
@@ -157,6 +168,7 @@ class ReplayBuffer(buffers.ReplayBuffer, Adapter):
         self, batch_size: int, env: Any = None, beta: float | None = None
     ) -> tuple[Any, torch.Tensor, torch.Tensor]:
         """What `sample` gives, its importance weights shaped (B, 1), and its ids for `update_priorities`."""
+        _check_env(env)
         batch = self.buffer.sample(batch_size, beta)
         return self._samples_of(batch, env), self._on_device(batch.weights[:, None]), torch.from_numpy(batch.ids)
 

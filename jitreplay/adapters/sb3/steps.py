@@ -88,5 +88,7 @@ def flags_of(done: Any, infos: Any, envs: int, timeouts: bool) -> tuple[NDArray[
         if not isinstance(infos, list | tuple | np.ndarray) or len(infos) != envs:
             raise ValueError(f"infos must be a list with a dict for each of {envs} envs, not {show(infos)}")
         for env in done.nonzero()[0].tolist():
+            if not isinstance(infos[env], Mapping):
+                raise TypeError(f"infos must hold a dict for each env, not {show(infos[env])}")
             truncated[env] = infos[env].get("TimeLimit.truncated", False)
     return done ^ truncated, truncated

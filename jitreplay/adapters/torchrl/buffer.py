@@ -15,7 +15,7 @@ from jitreplay import casting, nests
 from jitreplay.adapters.torchrl import batches, keys, losses, priorities, trajectories, views
 from jitreplay.adapters.torchrl.keys import MASK, REWARD, Columns, Key
 from jitreplay.cards import Adapter
-from jitreplay.checks import batch_shape, choice, show
+from jitreplay.checks import batch_shape, choice, flag, names, show, whole
 from jitreplay.fields import Field, Frames
 from jitreplay.storage import Heap
 from jitreplay.views import NStep, Sequence
@@ -64,8 +64,8 @@ class ReplayBuffer(Adapter):
         if loss is not None:
             losses.check(loss)
             td_error = td_error or losses.td_error_of(loss)
-            priority_key = priority_key or getattr(loss.tensor_keys, "priority", None)
-        self._priority_key = keys.as_key(priority_key or "td_error")
+            priority_key = getattr(loss.tensor_keys, "priority", None) if priority_key is None else priority_key
+        self._priority_key = keys.as_key("td_error" if priority_key is None else priority_key)
         self._declared, self._options = keys.declared({} if fields is None else fields), options
         self._weighted = getattr(options.get("sampler"), "prioritized", False) is True
         if self._weighted and td_error is None:
@@ -212,6 +212,7 @@ class ReplayBuffer(Adapter):
 
     def sample(self, batch_size: int | None = None, return_info: bool = False) -> Any:
         """A TensorDict of steps, with their ids in `index`, and `priority_weight` if the sampler has priorities."""
+        return_info = flag("return_info", return_info)
         if (size := self.batch_size if batch_size is None else batch_size) is None:
             raise ValueError("no batch size is known: pass batch_size= to the buffer or to sample()")
         if self.buffer.views is not self._views:
@@ -232,7 +233,7 @@ class ReplayBuffer(Adapter):
         """Set priorities from the errors that a loss wrote into a sample. A sampler without any ignores them."""
         if not self._weighted:
             return
-        index, errors = data.get("index", None), data.get(self._priority_key, None)
+        index, errors = _tensordict(data).get("index", None), data.get(self._priority_key, None)
         if index is None or errors is None:
             missing = keys.label(("index",) if index is None else self._priority_key)
             raise ValueError(f"the data lacks {missing}: pass a sample of this buffer that the loss has seen")
@@ -272,7 +273,13 @@ class ReplayBuffer(Adapter):
         """Replace the steps, the priorities and the random stream. The buffer keeps its own arguments."""
         if not isinstance(state, Mapping) or state.keys() != {"buffer", "time", "tails", "axes"}:
             raise TypeError(f"the result of this adapter's state_dict() is needed, not {show(state)}")
-        own = int(state["time"]), list(state["tails"]), {tuple(key): n for *key, n in state["axes"]}
+        tails, axes = list(names("the state's tails", state["tails"])), state["axes"]
+        if len(tails) != self._rings:
+            raise ValueError(f"the state was saved with num_envs={len(tails)}, but this buffer has {self._rings}")
+        if not isinstance(axes, list) or not all(isinstance(each, list) and each for each in axes):
+            raise TypeError(f"the state's axes must be a list of lists, not {show(axes)}")
+        axes = {keys.as_key(tuple(key)): whole("a count of axes", n) for *key, n in axes}
+        own = whole("the state's time", state["time"], 0, 2**62), tails, axes
         with self._lock:
             self.buffer.load_state_dict(state["buffer"])
             self._time, self._tails, self._axes = own

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jitreplay.checks import show
+from jitreplay.checks import check_tensor, show
 from jitreplay.views import sequence_priority
 
 
@@ -10,6 +10,8 @@ def sizes(index: Any, errors: Any, squared: bool) -> Any:
     """The largest error of each step."""
     if not (hasattr(index, "numel") and hasattr(errors, "numel")):
         raise TypeError(f"ids and errors must be tensors, not {show(index)} and {show(errors)}")
+    check_tensor("ids", index)
+    check_tensor("errors", errors)
     if squared:
         errors = errors.sqrt()
     if errors.ndim > index.ndim and errors.shape[index.ndim :] != (1,):

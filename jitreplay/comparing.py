@@ -10,7 +10,9 @@ Mask = NDArray[np.bool_]
 
 def differ(a: NDArray[Any], b: NDArray[Any]) -> Mask:
     """Which steps differ. NaN is the same as NaN, and floats are compared at the lower of their precisions."""
-    if a.dtype.names and a.dtype == b.dtype:
+    if a.dtype.names != b.dtype.names:
+        raise TypeError(f"obs and next_obs must be of one kind, not {b.dtype} and {a.dtype}")
+    if a.dtype.names:
         return np.logical_or.reduce([differ(a[name], b[name]) for name in a.dtype.names])
     if a.dtype != b.dtype and a.dtype.kind == b.dtype.kind and a.dtype.kind in "fc":
         narrow = min(a.dtype, b.dtype, key=lambda dtype: dtype.itemsize)

@@ -36,7 +36,7 @@ nav:
       - Recipes: recipes.md
       - Coming from another buffer: coming-from.md
       - Examples: examples.md
-  - Reproductions: reproductions.md
+      - Reproductions: reproductions.md
   - The buffer:
       - Calls, fields and batches: buffer.md
       - Samplers: samplers.md

@@ -69,6 +69,40 @@ def _fill_as(option: str, step: dict[str, Any] = STEP, wrap: Callable[[Any], Any
     return lambda choice: _fill(jr.ReplayBuffer(8, **{option: wrap(choice)}), step)
 
 
+class _Returning(jr.CustomSampler):
+    """Returns what it is told to."""
+
+    prioritized = True
+    ids: Any = IDS
+    values: Any = ERRORS
+
+    def masses(self, steps: jr.Candidates, ids: Any) -> Any:
+        return self.values
+
+    def draw(self, steps: jr.Candidates, n: int, rng: Any) -> Any:
+        self.steps = steps
+        return self.ids
+
+
+class _Results:
+    """Samples once, with this result from one of a custom sampler's methods."""
+
+    def __init__(self) -> None:
+        self.buffer = buffer(sampler=_Returning())
+
+    def masses(self, values: Any, ids: Any = IDS) -> jr.Batch:
+        vars(self.buffer.sampler).update(values=values, ids=ids)
+        return self.buffer.sample(len(IDS))
+
+    def draw(self, ids: Any) -> jr.Batch:
+        return self.masses(ERRORS, ids)
+
+
+def _candidates() -> jr.Candidates:
+    buffer(sampler=(sampler := _Returning())).sample(len(IDS))
+    return sampler.steps
+
+
 def _goal_reward(achieved: Any, desired: Any, **_: Any) -> Any:
     return (achieved == desired).astype(np.float32)
 
@@ -217,6 +251,12 @@ CALLS = [
     Call("Frames", {"stack": 3, "compress": True}, then=_as_obs()),
     Call("Ends", then=lambda ends: use(buffer(ends=ends, views=[jr.NStep(2, 0.9)]))),
     *(Call(name, then=_fill_as("sampler")) for name in ("Uniform", "Prioritized", "Ranked", "Epochs")),
+    *(
+        Call(f"CustomSampler.{name}", given, _Results, state=lambda made: made.buffer.stats(), only=tuple(given))
+        for name, given in (("masses", {"values": ERRORS}), ("draw", {"ids": IDS}))
+    ),
+    Call("Candidates.at", {"positions": np.arange(3)}, _candidates, state=len),
+    *(Call(f"Candidates.{name}", {"ids": IDS}, _candidates, state=len) for name in ("positions", "priorities")),
     Call("NStep", {"n": 2, "gamma": 0.9}, then=_as_view()),
     Call("Sequence", {"length": 2, "edges": "pad"}, then=_as_view()),
     Call("Hindsight", {"reward_fn": _goal_reward, "terminated_fn": None, "ratio": 1}, then=_as_view(_GOALS)),

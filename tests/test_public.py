@@ -22,7 +22,7 @@ LISTING = Path(__file__).with_name("public.txt")
 MODULES = ("", "classic", "datasets", "plots", "adapters.sb3", "adapters.torchrl")
 
 #: Only the library makes these, so their constructors aren't public.
-HANDED_OUT = ("Audit", "Batches", "BufferReader", "BufferWriter", "Finding", "ShardedWriter", "Worker")
+HANDED_OUT = ("Audit", "Batches", "BufferReader", "BufferWriter", "Candidates", "Finding", "ShardedWriter", "Worker")
 SPECIAL = ("__bool__", "__contains__", "__enter__", "__getitem__", "__iter__", "__len__", "__next__")
 
 
@@ -52,6 +52,8 @@ def members(kind):
     """The public members that jitreplay gives a class. An instance's attribute is None."""
     if issubclass(kind, Sampler | View | Storage) and not inspect.isabstract(kind):
         return dict.fromkeys(sorted(field.name for field in dataclasses.fields(kind)))  # the rest is for a buffer
+    if kind is jr.CustomSampler:
+        return {name: vars(kind)[name] for name in ("beta", "draw", "masses", "prioritized")}
     found = {}
     for base in filter(is_ours, reversed(kind.__mro__)):
         found |= {name: None for name in attributes(base) if name not in found} | vars(base)

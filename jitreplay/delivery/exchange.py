@@ -55,7 +55,10 @@ class ExchangePool(Pool):
             axes=axes.ravel(),
             memory=block.memory,
             made=np.zeros(1, np.int64),
+            tally=np.zeros(dlpack.TALLY_WORDS, np.int64),
         )
+        outlet.tally[dlpack.OWNER] = id(outlet)
         records[:, dlpack.VERSION], records[:, dlpack.DEVICE] = _MAJOR, _CPU
-        records[:, dlpack.OWNER], records[:, dlpack.DELETER] = id(outlet), address_of_callback(dlpack.let_go)
+        records[:, dlpack.TALLY] = outlet.tally.ctypes.data
+        records[:, dlpack.DELETER] = address_of_callback(dlpack.let_go)
         return outlet, block.shown_ids, block.memory, block.memory.base

@@ -156,7 +156,9 @@ def _unbox_flat(flat: FlatType, obj: Any, c: Any) -> Any:
 
 @unbox(StructType)
 def _unbox_struct(struct: StructType, obj: Any, c: Any) -> Any:
-    return NativeValue(c.pyapi.long_as_longlong(obj))
+    """`PyLong_AsLongLong` goes byte by byte for a number as large as an address."""
+    convert = cgutils.get_or_insert_function(c.builder.module, ir.FunctionType(WORD, [obj.type]), "PyLong_AsSize_t")
+    return NativeValue(c.builder.call(convert, [obj]))
 
 
 @unbox(ObjectType)

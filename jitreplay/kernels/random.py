@@ -19,6 +19,20 @@ def scramble(bits: int) -> int:
 
 
 @helper
+def fraction_after(state: int, strides: int) -> float:
+    """What `fraction` gives at its call of this number, from 1. A loop over it vectorises."""
+    return shift_right(scramble(state + wrapping_product(strides, STRIDE)), 11) * _UNIT
+
+
+@helper
+def skip(rng: Ints, count: int) -> int:
+    """Move on as `count` calls of `fraction` would. Returns the state before them."""
+    state = rng[0]
+    rng[0] += wrapping_product(count, STRIDE)
+    return state
+
+
+@helper
 def fraction(rng: Ints) -> float:
     """A number in [0, 1), with 53 random bits."""
     rng[0] += STRIDE

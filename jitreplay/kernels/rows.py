@@ -19,8 +19,8 @@ from jitreplay.kernels.primitives import (
 from jitreplay.kernels.ring import HAS_PRIORITY, ID_LIMIT, Ring, Snapshot, env_of, is_evicted, publish, slot_of
 
 _LINE = 64
-_GROUP = 4  # rows that are copied together, column by column
-_AHEAD = 3 * _GROUP  # rows between a prefetch and its use
+_GROUP = 8  # rows that are copied together, column by column
+_AHEAD = 4 * _GROUP  # rows between a prefetch and its use
 _MOST_PREFETCHED = 512  # bytes of a row; the processor follows a longer one by itself
 
 

@@ -3,7 +3,7 @@
 from jitreplay.kernels.arguments import Ints
 from jitreplay.kernels.compiler import helper, kernel
 from jitreplay.kernels.primitives import part, pick
-from jitreplay.kernels.random import below, shuffle
+from jitreplay.kernels.random import below, fraction_after, shuffle, skip
 from jitreplay.kernels.ring import Snapshot
 
 
@@ -26,8 +26,12 @@ def draw(seen: Snapshot, rng: Ints, ids: Ints) -> bool:
     held = seen.before[seen.ring.envs]
     if held == 0:
         return False
+    state, first = skip(rng, len(ids)), pick(seen.oldest[0], seen.level[0] != 0, 0)
     for i in range(len(ids)):
-        ids[i] = _id_at(seen, below(rng, held))
+        ids[i] = first + int(fraction_after(state, i + 1) * held)
+    if not seen.level[0]:
+        for i in range(len(ids)):
+            ids[i] = _id_at(seen, ids[i])
     return True
 
 

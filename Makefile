@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-bounds lint docs bench soak
+.PHONY: demo test test-bounds lint docs bench misuse soak
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-examples
@@ -33,7 +33,10 @@ bench: $(VENV)/.has-bench $(VENV)/.has-plots
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python benchmarks/build_torchrl_tree.py
 	$(BIN)/python -m benchmarks $(ARGS)
 
-soak: $(VENV)/.has-dev
+misuse: $(VENV)/.has-dev
+	$(BIN)/python -m soak.misuse
+
+soak: misuse
 	$(BIN)/python -m soak $(ARGS)
 
 $(BIN)/python:

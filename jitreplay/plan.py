@@ -11,14 +11,16 @@ from jitreplay import nests
 from jitreplay.fields import Field, Layout, Leaf
 from jitreplay.frames import FramePool
 from jitreplay.kernels.rows import Gather, gather
+from jitreplay.kernels.team import run
 from jitreplay.memory import require_memory
 from jitreplay.nests import Path
 from jitreplay.ring import Held
 from jitreplay.storage import CACHE_LINE, aligned_zeros
 from jitreplay.table import Table, columns_of
-from jitreplay.threads import share
+from jitreplay.threads import errand, share
 
 _LARGE_GATHER = 2**19  # bytes of scattered rows; below this, waking a second thread costs more than it saves
+_SMALL_GATHER = 2**16  # below this, a gather from memory keeps the GIL
 _PIECE = 2**15  # bytes that a thread gathers at a time
 
 
@@ -136,9 +138,12 @@ class Plan:
             nbytes=self.nbytes,
         )
         row_bytes = int(columns.sizes.sum())
+        is_short = count * max(row_bytes, CACHE_LINE) < _SMALL_GATHER and self.table.arrays.in_memory
         if count * row_bytes >= _LARGE_GATHER:
             piece = -(-_PIECE // row_bytes)
             self.steps.append(lambda block: share(gather, job, job, block.address, count, piece))
+        elif is_short and (short := errand(gather, job, count)):
+            self.steps.append(lambda block: run(short, block.address))
         else:
             self.steps.append(lambda block: gather(job, block.address, 0, count))
         self.read_at.add(at)

@@ -48,6 +48,13 @@ def share(job: Callable[[T, int, int, int], int], own: T, other: T, where: int, 
     return team.share(helpers, address_of_callback(job), own, other, where, count, piece)
 
 
+def errand(job: Callable[[T, int, int, int], int], what: T, count: int) -> team.Errand | None:
+    """A short job as `team.run` takes it. None if kernels are checked or not compiled: C would hide their errors."""
+    if IS_CHECKED or not IS_COMPILED:
+        return None
+    return team.Errand(job=address_of_callback(job), what=what, count=count)
+
+
 class Background:
     """Runs one job at a time on a thread of its own, or at once where no thread can be started."""
 

@@ -61,4 +61,4 @@ class ExchangePool(Pool):
         records[:, dlpack.VERSION], records[:, dlpack.DEVICE] = _MAJOR, _CPU
         records[:, dlpack.TALLY] = outlet.tally.ctypes.data
         records[:, dlpack.DELETER] = address_of_callback(dlpack.let_go)
-        return outlet, block.shown_ids, block.memory, block.memory.base
+        return outlet, block.shown_ids, block.memory.base

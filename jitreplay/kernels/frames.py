@@ -242,6 +242,15 @@ def _decode_record(pool: Pool, ref: int, key: Bytes, out: Bytes) -> None:
 
 
 @helper
+def _prefetch_record(pool: Pool, ref: int) -> None:
+    """The start of a record, and of its key frame's."""
+    key_ref = ref - ref % pool.chunk
+    for at in range(0, 256, 64):
+        prefetch(pool.data, ref + at)
+        prefetch(pool.data, key_ref + at)
+
+
+@helper
 def _decoded(pool: Pool, scratch: Scratch, ref: int) -> int:
     """The address of a frame, which stays valid for as many further calls as a stack has frames.
 
@@ -350,7 +359,10 @@ def _gatherer(name: str, compressed: bool) -> Callable[[Stacks, int, int, int], 
                         places[k] = start_of(pool.zeros)
                     else:
                         places[k] = _decoded(pool, scratch, ref) if compressed else start_of(pool.data) + ref
-                    upcoming[k] = places[k] if compressed else start_of(pool.data) + _reference(pool, there + 8 * k)
+                    later = _reference(pool, there + 8 * k)
+                    upcoming[k] = places[k] if compressed else start_of(pool.data) + later
+                    if compressed:
+                        _prefetch_record(pool, later)
                 _join(pool, places, upcoming, part(block, stacks.outs[s] + i * whole, whole), stacks.streaming)
         finish_streams()
         return 0

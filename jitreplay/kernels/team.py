@@ -5,7 +5,7 @@ Each thread takes the next piece until none is left, so a helper that comes late
 """
 
 from jitreplay.kernels.arguments import Ints, Struct
-from jitreplay.kernels.compiler import helper, nogil_kernel
+from jitreplay.kernels.compiler import helper, kernel, nogil_kernel
 from jitreplay.kernels.objects import release, take, yield_core
 from jitreplay.kernels.primitives import call_job, fetch_add
 
@@ -66,3 +66,16 @@ def share(team: Team, job: int, own: int, other: int, where: int, count: int, pi
         result += words[RESULT]
     release(team.turn)
     return result
+
+
+class Errand(Struct):
+    """A job so short that letting go of the GIL for it would cost a good part of its time."""
+
+    job: int
+    what: int
+    count: int
+
+
+@kernel
+def run(errand: Errand, where: int) -> int:
+    return call_job(errand.job, errand.what, where, 0, errand.count)

@@ -13,11 +13,10 @@ import torch
 from torch import Tensor, nn
 
 import jitreplay as jr
-from benchmarks.harness import ROUNDS
 from benchmarks.report import reporting
 from benchmarks.workload import STEPS, sized
 
-_ROUND_SECONDS = sized(0.25, 0.05)
+ROUNDS, _ROUND_SECONDS = sized((15, 0.25), (2, 0.05))
 
 make_env = functools.partial(gym.make, "CartPole-v1")
 

@@ -9,7 +9,7 @@ from benchmarks.harness import race
 from benchmarks.report import figure, reporting
 from benchmarks.workload import SIZES, STEPS, sized
 
-ROUNDS = sized(40, 2)
+ROUNDS = sized(80, 2)
 LAPS = (1, 12)  # of the standard steps, in a buffer
 
 

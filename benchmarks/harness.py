@@ -19,9 +19,9 @@ from benchmarks.workload import sized
 K = TypeVar("K")
 Call = Callable[[], object]
 
-ROUNDS = sized(15, 2)
+ROUNDS = sized(30, 2)
 WAY = " / "  # in a contender's name, it parts a peer from one way to call it
-_ROUND_SECONDS = sized(0.02, 0.001)
+_ROUND_SECONDS = sized(0.01, 0.001)
 _PAUSE = 0.005  # longer than a scheduler's tick, at which a running thread's CPU time is brought up to date
 
 

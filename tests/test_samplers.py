@@ -194,3 +194,18 @@ def test_a_crowd_of_changed_steps_gets_about_its_exact_share_between_sorts(chang
         x = buffer.sample(20_000).x
         shares.append((x < (0 if change == "new steps" else 2000)).mean())
     assert shares[1] == pytest.approx(shares[0], abs=0.15)
+
+
+@pytest.mark.parametrize("lengths", [[37], [9, 9], [20, 0, 1, 16]], ids=["one env", "even envs", "uneven envs"])
+def test_uniform_draws_follow_splitmix64_across_batches_of_any_size(lengths):
+    buffer = jr.ReplayBuffer(37 * len(lengths), num_envs=len(lengths), output="numpy", seed=0)
+    for env, length in enumerate(lengths):
+        buffer.extend(x=np.zeros((length, 1)), envs=[env])
+    held = np.sort(buffer.ids()) if len(set(lengths)) == 1 else buffer.ids()
+    state, expected = int(buffer._reader.arrays.kept["reader.rng"][0]), []
+    for _ in range(1 + 7 + 100):
+        bits = state = (state + 0x9E3779B97F4A7C15) % 2**64
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+            bits = (bits ^ bits >> shift) * factor % 2**64
+        expected.append(held[(bits >> 11) * len(held) >> 53])
+    assert [step for n in (1, 7, 100) for step in buffer.sample(n).ids] == expected

@@ -76,7 +76,8 @@ class Batch(Mapping[str, Any]):
         if isinstance(self.ids, np.ndarray) and hasattr(key, "numpy"):
             key = to_array("an index", key)
         for part in key if isinstance(key, tuple) else (key,):
-            (check_tensor if hasattr(part, "is_meta") else count_items)("an index", part)
+            if not isinstance(part, slice):  # torch.compile can't look for a slice's attributes
+                (check_tensor if hasattr(part, "is_meta") else count_items)("an index", part)
         try:
             self.ids[key]  # an index with more axes than the rows would cut into the fields
         except (IndexError, TypeError, ValueError, RuntimeError, OverflowError, MemoryError) as error:

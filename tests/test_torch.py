@@ -44,6 +44,17 @@ def test_batches_pass_through_one_compiled_graph(options):
 
 
 @pytest.mark.slow
+def test_a_batchs_checks_break_no_graph():
+    def parts(batch):
+        chosen = [batch[rows].reward for rows in (1, slice(2), (slice(1, 3),), [0, 2], index)]
+        return [*chosen, *batch.to("cpu").unpack("reward", "ids"), jr.sequence_priority(batch.obs["a"])]
+
+    batch, index = nested().sample(4), torch.tensor([3, 0])
+    torch.compiler.reset()
+    torch.testing.assert_close(torch.compile(parts, fullgraph=True, backend="eager")(batch), parts(batch))
+
+
+@pytest.mark.slow
 def test_a_batch_is_a_pytree_even_if_torch_is_imported_last():
     code = """
     import jitreplay as jr

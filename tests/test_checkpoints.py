@@ -533,7 +533,7 @@ def test_nests_keep_their_kinds_keys_and_order(path):
         *"? i1 u8 f2 >f4 longdouble c16 S3 U2 V5 M8[ns] m8[25us]".split(),
         np.dtype([("a", "u1"), ("b", "f8", (2,)), ("c", [("d", "S2"), ("e", [])])], align=True),
     ],
-    ids=str,
+    ids=lambda dtype: dtype if isinstance(dtype, str) else "records",
 )
 def test_odd_dtypes_come_back_as_they_were(path, dtype, shape):
     field = jr.Field(shape, dtype)

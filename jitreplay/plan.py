@@ -87,7 +87,8 @@ class Plan:
         """Make room for an array in each block."""
         part = Part(len(self.parts), shape, np.dtype(dtype), self.nbytes)
         self.parts.append(part)
-        self.nbytes += -(-math.prod(shape) * part.dtype.itemsize // CACHE_LINE) * CACHE_LINE
+        # An empty part gets room too, since `torch.save` refuses tensors of two dtypes at one address.
+        self.nbytes += max(-(-math.prod(shape) * part.dtype.itemsize // CACHE_LINE), 1) * CACHE_LINE
         return part
 
     def compute(self, path: Path, shape: tuple[int, ...], dtype: DTypeLike) -> Part:

@@ -1,8 +1,11 @@
 """The two ways in which a block becomes tensors: DLPack's C exchange API, and `torch.from_numpy`."""
 
 import gc
+import itertools
+import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -66,6 +69,49 @@ def test_memory_is_reused_only_after_its_last_tensor_went_on_whichever_thread(ro
     with ThreadPoolExecutor(1) as thread:
         thread.submit(kept.clear).result()
     assert getattr(buffer.sample(8), keep).data_ptr() == address
+
+
+@pytest.mark.parametrize("output", ["torch", "numpy"])
+@pytest.mark.parametrize("keep", ["x", "ids"])
+def test_a_profiler_that_held_a_frame_of_the_first_sample_causes_no_reuse(route, output, keep):
+    def first_sample(number):
+        """Holds the frame and the result of one of its calls. Returns whether it made that many."""
+        calls, held, buffer = itertools.count(), [], filled(output=output)
+        buffer._reader._pool_for(8)
+        sys.setprofile(
+            lambda frame, event, result: event == "return" and next(calls) == number and held.append((frame, result))
+        )
+        try:
+            kept = getattr(buffer.sample(8), keep)[1:]
+        finally:
+            sys.setprofile(None)
+        before, found = kept.tolist(), bool(held)
+        held.clear()
+        buffer.sample(8)
+        assert kept.tolist() == before
+        return found
+
+    filled(output=output).sample(8)
+    assert len(list(itertools.takewhile(first_sample, itertools.count()))) > 10
+
+
+@pytest.mark.parametrize("output", ["torch", "numpy"])
+@pytest.mark.parametrize("platform", ["linux", "win32"])
+def test_a_mapped_block_is_reused_once_its_last_view_has_gone(route, monkeypatch, output, platform):
+    monkeypatch.setattr("jitreplay.storage.arrays.sys", SimpleNamespace(platform=platform))
+    buffer = filled(output=output)
+    kept = np.asarray(buffer.sample(1000).x)[1:]
+    address, others = kept.ctypes.data, [np.asarray(buffer.sample(1000).x)[1:] for _ in range(2)]
+    assert address not in [other.ctypes.data for other in others]
+    del kept
+    assert np.asarray(buffer.sample(1000).x)[1:].ctypes.data == address
+
+
+def test_a_batch_with_an_empty_field_can_be_saved(route, tmp_path):
+    buffer = jr.ReplayBuffer(2)
+    buffer.add(empty=np.zeros(0), x=7)
+    torch.save(dict(buffer.sample(2)), tmp_path / "batch")
+    assert torch.load(tmp_path / "batch")["x"].tolist() == [7, 7]
 
 
 def test_a_tensor_outlives_its_buffer_and_then_frees_its_block(route):

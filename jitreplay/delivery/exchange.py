@@ -38,7 +38,7 @@ class ExchangePool(Pool):
         self._maker = maker
         plan.extra = (*(plan.paths if plan.names is None else plan.names), "ids", "weights")
 
-    def _watch(self, block: Block) -> tuple[Any, ...]:
+    def _handles(self, block: Block) -> tuple[Any, ...]:
         parts = [*self.plan.shown, self.plan.ids, self.plan.weights]
         records = np.zeros((len(parts), dlpack.RECORD_WORDS), np.int64)
         axes = np.zeros((len(parts), 2, max(len(part.shape) for part in parts)), np.int64)
@@ -61,4 +61,4 @@ class ExchangePool(Pool):
         records[:, dlpack.VERSION], records[:, dlpack.DEVICE] = _MAJOR, _CPU
         records[:, dlpack.TALLY] = outlet.tally.ctypes.data
         records[:, dlpack.DELETER] = address_of_callback(dlpack.let_go)
-        return outlet, block.shown_ids, block.memory.base
+        return outlet, block.shown_ids

@@ -8,13 +8,15 @@ from jitreplay.plan import Block, Plan
 _MOST_BYTES = 2**28  # kept for reuse, over all shapes
 _MOST_SHAPES = 16
 _MOST_BLOCKS = 4  # of one shape
+_ALONE = sum(map(getrefcount, (object(),)))  # what is counted for an object that only a tuple holds
 
 
 class Pool:
     """The blocks of one plan.
 
     A tensor keeps a reference to the array that it was made from, and a numpy view keeps one to the array that
-    owns the memory. So a block is free exactly when all of those are back at their first reference counts.
+    owns the memory. So a block is free exactly when only the block itself refers to those. That count is worked out
+    and not measured, since a debugger or a profiler may be holding a reference at the time.
     """
 
     def __init__(self, plan: Plan) -> None:
@@ -27,13 +29,15 @@ class Pool:
             if sum(map(getrefcount, watched)) == idle:
                 return block
         block = Block(self.plan)
-        watched = self._watch(block)
-        self._blocks = [(block, watched, sum(map(getrefcount, watched))), *self._blocks][: self.most]
+        handles, owner = self._handles(block), block.shown_ids.base
+        views = [block.memory, *block.flat, *block.shown, block.shown_ids, block.shown_weights]
+        idle = len(handles) * (_ALONE + 1) + _ALONE + sum(view.base is owner for view in views)
+        self._blocks = [(block, (*handles, owner), idle), *self._blocks][: self.most]
         return block
 
-    def _watch(self, block: Block) -> tuple[Any, ...]:
-        """Everything of a new block that a batch may refer to."""
-        return block.memory, block.memory.base, block.shown_ids, block.shown_weights, *block.shown
+    def _handles(self, block: Block) -> tuple[Any, ...]:
+        """What a batch of a new block may refer to, besides the memory's owner. The block refers to each once."""
+        return block.shown_ids, block.shown_weights, *block.shown
 
 
 class Pools(dict[Any, Pool]):

@@ -31,7 +31,7 @@ def aligned_zeros(nbytes: int, *, huge: bool = True, unit: int = CACHE_LINE) -> 
         start = -spare.ctypes.data % unit
         return spare[start : start + nbytes]
     if sys.platform == "win32":
-        return np.frombuffer(mmap.mmap(-1, nbytes), np.uint8)
+        return np.frombuffer(mmap.mmap(-1, nbytes), np.uint8)[:]  # a view, as elsewhere: pools count on that
     # Huge pages spare most TLB misses of a random read. They need an aligned start, and the ragged end keeps
     # small pages, so that it wastes nothing.
     pages = mmap.mmap(-1, nbytes + HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | NO_RESERVE)

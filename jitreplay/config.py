@@ -31,6 +31,7 @@ class Config:
 
     def __post_init__(self) -> None:
         require("sampler", self.sampler, Sampler, "Prioritized()")
+        self.sampler._check()
         require("ends", self.ends, Ends, "Ends(terminated='done', truncated=None)")
         require("storage", self.storage, Storage, "Heap()")
         device_name(self.device)

@@ -31,6 +31,7 @@ class Foreign(Sampler):
     """Stands in for a sampler or a view that holds code, so that only its class's name was stored."""
 
     kind: str
+    had_priorities: bool = False
 
     def start(self, *_: Any) -> Any:
         raise ValueError(
@@ -51,7 +52,7 @@ class Description:
     def is_continued_by(self, sampler: Sampler) -> bool:
         saved = self.config.sampler
         if isinstance(saved, Foreign):
-            return type(sampler) not in _SAMPLERS and type(sampler).__name__ == saved.kind
+            return _options(sampler, _SAMPLERS) == _options(saved, _SAMPLERS)
         return sampler.continues(saved)
 
     def draws_like(self, sampler: Sampler, views: tuple[View, ...]) -> bool:
@@ -144,14 +145,16 @@ def text(value: Any) -> str:
 
 
 def _options(value: Any, kinds: tuple[type, ...]) -> dict[str, Any]:
-    if type(value) not in kinds:
-        return {"kind": value.kind if isinstance(value, Foreign) else type(value).__name__, "options": None}
-    return {"kind": type(value).__name__, "options": dataclasses.asdict(value)}
+    if type(value) in kinds:
+        return {"kind": type(value).__name__, "options": dataclasses.asdict(value)}
+    if not isinstance(value, Foreign):
+        value = Foreign(type(value).__name__, isinstance(value, Sampler) and value.prioritized)
+    return {"kind": value.kind, "options": None} | ({"prioritized": True} if value.had_priorities else {})
 
 
 def _choice(stored: Any, kinds: tuple[type, ...]) -> Any:
     if stored["options"] is None:
-        return Foreign(text(stored["kind"]))
+        return Foreign(text(stored["kind"]), flag("prioritized", stored.get("prioritized", False)))
     known = {kind.__name__: kind for kind in kinds}
     return known[choice("kind", stored["kind"], *known)](**stored["options"])
 

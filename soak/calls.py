@@ -256,7 +256,7 @@ CALLS = [
         for name, given in (("masses", {"values": ERRORS}), ("draw", {"ids": IDS}))
     ),
     Call("Candidates.at", {"positions": np.arange(3)}, _candidates, state=len),
-    *(Call(f"Candidates.{name}", {"ids": IDS}, _candidates, state=len) for name in ("positions", "priorities")),
+    *(Call(f"Candidates.{name}", {"ids": IDS}, _candidates, state=len) for name in ("positions", "ages", "priorities")),
     Call("NStep", {"n": 2, "gamma": 0.9}, then=_as_view()),
     Call("Sequence", {"length": 2, "edges": "pad"}, then=_as_view()),
     Call("Hindsight", {"reward_fn": _goal_reward, "terminated_fn": None, "ratio": 1}, then=_as_view(_GOALS)),

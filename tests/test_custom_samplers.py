@@ -1,5 +1,5 @@
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, make_dataclass
 
 import numpy as np
 import pytest
@@ -129,3 +129,42 @@ def test_a_drawn_step_needs_mass():
     buffer.extend(x=[0, 1])
     with pytest.raises(ValueError, match=r"id 1, to which masses\(\) gives 0"):
         buffer.sample(2)
+
+
+def test_ages_count_within_an_env():
+    class Young(jr.CustomSampler):
+        def masses(self, steps, ids):
+            return 0.5 ** steps.ages(ids)
+
+    buffer = make(Young(), 6, num_envs=2)
+    buffer.extend(x=[0, 1], envs=0)
+    buffer.extend(x=[0, 1, 2, 3], envs=1)
+    assert buffer.masses(buffer.ids()).tolist() == [0.5, 1, 0.25, 0.5, 1]
+
+
+def test_a_reader_keeps_priorities_where_its_buffer_keeps_none():
+    buffer = make(jr.Uniform())
+    buffer.extend(x=[0, 1, 2], priority=[4, 5, 6])
+    reader = buffer.reader(sampler=ByPriority())
+    reader.update_priorities([1], [-9.0])
+    assert reader.masses([0, 1, 2]).tolist() == [0.5, 9, 0.5]
+
+
+@pytest.mark.parametrize("before", [False, True])
+def test_a_class_may_gain_or_lose_priorities_between_a_save_and_a_load(tmp_path, before):
+    def edition(prioritized):
+        masses = ByPriority.masses if prioritized else InOrder.masses
+        return type("Mine", (jr.CustomSampler,), {"prioritized": prioritized, "masses": masses})()
+
+    buffer = make(edition(before))
+    buffer.extend(x=[0, 1], priority=[4, 5])
+    buffer.save(tmp_path)
+    assert jr.load(tmp_path, sampler=edition(not before)).masses([0, 1]).tolist() == ([2, 1] if before else [0.5, 0.5])
+    assert jr.load(tmp_path, sampler=edition(before)).masses([0, 1]).tolist() == ([4, 5] if before else [2, 1])
+
+
+@pytest.mark.parametrize("name", ["start", "distinct", "exclusive", "step_bytes"])
+def test_a_field_cannot_take_a_name_of_the_base(name):
+    kind = make_dataclass("Mine", [(name, int, 0)], bases=(InOrder,), frozen=True)
+    with pytest.raises(TypeError, match=f"Mine.{name} needs another name"):
+        make(kind(1))

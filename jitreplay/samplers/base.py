@@ -28,6 +28,9 @@ class Sampler(ABC):
         """Whether draws are without replacement."""
         return False
 
+    def _check(self) -> None:  # noqa: B027
+        """Refuse a class that can't work. The underscore keeps the name apart from those of users' subclasses."""
+
     def largest_priority(self, capacity: int) -> float:
         return sys.float_info.max
 

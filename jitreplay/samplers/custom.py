@@ -16,6 +16,8 @@ from jitreplay.samplers.base import Floats, Sampler, SamplerState
 from jitreplay.storage import Arrays
 from jitreplay.sumtree import largest_mass
 
+_TAKEN = ("continues", "distinct", "exclusive", "largest_priority", "start", "step_bytes")
+
 
 class Candidates:
     """The steps that can be drawn right now, in a row from the newest to the oldest. It is valid for one call.
@@ -46,14 +48,22 @@ class Candidates:
     def positions(self, ids: Any) -> Ids:
         """The positions of these steps."""
         ids, envs = self._checked(ids), self._held.ring.envs
-        ages = (self._held.seen.ends[ids % envs] - ids) // envs - 1
+        ages = self._ages_of(ids)
         ran_out = np.searchsorted(self._ages, ages, "right") - 1
         positions = self._before[ran_out] + (ages - self._ages[ran_out]) * (envs - ran_out) + self._ranks[ids % envs]
         return positions if self._served is None else np.searchsorted(self._served, positions)
 
+    def ages(self, ids: Any) -> Ids:
+        """For each step, how many its env has added since."""
+        return self._ages_of(self._checked(ids))
+
     def priorities(self, ids: Any) -> Floats:
-        """Each step's latest priority, from `add` or `update_priorities`, or NaN if it has had none."""
+        """The size of each step's latest priority, from `add` or `update_priorities`, or NaN if it has had none."""
         return self._priorities(self._checked(ids))
+
+    def _ages_of(self, ids: Ids) -> Ids:
+        envs = self._held.ring.envs
+        return (self._held.seen.ends[ids % envs] - ids) // envs - 1
 
     def _held_at(self, positions: Ids) -> Ids:
         envs = self._held.ring.envs
@@ -82,6 +92,11 @@ class CustomSampler(Sampler):
     @property
     def step_bytes(self) -> int:  # type: ignore[override]
         return 8 * self.prioritized
+
+    def _check(self) -> None:
+        for name in _TAKEN:
+            if name in vars(self) or getattr(type(self), name) is not getattr(CustomSampler, name):
+                raise TypeError(f"{type(self).__name__}.{name} needs another name: CustomSampler uses that one itself")
 
     @abstractmethod
     def masses(self, steps: Candidates, ids: NDArray[np.int64]) -> Any:
@@ -112,7 +127,7 @@ class _CustomState(SamplerState):
     def __init__(self, held: Held, arrays: Arrays, rng: Ids, sampler: CustomSampler) -> None:
         super().__init__(held, arrays, rng)
         self._sampler, self._beta = sampler, real("beta", sampler.beta)
-        self._values = arrays.new("custom.priorities", len(held.ring.priorities), np.float64, per_step=True)
+        self._values = arrays.new("custom.priorities", held.ring.slots * sampler.prioritized, np.float64, per_step=True)
         self._taken = arrays.new("custom.taken", held.ring.envs)  # per env: the first id that has no value yet
         self._steps: Candidates | None = None
 
@@ -120,7 +135,10 @@ class _CustomState(SamplerState):
         ring, seen = self.held.ring, self.held.seen
         if self._sampler.prioritized:
             slots = id_ranges(np.maximum(self._taken, seen.oldest), seen.ends) % ring.slots
-            self._values[slots] = np.where(ring.marks[slots] & HAS_PRIORITY, ring.priorities[slots], np.nan)
+            self._values[slots] = np.nan
+            if len(ring.priorities):  # a reader's buffer may keep none
+                given = slots[ring.marks[slots] & HAS_PRIORITY != 0]
+                self._values[given] = ring.priorities[given]
         self._taken[:], self._steps = seen.ends, None
 
     regate = clear = catch_up

@@ -26,6 +26,10 @@ def test_a_batch_is_a_pytree_with_its_ids_and_weights():
     assert torch.vmap(lambda row: row.obs["a"].sum() * row.reward)(batch).tolist() == [14]
 
 
+compiles = pytest.mark.skipif(torch.__version__ < "2.13", reason="an older compiler may not trace a batch's methods")
+
+
+@compiles
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"sampler": plain()}, {"sampler": plain(), "transfer": "mirror"}], ids=repr)
 def test_batches_pass_through_one_compiled_graph(options):
@@ -43,6 +47,7 @@ def test_batches_pass_through_one_compiled_graph(options):
     assert len(graphs) == 1
 
 
+@compiles
 @pytest.mark.slow
 def test_a_batchs_checks_break_no_graph():
     def parts(batch):

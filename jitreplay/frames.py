@@ -19,8 +19,10 @@ from jitreplay.storage import Arrays, aligned_zeros
 from jitreplay.threads import share
 
 _GRANT = 2**25  # bytes that a pool may grow by between two looks at the free memory
-_LARGE_GATHER = 2**23  # bytes; below this, a second thread and writes past the caches only slow it
-_PIECE = 2**19  # bytes that a thread gathers at a time
+_LARGE_GATHER = 2**20  # bytes; below this, waking a second thread costs more than it saves
+_UNCACHED = 2**23  # bytes; below this, writing past the caches only slows the batch's first use
+_PIECE = 2**19  # the most bytes that a thread gathers at a time
+_PIECES = 12  # the fewest that a shared gather is cut into, so that neither thread waits long for the other
 _HUGE_RING = 2**27  # from here, the huge page that each ring leaves half used is under 2%
 
 
@@ -124,7 +126,6 @@ class FramePool:
         """What gathers `count` items into the block of `nbytes` at an address. `places` is `Stacks`' three arrays."""
         pool, (offsets, ids, outs) = self.pool, places
         item_bytes = len(offsets) * pool.stack * pool.size
-        is_large = count * item_bytes >= _LARGE_GATHER
         gather = kernels.gather_compressed if self.is_compressed else kernels.gather_plain
         own, other = (
             Stacks(
@@ -135,12 +136,13 @@ class FramePool:
                 outs=outs,
                 count=count,
                 nbytes=nbytes,
-                streaming=is_large,
+                streaming=count * item_bytes >= _UNCACHED,
             )
             for _ in range(2)
         )
-        if is_large:
-            return lambda block: share(gather, own, other, block, count, -(-_PIECE // item_bytes))
+        if count * item_bytes >= _LARGE_GATHER:
+            piece = min(-(-_PIECE // item_bytes), -(-count // _PIECES))
+            return lambda block: share(gather, own, other, block, count, piece)
         return lambda block: gather(own, block, 0, count)
 
 

@@ -398,7 +398,8 @@ class Flashbax:
 
         def draw(state: Any, seed: int, n: int) -> Any:
             batch = prioritized(n).sample(weighted.unflatten(state), jax.random.key(seed, impl=generator))
-            weights = batch.probabilities**-BETA
+            # Its float32 tree now and then gives a step a probability of 0, and so a weight of NaN.
+            weights = jax.numpy.where(batch.probabilities > 0, batch.probabilities**-BETA, 0)
             return batch.experience, weights / weights.max(), batch.indices
 
         self.seeds = itertools.count()

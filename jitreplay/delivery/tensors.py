@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jitreplay import nests
-from jitreplay.batch import Batch, lazy_batch, register_pytree
+from jitreplay.batch import Batch, register_pytree
 from jitreplay.delivery.base import Delivery
 from jitreplay.delivery.exchange import ExchangePool, find_maker
 from jitreplay.delivery.pool import Pool
@@ -16,6 +16,7 @@ from jitreplay.kernels.dlpack import make_tensors
 from jitreplay.nests import label
 from jitreplay.plan import Block, Plan
 
+_new = object.__new__
 _TORCH_DTYPES = [np.dtype(name) for name in "? u1 u2 u4 u8 i1 i2 i4 i8 f2 f4 f8 c8 c16".split()]
 
 
@@ -48,12 +49,16 @@ class TensorDelivery(Delivery):
         keys = plan.extra
         if keys is None:
             return super().deliver(plan, block, weighted)
-        made: dict[Any, Any] = {}
+        batch = _new(Batch)  # as `lazy_batch` does, whose call would add 3% to a small sample
+        made = batch.__dict__ = {}
         if not make_tensors(block.extra, keys, len(keys) if weighted else len(keys) - 2, made):
             raise MemoryError("torch couldn't make a batch's tensors")
-        batch = lazy_batch(made, block.shown_ids, None, self.convert)
+        batch._raw_ids = block.shown_ids
         if weighted:
             batch._weights, batch._ids = made.pop("weights"), made.pop("ids")
+        else:
+            batch._ids = batch._weights = batch._raw_weights = None
+            batch._convert = self.convert
         if plan.names is None:
             batch.__dict__ = nests.fill(plan.nest, iter(made.values()))
         return batch

@@ -6,8 +6,8 @@ from jitreplay.kernels.arguments import Bytes, Floats, Ints, Singles, Struct
 from jitreplay.kernels.compiler import helper, kernel
 from jitreplay.kernels.power import exp2, log2
 from jitreplay.kernels.primitives import bits_of, floats_at, from_bits, ints_at, part, pick, singles_at
-from jitreplay.kernels.ring import HAS_PRIORITY, ID_LIMIT, Snapshot, env_of, id_in, slot_of
-from jitreplay.kernels.tree import FAN, Tree, bound_leaf, refresh, set_leaf
+from jitreplay.kernels.ring import HAS_PRIORITY, ID_LIMIT, Snapshot, env_of, id_in, slot_of, slots_to_ids
+from jitreplay.kernels.tree import FAN, Tree, bound_leaf, find, refresh, scatter_points, set_leaf
 
 
 class Update(Struct):
@@ -86,6 +86,24 @@ def set_masses(masses: Masses, slots: Ints, values: Floats, count: int) -> None:
         if len(masses.servable) == 0 or masses.servable[slots[i]]:
             set_leaf(masses.tree, slots[i], values[i])
     refresh(masses.tree, slots, count)
+
+
+@kernel
+def set_priorities(
+    masses: Masses, slots: Ints, values: Floats, count: int, alpha: float, eps: float, floor: float
+) -> None:
+    to_masses(values, count, alpha, eps, floor)
+    set_masses(masses, slots, values, count)
+
+
+@kernel
+def draw_steps(masses: Masses, rng: Ints, points: Floats, strata: int, ids: Ints, found: Floats) -> bool:
+    """A whole draw with replacement, in one call. Returns False, with nothing drawn, if no step has mass."""
+    if not scatter_points(masses.tree, rng, points, strata):
+        return False
+    find(masses.tree, points, ids, found)
+    slots_to_ids(masses.seen, ids)
+    return True
 
 
 @helper

@@ -16,9 +16,14 @@ from jitreplay.threads import share
 _LARGE_SEARCH = 2048  # below this, waking a second thread costs more than it saves
 
 
-def _find_together(within: tree.Tree, points: Floats, slots: Ids, masses: Floats) -> None:
-    addresses = np.array([address(points), address(slots), address(masses)], np.int64)
-    share(tree.find_some, within, within, address(addresses), len(points), tree.GROUP)
+def _draw_together(state: Masses, rng: Ids, points: Floats, strata: int, ids: Ids, masses: Floats) -> bool:
+    """`priorities.draw_steps`, with its search on two threads."""
+    if not tree.scatter_points(state.tree, rng, points, strata):
+        return False
+    addresses = np.array([address(points), address(ids), address(masses)], np.int64)
+    share(tree.find_some, state.tree, state.tree, address(addresses), len(points), tree.GROUP)
+    slots_to_ids(state.seen, ids)
+    return True
 
 
 class MassState(SamplerState):
@@ -88,13 +93,11 @@ class MassState(SamplerState):
         points = self._points
         if len(points) != len(ids):
             points = self._points = np.empty(len(ids))
+        draw = priorities.draw_steps if len(ids) < _LARGE_SEARCH else _draw_together
         if not self._replace:
             self._draw_distinct(ids, masses, size)
-        elif tree.scatter_points(self.tree, self.rng, points, size if self._stratified else 1):
-            (tree.find if len(ids) < _LARGE_SEARCH else _find_together)(self.tree, points, ids, masses)
-        else:
+        elif not draw(self.state, self.rng, points, size if self._stratified else 1, ids, masses):
             raise self.too_few(size, 0)
-        slots_to_ids(self.held.seen, ids)
         self._first_mass[0] = 0
         return len(ids)
 
@@ -105,6 +108,7 @@ class MassState(SamplerState):
             if not tree.draw_distinct(self.tree, self.rng, self._points, slots[run], masses[run], scratch):
                 self.rng[0] = before
                 raise self.too_few(size, int(np.count_nonzero(self.tree.leaves)))
+        slots_to_ids(self.held.seen, slots)
 
     def masses(self, ids: Ids) -> Floats:
         return self.tree.leaves[ids % self.held.ring.slots]

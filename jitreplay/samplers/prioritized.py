@@ -129,8 +129,7 @@ class _PrioritizedState(MassState):
 
     def update(self, slots: Ids, values: Floats, count: int) -> None:
         self._first_mass[0] = 0
-        priorities.to_masses(values, count, self._alpha, self._eps, self._floor)
-        priorities.set_masses(self.state, slots, values, count)
+        priorities.set_priorities(self.state, slots, values, count, self._alpha, self._eps, self._floor)
 
     def totals(self) -> tuple[float, float, float]:
         smallest = tree.extreme(self.tree, self.tree.lows, -1.0) if self._by_buffer else 0.0

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from jitreplay import nests
 from jitreplay.checks import show, some
 from jitreplay.comparing import Mask, any_in_step, differ
-from jitreplay.fields import Frames, is_flag, twin_of
+from jitreplay.fields import is_flag, plain_field, twin_of
 from jitreplay.findings import WORDS, Audit, Finding
 from jitreplay.nests import Path, dotted
 from jitreplay.ring import Ids
@@ -169,7 +169,7 @@ def _columns(batch: Any) -> Columns:
 
 
 def _nbytes(spec: Any) -> int:
-    field = spec.field if isinstance(spec, Frames) else spec
+    field = plain_field(spec)
     return 0 if field is None else field.nbytes
 
 

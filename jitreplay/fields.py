@@ -81,6 +81,11 @@ class Frames:
         return None if self.shape is None or self.dtype is None else Field(self.shape, self.dtype)
 
 
+def plain_field(spec: Any) -> Any:
+    """A field as batches show it, whether or not it is kept as `Frames`."""
+    return spec.field if isinstance(spec, Frames) else spec
+
+
 def twin_of(path: Path) -> Path:
     return (f"next_{path[0]}", *path[1:])
 

@@ -181,8 +181,8 @@ def test_a_large_gather_on_two_threads_is_exact(shape, compress):
     columns = stacks(film(204, shape) // 255)
     buffer = frames_buffer(200, compress=compress)
     buffer.extend(columns, step=np.arange(200))
-    for _ in range(3):
-        batch = buffer.sample(203)
+    for size in (203, 37, 203):
+        batch = buffer.sample(size)
         assert all(np.array_equal(batch[name], column[batch.step]) for name, column in columns.items())
 
 

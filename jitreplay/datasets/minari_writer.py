@@ -13,7 +13,7 @@ from jitreplay.buffer import ReplayBuffer
 from jitreplay.checks import choice, show
 from jitreplay.datasets.steps import jumps
 from jitreplay.extras import needed_by
-from jitreplay.fields import Ends, Field, Frames
+from jitreplay.fields import Ends, Field, plain_field
 
 _NEEDED = ("obs", "action", "reward", "next_obs")
 
@@ -39,7 +39,7 @@ def to_minari(buffer: ReplayBuffer, dataset_id: str, *, partial: str | None = No
         raise ValueError("jpeg_encoding=True would change the images, so it isn't offered")
     folder = _new_folder(dataset_id)
     table, ids = _choose_episodes(buffer, partial)
-    fields = nests.map_leaves(lambda spec: spec.field if isinstance(spec, Frames) else spec, buffer.fields)
+    fields = nests.map_leaves(plain_field, buffer.fields)
     _check_fields(fields)
 
     def episodes() -> Iterator[Any]:

@@ -10,7 +10,7 @@ from jitreplay import nests
 from jitreplay.buffer import ReplayBuffer
 from jitreplay.checks import show, whole
 from jitreplay.datasets.steps import Source, rows
-from jitreplay.fields import Ends, Frames
+from jitreplay.fields import Ends, plain_field
 from jitreplay.ring import MAX_ENVS
 from jitreplay.views import Hindsight
 
@@ -88,7 +88,7 @@ class Target:
             self._into.extend(rows(columns, slice(0)), envs=None if self._num_envs is None else 0)
         first = ReplayBuffer(1, declared, output="numpy")
         first.extend(rows(columns, slice(1)))
-        plain = nests.map_leaves(lambda spec: spec.field if isinstance(spec, Frames) else spec, first.fields)
+        plain = nests.map_leaves(plain_field, first.fields)
         return ReplayBuffer(1, plain, output="numpy")
 
     def _runs(self, source: Source) -> Iterator[tuple[int, dict[str, Any], bool]]:

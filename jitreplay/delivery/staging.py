@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from jitreplay import nests
-from jitreplay.batch import Batch, lazy_batch, register_pytree
-from jitreplay.checks import show
+from jitreplay.batch import Batch, lazy_batch, register_pytree, usable_device
 from jitreplay.delivery.pool import Pool
 from jitreplay.delivery.tensors import TensorDelivery
 from jitreplay.nests import Path
@@ -106,10 +105,7 @@ class CopyDelivery(TensorDelivery):
     def __init__(self, table: Table, device: Any) -> None:
         register_pytree()
         self.table = table
-        try:
-            self.device = torch.empty(0, device=torch.device(device)).device
-        except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-            raise ValueError(f"device={show(device)} can't be used here: {str(error).splitlines()[0]}") from None
+        self.device = usable_device(device)
         self.is_cuda = self.device.type == "cuda"
         self._int64, self._float32, self._tensor = torch.int64, torch.float32, Tensor
         self.convert = functools.partial(_send, self.device)

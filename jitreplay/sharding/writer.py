@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from jitreplay import nests
 from jitreplay.calls import CLOSED, Writing
-from jitreplay.fields import Frames, Layout
+from jitreplay.fields import Layout, plain_field
 from jitreplay.kernels.ring import CUT, HAS_PRIORITY
 from jitreplay.pacing import RateLimit, RateLimitError, abandoned, hold_back
 from jitreplay.ring import Ids, id_ranges
@@ -35,7 +35,7 @@ class _Sender(Writer):
 
     def __init__(self, spec: Spec, address: Address, envs: Ids) -> None:
         self._spec, self._address, self._envs, self._layout = spec, address, envs.ravel(), Layout(spec.fields)
-        plain = Layout(nests.map_leaves(lambda leaf: leaf.field if isinstance(leaf, Frames) else leaf, spec.fields))
+        plain = Layout(nests.map_leaves(plain_field, spec.fields))
         count = envs.size
         self._depth = max(min(spec.block, _BLOCK_BYTES // max(plain.width, 1)) // count, 1)
         table = Table(Heap().open(), self._depth * count, count, plain.nest, spec.ends, priorities=True, bookkeeping=9)

@@ -600,7 +600,8 @@ SCRIPT = """
 @contextlib.contextmanager
 def script(folder, *args):
     """A learner that never closes its collector, in a process group of its own."""
-    command = [sys.executable, "-c", textwrap.dedent(SCRIPT), *args]
+    hear = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # a background job ignores it
+    command = [sys.executable, "-c", hear + textwrap.dedent(SCRIPT), *args]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
     with subprocess.Popen(command, cwd=folder, env=os.environ | {"PYTHONPATH": str(ROOT)}, **options) as process:
         try:

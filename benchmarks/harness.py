@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
+from statistics import fmean
 from typing import Any, TypeVar
 
 import numpy as np
@@ -52,15 +53,21 @@ def _seconds(call: Call, repeats: int) -> float:
     return (time.perf_counter() - start) / repeats
 
 
-def race(calls: Mapping[K, Call], rounds: int = ROUNDS) -> dict[K, float]:
-    """Microseconds per call in each one's best round. They take turns, so that noise falls on all alike.
+def typical(times: list[float]) -> float:
+    """The mean of the middle half. Where a host changes speed, a best round goes to whoever met a fast moment."""
+    quarter = len(times) // 4
+    return fmean(sorted(times)[quarter : len(times) - quarter])
 
-    Every other round runs with one torch thread, since more can stall a peer tenfold on busy cores. A turn starts once
-    the last contender's threads are idle, with an untimed call that wakes this one's.
+
+def race(calls: Mapping[K, Call], rounds: int = ROUNDS) -> dict[K, float]:
+    """Each one's typical microseconds per call. They take turns, so that noise falls on all alike.
+
+    Every other round runs with one torch thread, since more can stall a peer tenfold on busy cores, and each keeps its
+    better setting. A turn starts once the last one's threads are idle, with an untimed call that wakes this one's.
     """
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    repeats, best = {}, dict.fromkeys(calls, float("inf"))
+    repeats, times = {}, {name: [] for name in calls}
     with frozen_heap():
         for name, call in calls.items():
             _seconds(call, 3)
@@ -71,9 +78,9 @@ def race(calls: Mapping[K, Call], rounds: int = ROUNDS) -> dict[K, float]:
                 settle()
                 if repeats[name] > 1:
                     call()
-                best[name] = min(best[name], 1e6 * _seconds(call, repeats[name]))
+                times[name].append(1e6 * _seconds(call, repeats[name]))
     torch.set_num_threads(threads)
-    return best
+    return {name: min(typical(each[0::2]), typical(each[1::2])) for name, each in times.items()}
 
 
 def best_ways(times: Mapping[str, float]) -> dict[str, float]:

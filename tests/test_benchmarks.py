@@ -143,3 +143,7 @@ def test_the_floor_copies_the_same_bytes_into_as_many_new_tensors():
 
 def test_a_peer_is_given_its_best_way():
     assert harness.best_ways({"a": 3, "a / reused": 2, "a / other": 4, "b": 5}) == {"a": 2, "b": 5}
+
+
+def test_one_lucky_or_stalled_round_does_not_move_a_time():
+    assert harness.typical([1, 7, 9, 8, 8, 500, 7, 9]) == 8

@@ -59,7 +59,7 @@ def test_a_seed_repeats_and_an_empty_memory_raises(kind):
 
 
 def test_sum_tree_returns_the_same_kind_of_tuple():
-    tree = SumTree(3)
+    tree = SumTree(3, seed=0)
     for i, reward in enumerate([0, 0, 0, 0.1]):
         tree.add(i + 1, Step(np.full(2, i / 10), i, reward, (True, np.float32(i), torch.tensor([i]))))
     assert (tree.total_p, tree.max_p, tree.volume, tree.capacity) == (9, 4, 3, 3)
@@ -70,7 +70,8 @@ def test_sum_tree_returns_the_same_kind_of_tuple():
     assert [type(item) for item in (step.action, *step.extra)] == [int, bool, np.float32, torch.Tensor]
     step.state[:] = 9
     assert tree.get_leaf(0)[2].state.tolist() == [0.3, 0.3]
-    assert [index for index, _, _ in sorted(tree.sample(2))] in ([2, 3], [2, 4], [3, 3], [3, 4])
+    pairs = {tuple(sorted(index for index, _, _ in tree.sample(2))) for _ in range(200)}
+    assert pairs == {(2, 3), (2, 4), (3, 3), (3, 4)}
     with pytest.raises(ValueError, match="only 3"):
         tree.sample(4)
 

@@ -13,12 +13,14 @@ demo: $(VENV)/.has-examples
 test: $(VENV)/.has-dev
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
-KERNEL_TESTS := buffer classic coverage damage formats frames model priorities rollout samplers sumtree transfers values views
+KERNEL_TESTS := $(addprefix tests/,buffer/test_buffer.py buffer/test_model.py buffer/test_rollout.py classic \
+	checkpoint/test_damage.py delivery/test_transfers.py engine/test_coverage.py fields kernels \
+	released/test_formats.py samplers table views)
 
 # The tests that exercise the kernels, with every index and argument type checked, in a cache folder of their own.
 test-bounds: $(VENV)/.has-dev
 	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=.cache/numba-bounds $(BIN)/python -m pytest -n 2 -m "not slow" \
-		$(KERNEL_TESTS:%=tests/test_%.py) $(ARGS)
+		$(KERNEL_TESTS) $(ARGS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -34,10 +36,10 @@ bench: $(VENV)/.has-bench $(VENV)/.has-plots
 	$(BIN)/python -m benchmarks $(ARGS)
 
 misuse: $(VENV)/.has-dev
-	$(BIN)/python -m soak.misuse
+	$(BIN)/python -m tests.soak.misuse
 
 soak: misuse
-	$(BIN)/python -m soak $(ARGS)
+	$(BIN)/python -m tests.soak $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,26 +1,31 @@
 """A fast, small and strict experience replay buffer for reinforcement learning."""
 
-from jitreplay import classic, datasets, plots
+from typing import TYPE_CHECKING
+
+from jitreplay import classic, datasets, plots, released_paths
 from jitreplay.adapters.recording import record
-from jitreplay.advantages import gae
-from jitreplay.auditing import audit
-from jitreplay.batch import Batch
-from jitreplay.buffer import ReplayBuffer, load
-from jitreplay.checks import CheckpointError
+from jitreplay.buffer.advantages import gae
+from jitreplay.buffer.handles import BufferReader, BufferWriter
+from jitreplay.buffer.mixing import Mix, mix
+from jitreplay.buffer.replay import ReplayBuffer, load
+from jitreplay.buffer.rollout import RolloutBuffer
 from jitreplay.collecting import Collector, Worker, WorkerError, current_worker
-from jitreplay.fields import Ends, Field, Frames
-from jitreplay.findings import Audit, Finding
-from jitreplay.handles import BufferReader, BufferWriter
-from jitreplay.mixing import Mix, mix
-from jitreplay.pacing import RateLimit, RateLimitError
-from jitreplay.prefetching import Batches
-from jitreplay.rollout import RolloutBuffer
+from jitreplay.collecting.scenarios import Scenarios
+from jitreplay.delivery.batch import Batch
+from jitreplay.diagnostics.auditing import audit
+from jitreplay.diagnostics.findings import Audit, Finding
+from jitreplay.engine.pacing import RateLimit, RateLimitError
+from jitreplay.engine.prefetching import Batches
+from jitreplay.fields.specs import Ends, Field, Frames
 from jitreplay.samplers import Candidates, CustomSampler, Epochs, Prioritized, Ranked, Uniform
-from jitreplay.scenarios import Scenarios
+from jitreplay.samplers.sumtree import SumTree
 from jitreplay.sharding import ShardedBuffer, ShardedWriter
 from jitreplay.storage import Heap, Mapped, Shared
-from jitreplay.sumtree import SumTree
+from jitreplay.utils.stored import CheckpointError
 from jitreplay.views import Hindsight, NStep, Sequence, sequence_priority
+
+if not TYPE_CHECKING:  # which would take any misspelt name for a module
+    __getattr__ = released_paths.moved_module
 
 __version__ = "0.1.0"
 

@@ -1,5 +1,5 @@
 import sys
 
-from jitreplay.cli import main
+from jitreplay.diagnostics.cli import main
 
 sys.exit(main())

@@ -10,14 +10,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jitreplay import nests
-from jitreplay.batch import Batch
-from jitreplay.calls import Reading
-from jitreplay.cards import Adapter
-from jitreplay.checks import count_items, integers, show, whole
-from jitreplay.extras import needed_by
-from jitreplay.fields import Field, Frames
-from jitreplay.ring import Ids
+from jitreplay.buffer.calls import ReadCalls
+from jitreplay.buffer.cards import Adapter
+from jitreplay.delivery.batch import Batch
+from jitreplay.fields.specs import Field, Frames
+from jitreplay.utils import nests
+from jitreplay.utils.arrays import Floats, Ids, check_item_count, to_int_array
+from jitreplay.utils.checks import check_int
+from jitreplay.utils.extras import needed_by
+from jitreplay.utils.messages import describe
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -33,7 +34,7 @@ _DIGIT_INCHES = 0.09
 _GREY = (0.5, 0.5, 0.5, 0.4)
 
 
-def priorities(buffer: Reading | Adapter, *, ax: "Axes | None" = None) -> "Axes":
+def priorities(buffer: ReadCalls | Adapter, *, ax: "Axes | None" = None) -> "Axes":
     """How the steps spread over masses, beside how the draws will. The title says how lopsided the draws are."""
     buffer = _filled("priorities", buffer)
     ids = buffer.ids()
@@ -52,7 +53,7 @@ def priorities(buffer: Reading | Adapter, *, ax: "Axes | None" = None) -> "Axes"
     return _titled(ax, f"The top {_percent(top / len(ids))} of steps get {_percent(share)} of draws")
 
 
-def coverage(buffer: Reading | Adapter, *, ax: "Axes | None" = None) -> "Axes":
+def coverage(buffer: ReadCalls | Adapter, *, ax: "Axes | None" = None) -> "Axes":
     """How often the held steps have been sampled. It needs `track_coverage=True`."""
     buffer = _filled("coverage", buffer)
     ids = buffer.ids()
@@ -75,7 +76,7 @@ def coverage(buffer: Reading | Adapter, *, ax: "Axes | None" = None) -> "Axes":
     return _titled(ax, f"Never sampled: {_percent(shares[0])} of steps")
 
 
-def ages(buffer: Reading | Adapter, samples: Any = None, *, ax: "Axes | None" = None) -> "Axes":
+def ages(buffer: ReadCalls | Adapter, samples: Any = None, *, ax: "Axes | None" = None) -> "Axes":
     """How old samples are, beside how old the held steps are. An age is the steps that an env has added since.
 
     Args:
@@ -87,7 +88,7 @@ def ages(buffer: Reading | Adapter, samples: Any = None, *, ax: "Axes | None" = 
     if samples is None:
         drawn, weights = ids, _masses("ages", buffer, ids)
     else:
-        drawn = buffer._reader.held.issued(_ids_of("samples", samples))
+        drawn = buffer._reader.snapshot.issued(_ids_of("samples", samples))
         if not len(drawn := drawn[drawn >= 0]):
             raise ValueError("ages() was given no samples. Leave them out to see what the masses imply.")
         weights = np.ones(len(drawn))
@@ -108,7 +109,7 @@ def ages(buffer: Reading | Adapter, samples: Any = None, *, ax: "Axes | None" = 
     return _titled(ax, f"Mean age: {(shown * weights).sum():,.0f} drawn, {held.mean():,.0f} held")
 
 
-def returns(buffer: Reading | Adapter, *, ax: "Axes | None" = None) -> "Axes":
+def returns(buffer: ReadCalls | Adapter, *, ax: "Axes | None" = None) -> "Axes":
     """The return of each episode that has ended and is held whole, by when it ended, with a running mean.
 
     A reward of several numbers gets a line for each of the first 10. Beyond 2,000 episodes, a band from the lowest
@@ -117,7 +118,9 @@ def returns(buffer: Reading | Adapter, *, ax: "Axes | None" = None) -> "Axes":
     buffer = _filled("returns", buffer)
     reward = buffer.fields.get("reward")
     if not (isinstance(reward, Field) and reward.dtype.kind in "biuf" and reward.nbytes):
-        raise ValueError(f"returns() needs a field 'reward' of numbers, but the fields are {show(list(buffer.fields))}")
+        raise ValueError(
+            f"returns() needs a field 'reward' of numbers, but the fields are {describe(list(buffer.fields))}"
+        )
     with np.errstate(all="ignore"):
         episodes = buffer.episodes()
     kept = episodes["whole"] & (episodes["end"] != "open")
@@ -142,7 +145,7 @@ def returns(buffer: Reading | Adapter, *, ax: "Axes | None" = None) -> "Axes":
 
 
 def frames(
-    buffer: Reading | Adapter, ids: Any = None, *, field: str | None = None, count: int = 8, ax: "Axes | None" = None
+    buffer: ReadCalls | Adapter, ids: Any = None, *, field: str | None = None, count: int = 8, ax: "Axes | None" = None
 ) -> "Axes":
     """A strip of images, one for each step. Of a stack it shows the last frame.
 
@@ -152,7 +155,7 @@ def frames(
         count: The most steps to show, up to 64.
     """
     buffer = _filled("frames", buffer)
-    count, (path, spec) = whole("count", count, 1, _MOST_FRAMES), _image_field(buffer.fields, field)
+    count, (path, spec) = check_int("count", count, 1, _MOST_FRAMES), _image_field(buffer.fields, field)
     if ids is None:
         held, envs = buffer.ids(), buffer.num_envs or 1
         ids = held[held % envs == held[0] % envs][-count:]
@@ -176,19 +179,19 @@ def frames(
     ax.set_xticks(range(0, len(ids), every), map(str, ids[::every]))
     ax.set(xlim=(-0.5, len(ids) - 0.5), yticks=[], xlabel="id", frame_on=False)
     ax.tick_params(length=0)
-    return _titled(ax, show(nests.dotted(path))[1:-1])
+    return _titled(ax, describe(nests.dotted(path))[1:-1])
 
 
-def _filled(call: str, given: Any) -> Reading:
+def _filled(call: str, given: Any) -> ReadCalls:
     buffer = given.buffer if isinstance(given, Adapter) else given
-    if not isinstance(buffer, Reading):
-        raise TypeError(f"{call}() takes a ReplayBuffer or its reader(), not {show(buffer)}")
+    if not isinstance(buffer, ReadCalls):
+        raise TypeError(f"{call}() takes a ReplayBuffer or its reader(), not {describe(buffer)}")
     if not len(buffer):
         raise ValueError(f"the buffer is empty: add steps before calling {call}()")
     return buffer
 
 
-def _masses(call: str, buffer: Reading, ids: Ids) -> NDArray[np.float64]:
+def _masses(call: str, buffer: ReadCalls, ids: Ids) -> Floats:
     masses = buffer.masses(ids)
     if not masses.any():
         raise ValueError(
@@ -202,12 +205,12 @@ def _ids_of(name: str, given: Any) -> Ids:
     if isinstance(given, Batch):
         given = given.ids
     elif isinstance(given, Iterable) and not isinstance(given, str | range) and not hasattr(given, "dtype"):
-        count_items(name, given)
+        check_item_count(name, given)
         if not hasattr(given, "__len__"):
-            raise TypeError(f"{name} must be a batch, ids, or a list of either, not the iterator {show(given)}")
+            raise TypeError(f"{name} must be a batch, ids, or a list of either, not the iterator {describe(given)}")
         if not all(isinstance(each, int | np.integer) for each in given):
             return np.concatenate([_ids_of(name, each) for each in given])
-    return integers(name, given).ravel()
+    return to_int_array(name, given).ravel()
 
 
 def _axes(ax: Any, size: tuple[float, float] = (5, 3)) -> "Axes":
@@ -218,7 +221,7 @@ def _axes(ax: Any, size: tuple[float, float] = (5, 3)) -> "Axes":
 
         return pyplot.subplots(figsize=size, layout="constrained")[1]
     if not isinstance(ax, Axes):
-        raise TypeError(f"ax must be one matplotlib Axes, not {show(ax)}")
+        raise TypeError(f"ax must be one matplotlib Axes, not {describe(ax)}")
     return ax
 
 
@@ -236,7 +239,7 @@ def _compare(ax: "Axes", edges: Any, steps: Any, draws: Any, label: str) -> None
     _in_percent(ax)
 
 
-def _trend(ax: "Axes", times: Ids, values: NDArray[np.float64], colour: str, label: str) -> None:
+def _trend(ax: "Axes", times: Ids, values: Floats, colour: str, label: str) -> None:
     picks = np.unique(np.linspace(0, len(values) - 1, _MOST_DOTS // 4).astype(np.int64))
     if len(values) <= _MOST_DOTS:
         ax.scatter(times, values, 8, colour, alpha=0.35, linewidths=0)
@@ -280,9 +283,9 @@ def _image_field(fields: dict[str, Any], name: str | None) -> tuple[nests.Path, 
                 return path, spec
             if name is not None:
                 raise ValueError(f"{nests.label(path)} holds no images, but {spec.dtype} of shape {spec.shape}")
-    shapes = show({nests.dotted(path): spec.shape for path, spec in leaves})
+    shapes = describe({nests.dotted(path): spec.shape for path, spec in leaves})
     if name is not None:
-        raise ValueError(f"there is no field {show(name)} among {shapes}")
+        raise ValueError(f"there is no field {describe(name)} among {shapes}")
     raise ValueError(f"frames() found no field of images among {shapes}. Name a small one with field=.")
 
 

@@ -86,7 +86,7 @@ def near(achieved, desired):
 def use_the_core(folder):
     """A digest of the batches from every sampler, view and kind of frames, and from their copies."""
     import jitreplay as jr
-    from jitreplay.cli import main
+    from jitreplay.diagnostics.cli import main
 
     digest, columns = hashlib.sha256(), steps(1000)
     choices = [

@@ -44,7 +44,7 @@ def all_masses(buffer):
 
 def observe(buffer):
     ids = buffer.ids()
-    steps = jr.nests.leaves(dict(buffer.get(ids).numpy())) if len(ids) else ()
+    steps = jr.utils.nests.leaves(dict(buffer.get(ids).numpy())) if len(ids) else ()
     values = [(path, array.tobytes()) for path, array in steps]
     return ids.tolist(), values, buffer.masses(ids).tolist(), buffer.stats(), buffer.fields
 

@@ -6,9 +6,10 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
-from jitreplay import nests
 from jitreplay.adapters.transitions import Transform, adder, clashes, copied, copied_action, transition
-from jitreplay.checks import show, to_array
+from jitreplay.utils import nests
+from jitreplay.utils.arrays import to_array
+from jitreplay.utils.messages import describe
 
 
 def _taken(env: Any, buffer: Any, action: Any, extra: dict[str, Any]) -> Any:
@@ -150,11 +151,11 @@ def is_env(value: object) -> bool:
 
 def wrap(env: Any, buffer: Any, transform: Transform) -> Any:
     if not is_env(env):
-        raise TypeError(f"record() needs a Gymnasium env or vector env, not {show(env)}")
+        raise TypeError(f"record() needs a Gymnasium env or vector env, not {describe(env)}")
     if not hasattr(buffer, "end_episode"):
-        raise TypeError(f"record() needs a ReplayBuffer or a RolloutBuffer, not {show(buffer)}")
+        raise TypeError(f"record() needs a ReplayBuffer or a RolloutBuffer, not {describe(buffer)}")
     if transform is not None and not callable(transform):
-        raise TypeError(f"transform must be a function, not {show(transform)}")
+        raise TypeError(f"transform must be a function, not {describe(transform)}")
     count = env.num_envs if isinstance(env, VectorEnv) else None
     if buffer.num_envs != count:
         raise ValueError(f"this env needs a buffer with num_envs={count}, not num_envs={buffer.num_envs}")

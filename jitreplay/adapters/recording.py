@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from jitreplay.extras import needed_by
+from jitreplay.utils.extras import needed_by
 
 
 def record(env: Any, buffer: Any, transform: Callable[[Any], Any] | None = None) -> Any:

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from jitreplay import nests
-from jitreplay.checks import show, to_array
-from jitreplay.fields import Ends
+from jitreplay.fields.specs import Ends
+from jitreplay.utils import nests
+from jitreplay.utils.arrays import to_array
+from jitreplay.utils.messages import describe
 
 Transform = Callable[[Any], Any] | None
 
@@ -38,7 +39,7 @@ def adder(buffer: Any, transform: Transform) -> Callable[..., None]:
             step.info = info
             result = transform(step)
             if result is not None and not isinstance(result, Mapping):
-                raise TypeError(f"transform must return the step's dict, not {show(result)}")
+                raise TypeError(f"transform must return the step's dict, not {describe(result)}")
             values = dict(step if result is None else result)
         if ends.terminated is None and "discount" not in values and to_array("terminated", terminated).any():
             warnings.warn(

@@ -3,6 +3,6 @@
 from jitreplay.checkpoint.folders import open_folder
 from jitreplay.checkpoint.restoring import peek, replace_content, restore
 from jitreplay.checkpoint.saving import save
-from jitreplay.checkpoint.states import State, capture
+from jitreplay.checkpoint.states import StateDictSource, capture
 
-__all__ = ["State", "capture", "open_folder", "peek", "replace_content", "restore", "save"]
+__all__ = ["StateDictSource", "capture", "open_folder", "peek", "replace_content", "restore", "save"]

@@ -12,16 +12,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jitreplay.checkpoint.manifest import Bytes, File
+from jitreplay.checkpoint.manifest import File
 from jitreplay.checkpoint.queue import QUEUE, pack_queue
-from jitreplay.frames import FramePool
+from jitreplay.engine.parts import Parts
 from jitreplay.kernels.codec import SLACK
 from jitreplay.kernels.digest import digest_blocks
 from jitreplay.kernels.ring import HAS_PRIORITY, Ring
-from jitreplay.parts import Parts
-from jitreplay.progress import Progress
-from jitreplay.ring import Held, Ids, id_slices, oldest_ids
 from jitreplay.storage.arrays import is_bulk
+from jitreplay.table.frames import FramePool
+from jitreplay.table.ring import id_slices, oldest_ids
+from jitreplay.table.snapshot import Snapshot
+from jitreplay.utils.arrays import Bytes, Ids
+from jitreplay.utils.progress import Progress
 
 _BLOCK = 2**12  # bytes; the least that is compared, and a gap that costs less to write than to describe
 _MOST_BLOCKS = 2**12  # of an array
@@ -31,7 +33,7 @@ Ranges = tuple[Ids, Ids]  # starts and stops
 
 
 @dataclass(frozen=True)
-class Mark:
+class SavePoint:
     """How far a buffer had come at a save. An array that has no digests is written whole."""
 
     ends: Ids
@@ -40,22 +42,22 @@ class Mark:
 
 
 @dataclass(frozen=True)
-class Journal:
+class LastSave:
     """A checkpoint that holds this buffer as of `mark`, as long as its manifest is still `text`."""
 
-    mark: Mark
+    mark: SavePoint
     text: bytes
     files: list[File]
 
 
-def mark_of(parts: Parts, ends: Ids, *, digest: bool = True) -> Mark:
+def save_point_of(parts: Parts, ends: Ids, *, digest: bool = True) -> SavePoint:
     digests = {}
     for name, array in parts.reader.arrays.kept.items():
         if digest and array.nbytes > _BLOCK:
             data, block = _written(parts, name, ends), _block_of(array)
             digests[name] = np.zeros(-(-array.nbytes // block), np.int64)
             digest_blocks(data, block, digests[name][: -(-len(data) // block)])
-    return Mark(ends, int(parts.table.ring.version[1]) & -2, digests)
+    return SavePoint(ends, int(parts.table.ring.version[1]) & -2, digests)
 
 
 def _block_of(array: NDArray[Any]) -> int:
@@ -69,7 +71,7 @@ def _written(parts: Parts, name: str, ends: Ids) -> Bytes:
 
 
 @contextlib.contextmanager
-def still(parts: Parts) -> Iterator[None]:
+def frozen(parts: Parts) -> Iterator[None]:
     """Keep everything from changing, except that other processes may add."""
     with parts.reader.lock, parts.table.arrays.claims.editing(shared=True):
         parts.reader.state.before_save()
@@ -82,18 +84,18 @@ class Changes:
     The cursors come last. They leave out the steps that other processes overwrote up to then.
     """
 
-    def __init__(self, parts: Parts, since: Mark | None, progress: Progress) -> None:
+    def __init__(self, parts: Parts, since: SavePoint | None, progress: Progress) -> None:
         if since is None and parts.check_source is not None:
             parts.check_source(progress)
             parts.check_source = None
         self._parts, table = parts, parts.table
-        self._held = Held(table.ring)
-        self._held.look()
-        seen = self._held.seen
-        self.mark = mark_of(parts, seen.ends)
+        self._snapshot = Snapshot(table.ring)
+        self._snapshot.refresh()
+        cursors = self._snapshot.cursors
+        self.mark = save_point_of(parts, cursors.ends)
         self._ranges: dict[str, Ranges] = {}
         if table.layout is not None:
-            self._add_steps(seen.oldest if since is None else np.maximum(seen.oldest, since.ends), since)
+            self._add_steps(cursors.oldest if since is None else np.maximum(cursors.oldest, since.ends), since)
         for name in parts.reader.arrays.kept:
             self._add_blocks(name, since)
         self.queue, self._queued = pack_queue(parts.reader)
@@ -103,9 +105,9 @@ class Changes:
         self.nbytes += sum(table.arrays.kept[name].nbytes for name in self._last)
         self.count = sum(len(starts) for starts, _ in self._ranges.values())
 
-    def _add_steps(self, firsts: Ids, since: Mark | None) -> None:
-        table, ring, seen = self._parts.table, self._parts.table.ring, self._held.seen
-        starts, stops = _slots_of(firsts, seen.ends, ring.slots)
+    def _add_steps(self, firsts: Ids, since: SavePoint | None) -> None:
+        table, ring, cursors = self._parts.table, self._parts.table.ring, self._snapshot.cursors
+        starts, stops = _slots_of(firsts, cursors.ends, ring.slots)
         if len(ring.priorities):
             self._ranges["ring.priorities"] = _priorities_of(ring, starts, stops)
         if since is not None:
@@ -113,11 +115,11 @@ class Changes:
         if table.rows.width:
             self._ranges["rows"] = _merge(starts * table.rows.width, stops * table.rows.width)
         # The newest step at the last save may have been cut since.
-        self._ranges["ring.marks"] = _slots_of(np.maximum(firsts - ring.envs, seen.oldest), seen.ends, ring.slots)
+        self._ranges["ring.marks"] = _slots_of(np.maximum(firsts - ring.envs, cursors.oldest), cursors.ends, ring.slots)
         for pool in table.pools:
-            self._ranges[f"{pool.name}.data"] = _frames_of(pool, firsts, seen.ends)
+            self._ranges[f"{pool.name}.data"] = _frames_of(pool, firsts, cursors.ends)
 
-    def _add_blocks(self, name: str, since: Mark | None) -> None:
+    def _add_blocks(self, name: str, since: SavePoint | None) -> None:
         digests, array = self.mark.digests.get(name), self._parts.reader.arrays.kept[name]
         size = len(_written(self._parts, name, self.mark.ends))
         if digests is None or (since is not None and name not in since.digests):
@@ -130,7 +132,7 @@ class Changes:
     def whole_size(self) -> int:
         """About the bytes that a save of everything would write."""
         table, kept = self._parts.table, self._parts.reader.arrays.kept
-        slots = _slots_of(self._held.seen.oldest, self.mark.ends, table.ring.slots)  # with those of idle envs
+        slots = _slots_of(self._snapshot.cursors.oldest, self.mark.ends, table.ring.slots)  # with those of idle envs
         steps = _size(slots) * (1 + (table.rows.width if table.layout else 0))
         steps += _size(_priorities_of(table.ring, *slots))
         bookkeeping = sum(len(_written(self._parts, name, self.mark.ends)) for name in kept)
@@ -141,11 +143,13 @@ class Changes:
         for name, (starts, stops) in self._ranges.items():
             for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
                 yield name, start, kept[name].view(np.uint8)[start:stop]
-        ring, ends = self._held.ring, self.mark.ends
-        now = Held(ring)
-        now.look()
-        floors = np.where(now.seen.oldest > oldest_ids(ring, ends), np.minimum(now.seen.oldest, ends), ring.floors)
-        origins = np.where(floors == ends, ends, np.minimum(now.seen.origins, ends))
+        ring, ends = self._snapshot.ring, self.mark.ends
+        now = Snapshot(ring)
+        now.refresh()
+        floors = np.where(
+            now.cursors.oldest > oldest_ids(ring, ends), np.minimum(now.cursors.oldest, ends), ring.floors
+        )
+        origins = np.where(floors == ends, ends, np.minimum(now.cursors.origins, ends))
         kept |= {"ring.ends": ends, "ring.floors": floors, "ring.origins": origins}
         for name in self._last:
             yield name, 0, kept[name].view(np.uint8)
@@ -170,9 +174,9 @@ def _priorities_of(ring: Ring, starts: Ids, stops: Ids) -> Ranges:
 
 
 def _frames_of(pool: FramePool, firsts: Ids, ends: Ids) -> Ranges:
-    found, size = [(np.zeros(0, np.int64),) * 2], pool.pool.chunk
-    for ids in id_slices(firsts, ends, 2**18 // pool.pool.stack):
-        chunks = pool.chunks_of(ids % pool.pool.rows.ring.slots)
+    found, size = [(np.zeros(0, np.int64),) * 2], pool.memory.chunk
+    for ids in id_slices(firsts, ends, 2**18 // pool.memory.stack):
+        chunks = pool.chunks_of(ids % pool.memory.rows.ring.slots)
         found.append(_merge(chunks * size, (chunks + 1) * size, SLACK))
     starts, stops = map(np.concatenate, zip(*found, strict=True))
     return _merge(starts, stops)

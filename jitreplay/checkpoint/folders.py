@@ -14,14 +14,15 @@ from typing import Any
 
 import numpy as np
 
-from jitreplay.checkpoint.changes import Journal, mark_of
-from jitreplay.checkpoint.manifest import MANIFEST, Bytes, Piece, Source, read_manifest, require_checksum
-from jitreplay.checks import CheckpointError
-from jitreplay.disk import open_plain, read_document
-from jitreplay.parts import Parts
-from jitreplay.progress import Progress
+from jitreplay.checkpoint.changes import LastSave, save_point_of
+from jitreplay.checkpoint.manifest import MANIFEST, CheckpointSource, Piece, read_manifest, require_checksum
+from jitreplay.engine.parts import Parts
 from jitreplay.storage.arrays import HUGE_PAGE, NO_RESERVE, is_bulk
+from jitreplay.storage.disk import open_plain, read_document
 from jitreplay.storage.mapped import NOTE
+from jitreplay.utils.arrays import Bytes
+from jitreplay.utils.progress import Progress
+from jitreplay.utils.stored import CheckpointError
 
 _SLICE = 2**20  # bytes that are checked while they are still in the caches
 _MOST_MAPS = 2**13  # a process may have about 65,000 in all, and each of these can make two
@@ -29,7 +30,7 @@ _FIXED = 0x10
 _ATTEMPTS = 8
 
 
-class Folder(Source):
+class Folder(CheckpointSource):
     def __init__(self, path: Path, stack: contextlib.ExitStack) -> None:
         self.path, self.name, self._stack = path, str(path / MANIFEST), stack
         for _ in range(_ATTEMPTS):  # a save may replace the files between the manifest's reading and their opening
@@ -71,8 +72,8 @@ class Folder(Source):
         parts.check_source = lambda progress: self.fill({}, progress, mapped=False, check_all=True)
 
     def remember(self, parts: Parts, *, digest: bool) -> None:
-        mark = mark_of(parts, parts.table.ring.ends.copy(), digest=digest)
-        parts.journals[self.path.resolve()] = Journal(mark, self._text, self.manifest.files)
+        mark = save_point_of(parts, parts.table.ring.ends.copy(), digest=digest)
+        parts.last_saves[self.path.resolve()] = LastSave(mark, self._text, self.manifest.files)
 
 
 @contextlib.contextmanager

@@ -6,22 +6,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 from numpy.typing import NDArray
 
 from jitreplay.checkpoint.queue import QUEUE, Queue, read_queue
-from jitreplay.checks import CheckpointError, show
-from jitreplay.description import Description, blaming, describe, listed, read_description, text
-from jitreplay.fields import Layout
-from jitreplay.parts import Parts
-from jitreplay.progress import Progress
+from jitreplay.engine.description import Description, read_description, write_description
+from jitreplay.engine.parts import Parts
+from jitreplay.fields.layout import Layout
+from jitreplay.utils.arrays import Bytes
+from jitreplay.utils.messages import describe
+from jitreplay.utils.progress import Progress
+from jitreplay.utils.stored import CheckpointError, as_checkpoint_error, check_list, check_short_name
 
 MANIFEST = "manifest.json"
 FILE_NAME = re.compile(r"[0-9]{6,12}-[0-9a-f]{8}\.pieces")
 MAX_FILES = 64
 MAX_PADDING = 2**16
-
-Bytes = NDArray[np.uint8]
 
 
 class Piece(NamedTuple):
@@ -69,16 +68,19 @@ def write_manifest(parts: Parts, files: list[File], queue: Any) -> dict[str, Any
     if queued := [piece.offset + piece.length for file in files for piece in file.pieces if piece.array == QUEUE]:
         shapes[QUEUE] = "|u1", max(queued)
     return {
-        "buffer": describe(parts.config, parts.table, parts.reader.views),
+        "buffer": write_description(parts.config, parts.table, parts.reader.views),
         "arrays": {name: {"dtype": dtype, "bytes": size} for name, (dtype, size) in shapes.items()},
         "files": [{"name": file.name, "pieces": file.pieces} for file in files],
     } | ({} if queue is None else {"queue": queue})
 
 
 def read_manifest(content: dict[str, Any], name: object) -> Manifest:
-    with blaming(name):
-        arrays = {text(key): (text(each["dtype"]), _count(each["bytes"])) for key, each in content["arrays"].items()}
-        files = [_read_file(file, arrays) for file in listed(content["files"], MAX_FILES)]
+    with as_checkpoint_error(name):
+        arrays = {
+            check_short_name(key): (check_short_name(each["dtype"]), _count(each["bytes"]))
+            for key, each in content["arrays"].items()
+        }
+        files = [_read_file(file, arrays) for file in check_list(content["files"], MAX_FILES)]
         if not 0 < len(files) == len({file.name for file in files}):
             raise ValueError("it must list at least one file, and none twice")
         description = read_description(content["buffer"])
@@ -101,14 +103,14 @@ def _require_sizes(stored: Description, arrays: dict[str, tuple[str, int]]) -> N
 
 def _count(value: Any, highest: int = 2**62) -> int:
     if type(value) is not int or not 0 <= value <= highest:
-        raise ValueError(f"a whole number from 0 to {highest:,} is needed, not {show(value)}")
+        raise ValueError(f"a whole number from 0 to {highest:,} is needed, not {describe(value)}")
     return value
 
 
 def _read_file(stored: Any, arrays: dict[str, tuple[str, int]]) -> File:
     if not FILE_NAME.fullmatch(stored["name"]):
-        raise ValueError(f"{show(stored['name'])} isn't the name of one of its files")
-    pieces = [Piece(*listed(piece, 5)) for piece in listed(stored["pieces"], 2**23)]
+        raise ValueError(f"{describe(stored['name'])} isn't the name of one of its files")
+    pieces = [Piece(*check_list(piece, 5)) for piece in check_list(stored["pieces"], 2**23)]
     for piece in pieces:
         _count(piece.padding, MAX_PADDING)
         _count(piece.checksum, 2**32 - 1)
@@ -117,7 +119,7 @@ def _read_file(stored: Any, arrays: dict[str, tuple[str, int]]) -> File:
     return File(stored["name"], pieces)
 
 
-class Source(ABC):
+class CheckpointSource(ABC):
     """A manifest, and a way to the bytes of its pieces.
 
     Attributes:

@@ -2,14 +2,16 @@
 
 import numpy as np
 
-from jitreplay import nests
+from jitreplay.engine.parts import Parts
+from jitreplay.engine.reader import Reader
+from jitreplay.engine.writer import Writer
 from jitreplay.kernels.ring import ENDED
-from jitreplay.parts import Parts
-from jitreplay.plan import read_steps
-from jitreplay.progress import Progress
-from jitreplay.reader import Reader
-from jitreplay.ring import Held, Ids, restore_ring
-from jitreplay.writer import Writer
+from jitreplay.table.plan import read_steps
+from jitreplay.table.ring import restore_ring
+from jitreplay.table.snapshot import Snapshot
+from jitreplay.utils import nests
+from jitreplay.utils.arrays import Ids
+from jitreplay.utils.progress import Progress
 
 _CHUNK = 2**24  # bytes of steps that move at a time
 
@@ -17,12 +19,12 @@ _CHUNK = 2**24  # bytes of steps that move at a time
 def move_steps(old: Parts, new: Parts, progress: Progress, work: int) -> None:
     """Fill empty parts with each env's newest steps, as many as fit. To `progress`, that is `work` bytes."""
     old.reader.catch_up()
-    held, ring, layout = old.reader.held, new.table.ring, old.table.layout
-    ends = held.seen.ends
-    firsts = np.maximum(held.seen.oldest, ends - new.table.capacity)
+    snapshot, ring, layout = old.reader.snapshot, new.table.ring, old.table.layout
+    ends = snapshot.cursors.ends
+    firsts = np.maximum(snapshot.cursors.oldest, ends - new.table.capacity)
     ring.ends[:] = ring.floors[:] = firsts
-    ring.origins[:] = [_origin(held, env, int(first)) for env, first in enumerate(firsts)]
-    new.writer.tenure.resume()
+    ring.origins[:] = [_origin(snapshot, env, int(first)) for env, first in enumerate(firsts)]
+    new.writer.lease.resume()
     leaves = [] if layout is None else list(layout.leaves.values())
     each = sum(leaf.field.nbytes for leaf in leaves)
     span = (_CHUNK // (each + 64) + 1) * ring.envs
@@ -32,14 +34,14 @@ def move_steps(old: Parts, new: Parts, progress: Progress, work: int) -> None:
             ids = np.arange(start, min(start + span, ends[env]), ring.envs)
             columns = nests.fill(new.table.nest, iter(read_steps(old.table, leaves, ids)))
             Writer.extend(new.writer, columns, None if new.config.num_envs is None else env, None)  # past a rate limit
-            ring.marks[ids % ring.slots] = held.ring.marks[ids % held.ring.slots] & ENDED
+            ring.marks[ids % ring.slots] = snapshot.ring.marks[ids % snapshot.ring.slots] & ENDED
             progress.advance(done := work * len(ids) // left)
             work, left = work - done, left - len(ids)
     progress.advance(work)
-    new.writer.tenure.release()
-    np.copyto(ring.floors, held.ring.floors, where=firsts == ends - new.table.capacity)  # strides count from there
+    new.writer.lease.release()
+    np.copyto(ring.floors, snapshot.ring.floors, where=firsts == ends - new.table.capacity)  # strides count from there
     restore_ring(ring)
-    new.table.doubted[:] = old.table.doubted
+    new.table.unverified[:] = old.table.unverified
 
     for name in ("reader.rng", "reader.sampled", "reader.stale"):
         new.kept[name][:] = old.kept[name]
@@ -50,17 +52,17 @@ def move_steps(old: Parts, new: Parts, progress: Progress, work: int) -> None:
         new.reader.coverage.begin_late()
 
 
-def _origin(held: Held, env: int, step: int) -> int:
+def _origin(snapshot: Snapshot, env: int, step: int) -> int:
     """The id that began a held step's episode."""
-    ring = held.ring
-    before: Ids = np.arange(held.seen.oldest[env], step, ring.envs)
+    ring = snapshot.ring
+    before: Ids = np.arange(snapshot.cursors.oldest[env], step, ring.envs)
     lasts = before[ring.marks[before % ring.slots] & ENDED != 0]
-    return int(lasts[-1] + ring.envs if len(lasts) else held.seen.origins[env])
+    return int(lasts[-1] + ring.envs if len(lasts) else snapshot.cursors.origins[env])
 
 
 def inherit_priorities(old: Reader, new: Reader) -> None:
     old.catch_up()
     new.catch_up()
     if old.sampler.prioritized and new.sampler.prioritized:
-        for ids in new.held.slices():
+        for ids in new.snapshot.slices():
             new.state.inherit(old.state, ids, new.largest_priority)

@@ -5,20 +5,23 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from jitreplay import nests
-from jitreplay.batch import Batch
-from jitreplay.checks import batch_shape
-from jitreplay.description import listed, read_nest, write_nest
-from jitreplay.fields import Field, Layout, declare
-from jitreplay.prefetching import MAX_PREFETCH
-from jitreplay.reader import Reader
+from jitreplay.delivery.batch import Batch
+from jitreplay.engine.prefetching import MAX_PREFETCH
+from jitreplay.engine.reader import Reader
+from jitreplay.fields.declaring import declare
+from jitreplay.fields.layout import Layout
+from jitreplay.fields.serializing import read_nest, write_nest
+from jitreplay.fields.specs import Field
+from jitreplay.utils import nests
+from jitreplay.utils.arrays import Bytes
+from jitreplay.utils.checks import batch_shape
+from jitreplay.utils.stored import check_list
 
 QUEUE = "queue"  # the array's name
 
 
-def pack_queue(reader: Reader) -> tuple[dict[str, Any] | None, NDArray[np.uint8]]:
+def pack_queue(reader: Reader) -> tuple[dict[str, Any] | None, Bytes]:
     """What the manifest says of a reader's queue, if it holds anything, and the bytes."""
     described, data = [], [np.zeros(0, np.uint8)]
     if reader.queue:
@@ -37,7 +40,7 @@ class Queue:
     size: int | tuple[int, ...]
     batches: list[tuple[dict[str, Any], Field, Field]]  # each one's fields, ids and weights
 
-    def unpack(self, data: NDArray[np.uint8], reader: Reader) -> None:
+    def unpack(self, data: Bytes, reader: Reader) -> None:
         reader.queued_size = self.size
         for batch in self.batches:
             reader.delivery.accept(Layout(batch[0]))
@@ -50,7 +53,7 @@ class Queue:
 
 def read_queue(stored: Any, nbytes: int) -> Queue:
     shape, batches = batch_shape(stored["size"]), []
-    for batch in listed(stored["batches"], MAX_PREFETCH + 1):
+    for batch in check_list(stored["batches"], MAX_PREFETCH + 1):
         ids = Field(batch_shape(batch["shape"]), np.int64)
         batches.append((declare(read_nest(batch["fields"], 0)), ids, Field(ids.shape, np.float32)))
         if any(field.shape[: len(shape)] != ids.shape for _, field in nests.leaves(batches[-1])):

@@ -7,20 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from jitreplay.checkpoint.manifest import Source, shapes_of
+from jitreplay.checkpoint.manifest import CheckpointSource, shapes_of
 from jitreplay.checkpoint.moving import inherit_priorities, move_steps
 from jitreplay.checkpoint.queue import QUEUE
-from jitreplay.checks import CheckpointError, choice, flag, show
-from jitreplay.config import Config
-from jitreplay.description import Description, Foreign, blaming
-from jitreplay.fields import Ends, declare
+from jitreplay.engine.config import Config
+from jitreplay.engine.description import CodeStandIn, Description
+from jitreplay.engine.parts import Parts, opening
+from jitreplay.fields.declaring import declare
+from jitreplay.fields.specs import Ends
 from jitreplay.kernels.ring import ENDED
-from jitreplay.memory import require_memory
-from jitreplay.parts import Parts, opening
-from jitreplay.progress import Progress
 from jitreplay.samplers import Uniform
 from jitreplay.storage import Arrays, Heap, Mapped, Storage, aligned_zeros
 from jitreplay.storage.files import require_posix
+from jitreplay.utils.checks import check_bool, check_choice
+from jitreplay.utils.memory import require_memory
+from jitreplay.utils.messages import describe
+from jitreplay.utils.progress import Progress
+from jitreplay.utils.stored import CheckpointError, as_checkpoint_error
 
 
 class _BorrowedArrays(Arrays):
@@ -38,11 +41,13 @@ class _Borrowed(Storage):
         return _BorrowedArrays()
 
 
-def restore(source: Source, overrides: dict[str, Any], progress: Progress, *, mmap: bool, open_episodes: str) -> Parts:
-    choice("open_episodes", open_episodes, "auto", "continue", "cut")
+def restore(
+    source: CheckpointSource, overrides: dict[str, Any], progress: Progress, *, mmap: bool, open_episodes: str
+) -> Parts:
+    check_choice("open_episodes", open_episodes, "auto", "continue", "cut")
     stored = source.manifest.description
     config = _overridden(stored, overrides)
-    if flag("mmap", mmap):
+    if check_bool("mmap", mmap):
         require_posix("mmap=True")
         if config.capacity != stored.config.capacity or config.storage != Heap():
             raise ValueError("mmap=True leaves the steps in the checkpoint, so it takes no other capacity or storage")
@@ -62,7 +67,7 @@ def restore(source: Source, overrides: dict[str, Any], progress: Progress, *, mm
         return parts.begin(open_episodes)
 
 
-def replace_content(parts: Parts, source: Source, open_episodes: str) -> Parts:
+def replace_content(parts: Parts, source: CheckpointSource, open_episodes: str) -> Parts:
     """New parts with the arguments of these, which are closed once the source has proved sound."""
     if parts.lent:
         raise ValueError(
@@ -75,7 +80,7 @@ def replace_content(parts: Parts, source: Source, open_episodes: str) -> Parts:
         return restore(source, own | {"storage": storage}, Progress(), mmap=False, open_episodes=open_episodes)
 
     with parts.reader.lock:
-        parts.reader.delivery.shed()
+        parts.reader.delivery.free_device_memory()
     if isinstance(storage, Mapped):  # its folder has room for one buffer only
         into(Heap())
         parts.table.arrays.erase()
@@ -86,11 +91,11 @@ def replace_content(parts: Parts, source: Source, open_episodes: str) -> Parts:
     return new
 
 
-def peek(source: Source, like: Config | None, progress: Progress, *, check_all: bool) -> Parts:
+def peek(source: CheckpointSource, like: Config | None, progress: Progress, *, check_all: bool) -> Parts:
     """The stored buffer with no views and with numpy output, mapped if it can be. `like` may have a sampler for it."""
     stored = source.manifest.description
     sampler = stored.config.sampler
-    if isinstance(sampler, Foreign):
+    if isinstance(sampler, CodeStandIn):
         sampler = like.sampler if like is not None and stored.is_continued_by(like.sampler) else Uniform()
     mapped = sys.platform != "win32"
     plain = {"views": (), "device": "cpu", "transfer": "auto", "output": "numpy", "rate_limit": None}
@@ -109,13 +114,13 @@ def _overridden(stored: Description, overrides: dict[str, Any]) -> Config:
     for name in ("num_envs", "ends"):
         value = overrides.get(name, saved := getattr(stored.config, name))
         if not isinstance(value, Ends | Real | None) or value != saved:
-            raise ValueError(f"the buffer was saved with {name}={saved!r}, which can't be changed to {show(value)}")
-    if "views" not in overrides and any(isinstance(view, Foreign) for view in stored.config.views):
+            raise ValueError(f"the buffer was saved with {name}={saved!r}, which can't be changed to {describe(value)}")
+    if "views" not in overrides and any(isinstance(view, CodeStandIn) for view in stored.config.views):
         views = ", ".join(map(repr, stored.config.views))
         raise ValueError(f"a checkpoint holds no code, so pass the views again: views=[{views}], or views=[] for none")
     given = declare({} if overrides.get("fields") is None else overrides["fields"])
     nest = stored.fields_under(given) if stored.complete else stored.config.fields | given
-    if "output" in overrides and choice("output", overrides["output"], "torch", "numpy") == "numpy":
+    if "output" in overrides and check_choice("output", overrides["output"], "torch", "numpy") == "numpy":
         overrides = {"device": "cpu", "transfer": "auto"} | overrides
     config = replace(replace(stored.config, **overrides), fields=nest)
     if isinstance(config.storage, Mapped) and config.storage.mode == "open":
@@ -123,7 +128,7 @@ def _overridden(stored: Description, overrides: dict[str, Any]) -> Config:
     return config
 
 
-def _fill(source: Source, parts: Parts, progress: Progress, *, mapped: bool, check_all: bool) -> None:
+def _fill(source: CheckpointSource, parts: Parts, progress: Progress, *, mapped: bool, check_all: bool) -> None:
     """Fill the arrays of empty parts that have the stored capacity, and check them."""
     manifest, table, reader = source.manifest, parts.table, parts.reader
     stored = manifest.description
@@ -147,7 +152,7 @@ def _fill(source: Source, parts: Parts, progress: Progress, *, mapped: bool, che
         arrays[QUEUE] = aligned_zeros(manifest.arrays[QUEUE][1])
     source.fill(arrays, progress, mapped=mapped, check_all=check_all)
 
-    with blaming(source.name):
+    with as_checkpoint_error(source.name):
         table.restore()
         if continues and parts.kept.keys() == manifest.arrays.keys() - {QUEUE}:
             source.remember(parts, digest=not mapped)
@@ -155,7 +160,7 @@ def _fill(source: Source, parts: Parts, progress: Progress, *, mapped: bool, che
         if queue is not None:
             queue.unpack(arrays[QUEUE], reader)
         for pool in table.pools if check_all else ():
-            pool.recount(parts.writer.tenure.envs)
+            pool.recount(parts.writer.lease.envs)
     if "ring.priorities" in manifest.arrays and "ring.priorities" not in wanted:
         table.ring.marks[: table.ring.ends.max()] &= ENDED
     if reader.coverage is not None and not stored.config.track_coverage:

@@ -14,22 +14,14 @@ from pathlib import Path
 
 import numpy as np
 
-from jitreplay.checkpoint.changes import Changes, Journal, still
-from jitreplay.checkpoint.manifest import (
-    FILE_NAME,
-    MANIFEST,
-    MAX_FILES,
-    MAX_PADDING,
-    Bytes,
-    File,
-    Piece,
-    write_manifest,
-)
-from jitreplay.description import require_describable
-from jitreplay.disk import DOCUMENT_DRAFT, SEAL, open_plain, sync, sync_folder, write_all, write_document
-from jitreplay.parts import Parts
-from jitreplay.progress import Progress
-from jitreplay.threads import Background
+from jitreplay.checkpoint.changes import Changes, LastSave, frozen
+from jitreplay.checkpoint.manifest import FILE_NAME, MANIFEST, MAX_FILES, MAX_PADDING, File, Piece, write_manifest
+from jitreplay.engine.parts import Parts
+from jitreplay.fields.serializing import require_describable
+from jitreplay.storage.disk import DOCUMENT_DRAFT, SEAL, open_plain, sync, sync_folder, write_all, write_document
+from jitreplay.utils.arrays import Bytes
+from jitreplay.utils.background import BackgroundThread
+from jitreplay.utils.progress import Progress
 
 if sys.platform != "win32":
     import fcntl
@@ -37,23 +29,23 @@ if sys.platform != "win32":
 _STAGE = 2**22  # bytes
 _GROWTH = 1.5  # a new base is written once the files would hold this many times what it takes
 _MOST_PIECES = 2**15
-_MOST_JOURNALS = 8
+_MOST_REMEMBERED = 8
 
 
 def save(parts: Parts, folder: Path, progress: Progress) -> None:
     require_describable(parts.table.nest)
     folder = folder.resolve()
-    with still(parts):
+    with frozen(parts):
         if folder in parts.saving:
             # Only a signal's handler gets here. The save that it interrupted may go on, so no file is removed.
             _save(parts, folder, progress, is_alone=False)
             return
         parts.saving.add(folder)
-        before = parts.journals.get(folder)
+        before = parts.last_saves.get(folder)
         try:
             _save(parts, folder, progress, is_alone=True)
         except FileNotFoundError:
-            if parts.journals.get(folder) is before:  # otherwise such a handler has finished the job
+            if parts.last_saves.get(folder) is before:  # otherwise such a handler has finished the job
                 raise
         finally:
             parts.saving.discard(folder)
@@ -70,12 +62,12 @@ def _save(parts: Parts, folder: Path, progress: Progress, *, is_alone: bool) -> 
         try:
             if is_alone:
                 _tidy(place)
-            journal = _commit(parts, place, parts.journals.get(folder), progress)
+            last_save = _commit(parts, place, parts.last_saves.get(folder), progress)
             if place is not folder:
                 place.rename(folder)
                 sync_folder(folder.parent)
-            parts.journals.pop(folder, None)
-            parts.journals = dict([*parts.journals.items(), (folder, journal)][-_MOST_JOURNALS:])
+            parts.last_saves.pop(folder, None)
+            parts.last_saves = dict([*parts.last_saves.items(), (folder, last_save)][-_MOST_REMEMBERED:])
         except OSError as error:
             if error.errno and error.filename is None:  # a failed write names no file
                 error.filename = str(folder)
@@ -87,9 +79,9 @@ def _save(parts: Parts, folder: Path, progress: Progress, *, is_alone: bool) -> 
                     shutil.rmtree(place, ignore_errors=True)
 
 
-def _commit(parts: Parts, folder: Path, journal: Journal | None, progress: Progress) -> Journal:
-    files = journal.files if journal is not None and _is_intact(folder, journal) else []
-    changes = Changes(parts, journal.mark if journal and files else None, progress)
+def _commit(parts: Parts, folder: Path, last_save: LastSave | None, progress: Progress) -> LastSave:
+    files = last_save.files if last_save is not None and _is_intact(folder, last_save) else []
+    changes = Changes(parts, last_save.mark if last_save and files else None, progress)
     if files and (
         len(files) == MAX_FILES
         or sum(file.size for file in files) + changes.nbytes > _GROWTH * changes.whole_size
@@ -101,7 +93,7 @@ def _commit(parts: Parts, folder: Path, journal: Journal | None, progress: Progr
     progress.expect(changes.nbytes)
     with open_plain(folder / name, "xb") as file:
         files = [*files, File(name, _write_pieces(file, changes, progress))]
-    return Journal(changes.mark, write_document(folder / MANIFEST, write_manifest(parts, files, changes.queue)), files)
+    return LastSave(changes.mark, write_document(folder / MANIFEST, write_manifest(parts, files, changes.queue)), files)
 
 
 def _write_pieces(file: FileIO, changes: Changes, progress: Progress) -> list[Piece]:
@@ -130,7 +122,7 @@ class _Output:
         self._file = file
         self._stage, self._other = np.empty((2, min(_STAGE, 2 * expected + 1)), np.uint8)
         self._used = self._position = 0
-        self._background = Background()
+        self._background = BackgroundThread()
 
     def put(self, data: Bytes, checksum: int) -> int:
         while len(data):
@@ -201,9 +193,11 @@ def _require_ours(folder: Path) -> None:
                 )
 
 
-def _is_intact(folder: Path, journal: Journal) -> bool:
+def _is_intact(folder: Path, last_save: LastSave) -> bool:
     sizes = {path.name: path.stat().st_size for path in _data_files(folder)}
-    return _manifest_text(folder) == journal.text and all(sizes.get(file.name) == file.size for file in journal.files)
+    return _manifest_text(folder) == last_save.text and all(
+        sizes.get(file.name) == file.size for file in last_save.files
+    )
 
 
 def _tidy(folder: Path) -> None:

@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from jitreplay.checkpoint.changes import Changes, still
-from jitreplay.checkpoint.manifest import Bytes, File, Piece, Source, read_manifest, require_checksum, write_manifest
-from jitreplay.checks import CheckpointError, show, to_array
-from jitreplay.description import require_describable
-from jitreplay.disk import seal, unseal
-from jitreplay.parts import Parts
-from jitreplay.progress import Progress
+from jitreplay.checkpoint.changes import Changes, frozen
+from jitreplay.checkpoint.manifest import CheckpointSource, File, Piece, read_manifest, require_checksum, write_manifest
+from jitreplay.engine.parts import Parts
+from jitreplay.fields.serializing import require_describable
+from jitreplay.storage.disk import seal, unseal
+from jitreplay.utils.arrays import Bytes, to_array
+from jitreplay.utils.messages import describe
+from jitreplay.utils.progress import Progress
+from jitreplay.utils.stored import CheckpointError
 
 _PIECE = 2**26  # bytes
 
@@ -21,7 +23,7 @@ def capture(parts: Parts, wrap: Callable[[Bytes], Any]) -> dict[str, Any]:
     """`wrap` turns a new array of bytes into what the state holds."""
     require_describable(parts.table.nest)
     pieces, data = [], []
-    with still(parts):
+    with frozen(parts):
         for name, offset, run in (changes := Changes(parts, None, Progress())):
             for start in range(0, len(run), _PIECE):
                 copy = run[start : start + _PIECE].copy()
@@ -33,12 +35,12 @@ def capture(parts: Parts, wrap: Callable[[Bytes], Any]) -> dict[str, Any]:
         }
 
 
-class State(Source):
+class StateDictSource(CheckpointSource):
     name = "the state dict"
 
     def __init__(self, state: Any) -> None:
         if not isinstance(state, Mapping) or not isinstance(state.get("manifest"), str) or "pieces" not in state:
-            raise TypeError(f"the result of a buffer's state_dict() is needed, not {show(state)}")
+            raise TypeError(f"the result of a buffer's state_dict() is needed, not {describe(state)}")
         self.manifest = read_manifest(unseal(state["manifest"].encode(errors="replace"), self.name), self.name)
         self._pieces = [piece for file in self.manifest.files for piece in file.pieces]
         self._data = state["pieces"]

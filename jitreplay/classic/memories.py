@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from jitreplay import nests
-from jitreplay.batch import usable_device
-from jitreplay.checks import device_name, to_array
 from jitreplay.classic.tuples import Tuples
-from jitreplay.nests import Path
+from jitreplay.delivery.batch import usable_device
 from jitreplay.samplers import Uniform
+from jitreplay.utils import nests
+from jitreplay.utils.arrays import to_array
+from jitreplay.utils.checks import device_name
+from jitreplay.utils.nests import Path
 
 _FLOAT32 = np.dtype(np.float32)
 

@@ -6,14 +6,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jitreplay import nests, sumtree
-from jitreplay.checks import floats, to_array, whole, within
 from jitreplay.classic.tuples import Tuples
 from jitreplay.kernels.tree import set_heap_leaf
+from jitreplay.samplers import sumtree
+from jitreplay.utils import nests
+from jitreplay.utils.arrays import to_array, to_float_array
+from jitreplay.utils.checks import check_int
+from jitreplay.utils.priorities import check_priorities
 
 
 def _one_number(name: str, value: Any) -> NDArray[np.float64]:
-    array = floats(name, value)
+    array = to_float_array(name, value)
     if array.size != 1:
         raise ValueError(f"{name} must be one number, but has shape {array.shape}")
     return array.reshape(())
@@ -95,7 +98,7 @@ class SumTree:
         if not self.volume:
             raise ValueError("the tree is empty: there is nothing to update")
         first = self.capacity - 1
-        index = whole("tree_idx", _one_number("tree_idx", tree_idx).item(), first, first + self.volume - 1)
+        index = check_int("tree_idx", _one_number("tree_idx", tree_idx).item(), first, first + self.volume - 1)
         self._set(index - first, self._checked(p))
 
     def get_leaf(self, value: float) -> tuple[int, float, Any]:
@@ -104,7 +107,7 @@ class SumTree:
 
     def sample(self, batch_size: int) -> list[tuple[int, float, Any]]:
         """What `get_leaf` gives for a random value in each of `batch_size` equal slices of the total."""
-        if whole("batch_size", batch_size) > self.volume:
+        if check_int("batch_size", batch_size) > self.volume:
             raise ValueError(f"a batch of {batch_size:,} was asked for, but only {self.volume:,} are held")
         return [self._leaf(slot) for slot in self._tree.sample(batch_size).tolist()]
 
@@ -116,7 +119,7 @@ class SumTree:
 
     def _checked(self, p: Any) -> float:
         priority = _one_number("p", p)
-        within("p", priority, sumtree.largest_mass(self.capacity))
+        check_priorities("p", priority, sumtree.largest_mass(self.capacity))
         return float(priority)
 
     def _set(self, slot: int, priority: float) -> None:

@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from jitreplay import casting, nests
-from jitreplay.buffer import ReplayBuffer
-from jitreplay.checks import show, to_array
-from jitreplay.fields import Field
-from jitreplay.nests import Path
+from jitreplay.buffer.replay import ReplayBuffer
+from jitreplay.fields import casting
+from jitreplay.fields.specs import Field
+from jitreplay.utils import nests
+from jitreplay.utils.arrays import to_array
+from jitreplay.utils.messages import describe
+from jitreplay.utils.nests import Path
 
 #: The dtype in which to keep a value, from its path, the tuple's length and the value.
 Choose = Callable[[Path, int, Any], np.dtype[Any]]
@@ -28,7 +30,7 @@ class Tuples:
 
     def add(self, items: Any) -> None:
         if not isinstance(items, tuple | list) or not items:
-            raise TypeError(f"expected a tuple of arrays and numbers, not {show(items)}")
+            raise TypeError(f"expected a tuple of arrays and numbers, not {describe(items)}")
         names = self.names or tuple(f"item {name}" for name in getattr(items, "_fields", range(len(items))))
         if len(items) != len(names):
             raise ValueError(f"expected a tuple of {len(names)} items, like the first, not of {len(items)}")

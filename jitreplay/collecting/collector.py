@@ -10,18 +10,19 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from jitreplay.checks import choice, real, seed_word, show, whole
-from jitreplay.collecting.board import VERSION
-from jitreplay.collecting.crew import Crew, Inline, Plan
 from jitreplay.collecting.delivery import is_remote
 from jitreplay.collecting.loops import Job
 from jitreplay.collecting.monitor import Monitor, table
 from jitreplay.collecting.policy import acting_as, copies, is_module, loader, new_worker, pack
-from jitreplay.extras import needed_by
-from jitreplay.fields import Ends
-from jitreplay.spaces import env_count
+from jitreplay.collecting.pool import InlineWorker, RunSettings, WorkerPool
+from jitreplay.collecting.stats import VERSION
+from jitreplay.fields.spaces import env_count
+from jitreplay.fields.specs import Ends
 from jitreplay.storage.claims import WRITERS
 from jitreplay.storage.files import require_posix
+from jitreplay.utils.checks import check_choice, check_float, check_int, first_rng_state
+from jitreplay.utils.extras import needed_by
+from jitreplay.utils.messages import describe
 
 
 class Collector:
@@ -63,18 +64,18 @@ class Collector:
     ) -> None:
         for name, value in (("make_env", make_env), ("policy", policy), ("transform", transform)):
             if not callable(value) and (name != "transform" or value is not None):
-                raise TypeError(f"{name} must be a function, not {show(value)}")
+                raise TypeError(f"{name} must be a function, not {describe(value)}")
         if buffer is not None and not hasattr(buffer, "writer"):
-            raise TypeError(f"buffer must be a ReplayBuffer, or None to store nothing, not {show(buffer)}")
-        if processes := whole("num_workers", num_workers, 0, 2**16):
+            raise TypeError(f"buffer must be a ReplayBuffer, or None to store nothing, not {describe(buffer)}")
+        if processes := check_int("num_workers", num_workers, 0, 2**16):
             require_posix("A collector with workers")
-        steps = None if steps is None else whole("steps", steps, 1, 2**62)
-        episodes = None if episodes is None else whole("episodes", episodes, 1, 2**53)
-        self._method = choice("start_method", start_method, "spawn", "forkserver", "fork")
-        self._max_restarts = whole("max_restarts", max_restarts, 0)
-        window = real("window", window, 1e-3)
-        log_every = None if log_every is None else real("log_every", log_every, 1e-3)
-        workers, entropy = max(processes, 1), seed_word(seed) % 2**64
+        steps = None if steps is None else check_int("steps", steps, 1, 2**62)
+        episodes = None if episodes is None else check_int("episodes", episodes, 1, 2**53)
+        self._method = check_choice("start_method", start_method, "spawn", "forkserver", "fork")
+        self._max_restarts = check_int("max_restarts", max_restarts, 0)
+        window = check_float("window", window, 1e-3)
+        log_every = None if log_every is None else check_float("log_every", log_every, 1e-3)
+        workers, entropy = max(processes, 1), first_rng_state(seed) % 2**64
         with needed_by("Collector", extra="gymnasium"):
             from jitreplay.adapters.gymnasium import is_env
 
@@ -85,7 +86,7 @@ class Collector:
             with acting_as(self._worker):
                 env = self._worker.env = make_env()
             if not is_env(env):
-                raise TypeError(f"make_env must return a Gymnasium env or vector env, not {show(env)}")
+                raise TypeError(f"make_env must return a Gymnasium env or vector env, not {describe(env)}")
             lanes = env_count(env)
             if processes:
                 env.close()
@@ -96,11 +97,11 @@ class Collector:
                 self._writers[number] = buffer.writer(envs)
                 stack.callback(self._writers[number].close)
             self._handles = [None if each is None or not processes else pickle.dumps(each) for each in self._writers]
-            self._plan = Plan(workers, lanes or 1, steps, episodes, entropy)
+            self._plan = RunSettings(workers, lanes or 1, steps, episodes, entropy)
             keep_returns = buffer is None or episodes is not None
             self._monitor = Monitor(workers, lanes or 1, window, log_every, tensorboard, keep_returns)
             self._held = stack.pop_all()
-        self._crew: Crew | Inline | None = None
+        self._crew: WorkerPool | InlineWorker | None = None
         self._version, self._process = 0, os.getpid()
         self._first_weights: bytes | None = None
         self._summary: dict[str, Any] | None = None
@@ -125,9 +126,9 @@ class Collector:
     def _start(self) -> None:
         job, plan, monitor = self._job, self._plan, self._monitor
         if self._is_inline:
-            self._crew = Inline(job, plan, monitor, self._worker, self._writers[0])
+            self._crew = InlineWorker(job, plan, monitor, self._worker, self._writers[0])
         else:
-            self._crew = Crew(job, plan, monitor, self._handles, self._method, self._max_restarts)
+            self._crew = WorkerPool(job, plan, monitor, self._handles, self._method, self._max_restarts)
             if self._method == "fork" and self._first_weights is None and is_module(module := loader(job.policy)):
                 self._first_weights = pack(0, module, module)  # a later fork could catch the learner in mid-step
         atexit.register(self.close)
@@ -165,7 +166,7 @@ class Collector:
 
     def collect(self, steps: int | float, timeout: float | None = None) -> None:
         """Return after at least this many more steps, at the collection's end, or after `timeout` seconds."""
-        self._wait(whole("steps", steps, 1, 2**62), timeout)
+        self._wait(check_int("steps", steps, 1, 2**62), timeout)
 
     def wait(self, timeout: float | None = None) -> bool:
         """Wait for the limit, or at most `timeout` seconds. Returns whether the collection has ended."""
@@ -173,7 +174,7 @@ class Collector:
         return not self.running
 
     def _wait(self, steps: float, timeout: float | None) -> None:
-        seconds = math.inf if timeout is None else real("timeout", timeout)
+        seconds = math.inf if timeout is None else check_float("timeout", timeout)
         self.start()
         assert self._crew is not None
         self._raise()
@@ -187,7 +188,7 @@ class Collector:
         except BaseException as error:
             self._inline_error = error if self._is_inline else None
             raise
-        if isinstance(self._crew, Crew) and is_remote(self._writers[0]):
+        if isinstance(self._crew, WorkerPool) and is_remote(self._writers[0]):
             self._crew.flush(deadline - time.monotonic())
         self._raise()
 

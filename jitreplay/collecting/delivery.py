@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from jitreplay.collecting.board import FLUSHED, FLUSHES, LOST, Board, steps_word
+from jitreplay.collecting.stats import FLUSHED, FLUSHES, LOST, WorkerStats, steps_word
 
 _LOOK_EVERY = 0.01  # seconds
 
@@ -15,7 +15,7 @@ def is_remote(writer: Any) -> bool:
 
 
 @contextlib.contextmanager
-def delivering(writer: Any, board: Board, worker: int) -> Iterator[None]:
+def delivering(writer: Any, board: WorkerStats, worker: int) -> Iterator[None]:
     """Close a worker's writer at the end. Until then a thread flushes it on request, since a step may take long."""
     if not is_remote(writer):
         with contextlib.closing(writer):

@@ -9,18 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from jitreplay import nests
 from jitreplay.adapters.recording import record
 from jitreplay.adapters.transitions import adder, clashes, copied, copied_action, transition
-from jitreplay.checks import to_array
-from jitreplay.collecting.board import BLOCKED, STOP, VERSION, Board, steps_word
+from jitreplay.buffer.handles import BufferWriter
 from jitreplay.collecting.delivery import is_remote
-from jitreplay.collecting.monitor import Report
+from jitreplay.collecting.monitor import WorkerReport
 from jitreplay.collecting.policy import Worker, caller, copies, split, unpack
-from jitreplay.fields import Ends
-from jitreplay.handles import BufferWriter
-from jitreplay.pacing import RateLimitError
-from jitreplay.spaces import env_count
+from jitreplay.collecting.stats import BLOCKED, STOP, VERSION, WorkerStats, steps_word
+from jitreplay.engine.pacing import RateLimitError
+from jitreplay.fields.spaces import env_count
+from jitreplay.fields.specs import Ends
+from jitreplay.utils import nests
+from jitreplay.utils.arrays import to_array
 
 _REPORT_EVERY = 0.1  # seconds
 _NUMBERS = frozenset({int, float, np.int64, np.int32})
@@ -67,8 +67,8 @@ class Loop:
         worker: Worker,
         writer: Any,
         share: Share,
-        board: Board,
-        send: Callable[[Report], None],
+        board: WorkerStats,
+        send: Callable[[WorkerReport], None],
         patient: bool,
     ) -> None:
         self.num_envs, self.ends, self.end_episode = env_count(worker.env), job.ends, writer.end_episode
@@ -78,7 +78,7 @@ class Loop:
         self._word, self._quota, self._left = steps_word(worker.id), share.steps, np.array(share.episodes, float)
         self._counts_episodes = bool(np.isfinite(self._left).all())
         self._space.seed(int(worker.rng.integers(2**31)))
-        self._report = Report()
+        self._report = WorkerReport()
         self._first = 0  # its count of steps when the first weights came
         self._load()
         self._begin(None if job.transform is None else self._transform)
@@ -115,7 +115,7 @@ class Loop:
             self._flush(began)
 
     def _flush(self, began: float) -> float:
-        report, self._report, now = self._report, Report(), clock()
+        report, self._report, now = self._report, WorkerReport(), clock()
         report.seconds, report.version = now - began, self._version
         report.ignores_weights = report.version < self._worker.version and self._board.words[self._word] > self._first
         self._send(report)

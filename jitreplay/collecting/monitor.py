@@ -10,9 +10,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from jitreplay.collecting.board import LOST, Board, steps_word
-from jitreplay.disk import as_path
-from jitreplay.extras import needed_by
+from jitreplay.collecting.stats import LOST, WorkerStats, steps_word
+from jitreplay.storage.disk import as_path
+from jitreplay.utils.extras import needed_by
 
 LOG = logging.getLogger("jitreplay.collector")
 
@@ -38,7 +38,7 @@ _COLUMNS = {
 
 
 @dataclass
-class Report:
+class WorkerReport:
     """Sums over a worker's steps since its last report, and the env, return and length of each episode that ended."""
 
     seconds: float = 0.0
@@ -85,14 +85,14 @@ class Monitor:
         self.records = [Record(lanes) for _ in range(workers)]
         self._window, self._every, self._keep_returns = window, every or math.inf, keep_returns
         self._events = None if folder is None else _Events(folder)
-        self._board, self._due = Board(workers), math.inf
+        self._board, self._due = WorkerStats(workers), math.inf
         self._lock = threading.Lock()
         self._has_warned = False
 
-    def begin(self, board: Board) -> None:
+    def begin(self, board: WorkerStats) -> None:
         self._board, self._due = board, time.monotonic() + self._every
 
-    def take(self, worker: int, report: Report) -> None:
+    def take(self, worker: int, report: WorkerReport) -> None:
         record, now, steps = self.records[worker], time.monotonic(), report.steps
         sums = steps, report.policy_time, report.env_time, report.buffer_time, steps * report.step_bytes, report.lag
         if report.ignores_weights and not self._has_warned:

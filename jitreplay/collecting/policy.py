@@ -13,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from jitreplay import nests
-from jitreplay.checks import show, to_array
+from jitreplay.utils import nests
+from jitreplay.utils.arrays import to_array
+from jitreplay.utils.messages import describe
 
 
 @dataclass
@@ -168,7 +169,7 @@ def pack(version: int, source: Any, policy: Any) -> bytes:
     """A copy of some weights that loads without torch. They must fit the policy's module, if it has one."""
     state = source.state_dict() if hasattr(source, "state_dict") else source
     if not isinstance(state, Mapping):
-        raise TypeError(f"update_policy() takes a module, a state dict or a dict of arrays, not {show(source)}")
+        raise TypeError(f"update_policy() takes a module, a state dict or a dict of arrays, not {describe(source)}")
     if is_module(module := loader(policy)):
         given, needed = (
             {name: tuple(getattr(value, "shape", ())) for name, value in each.items()}
@@ -182,7 +183,9 @@ def pack(version: int, source: Any, policy: Any) -> bytes:
     try:
         return pickle.dumps((version, nests.map_leaves(_untensor, state), tensors, metadata), pickle.HIGHEST_PROTOCOL)
     except (pickle.PicklingError, TypeError, AttributeError, RuntimeError, MemoryError) as error:
-        raise TypeError(f"the weights must be arrays or tensors, but {show(source)} can't be sent: {error!r}") from None
+        raise TypeError(
+            f"the weights must be arrays or tensors, but {describe(source)} can't be sent: {error!r}"
+        ) from None
 
 
 class _State(dict[str, Any]):

@@ -15,11 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from jitreplay.collecting.board import STOP, SharedBoard
 from jitreplay.collecting.delivery import delivering
 from jitreplay.collecting.loops import Job, Nowhere, Share, new_loop
 from jitreplay.collecting.policy import Worker, acting_as
-from jitreplay.spaces import env_count
+from jitreplay.collecting.stats import STOP, SharedWorkerStats
+from jitreplay.fields.spaces import env_count
 from jitreplay.storage import Storage
 
 HEADER = 8  # bytes, that give a message's length
@@ -28,7 +28,7 @@ _LOOK_EVERY, _STEP_GRACE = 0.05, 0.25  # seconds
 
 
 @dataclass(frozen=True)
-class Failure:
+class WorkerFailure:
     trace: str
     error: bytes | None  # pickled, if it can be
 
@@ -40,7 +40,7 @@ class _Stopped(BaseException):
 class _Watch(threading.Thread):
     """Stops the worker on its parent's order or death. Ctrl-C by itself does nothing here, since the parent decides."""
 
-    def __init__(self, board: SharedBoard) -> None:
+    def __init__(self, board: SharedWorkerStats) -> None:
         super().__init__(daemon=True)
         self._board, self._target_thread = board, threading.get_ident()
         self.may_interrupt = self._overdue = False
@@ -76,7 +76,7 @@ def work(pipe: Any, address: Storage, worker: Worker, share: Share, handle: byte
                 left = left[os.write(pipe.fileno(), left) :]
 
     try:
-        board = SharedBoard(worker.count, address)
+        board = SharedWorkerStats(worker.count, address)
         (watch := _Watch(board)).start()
         with contextlib.ExitStack() as stack, contextlib.suppress(_Stopped), _interruptible(watch, True):
             job = job or pickle.loads(board.read("job") or b"")
@@ -96,7 +96,7 @@ def work(pipe: Any, address: Storage, worker: Worker, share: Share, handle: byte
         pickled = None
         with contextlib.suppress(Exception):
             pickled = pickle.dumps(error)
-        send(Failure(traceback.format_exc(), pickled))
+        send(WorkerFailure(traceback.format_exc(), pickled))
     else:
         send("done")
 

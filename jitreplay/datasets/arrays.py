@@ -8,13 +8,13 @@ from zipfile import BadZipFile, ZipFile
 
 from numpy.lib.npyio import NpzFile
 
-from jitreplay.buffer import ReplayBuffer
-from jitreplay.checks import show
+from jitreplay.buffer.replay import ReplayBuffer
 from jitreplay.datasets import npz
 from jitreplay.datasets.target import Target
 from jitreplay.datasets.transitions import Transitions
-from jitreplay.disk import as_path
-from jitreplay.extras import needed_by
+from jitreplay.storage.disk import as_path
+from jitreplay.utils.extras import needed_by
+from jitreplay.utils.messages import describe
 
 
 def from_arrays(
@@ -68,7 +68,7 @@ def from_d4rl(
             try:
                 source = files.enter_context(h5py.File(as_path(source), "r"))
             except OSError as error:
-                raise type(error)(f"{show(str(source))} can't be opened as an HDF5 file: {error}") from None
+                raise type(error)(f"{describe(str(source))} can't be opened as an HDF5 file: {error}") from None
         return target.fill(Transitions(_arrays_of(source, files), target.ends, names, extras, max_episode_steps))
 
 
@@ -80,7 +80,7 @@ def _arrays_of(source: Any, files: ExitStack) -> Mapping[str, Any]:
     if isinstance(source, Mapping):
         return source
     if not isinstance(source, str | os.PathLike):
-        raise TypeError(f"the source must be a mapping of arrays or the path of a file, not {show(source)}")
+        raise TypeError(f"the source must be a mapping of arrays or the path of a file, not {describe(source)}")
     try:
         return npz.members(files.enter_context(ZipFile(as_path(source))), files)
     except BadZipFile:

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from jitreplay import checks, nests
-from jitreplay.checks import show
-from jitreplay.fields import Ends
+from jitreplay.fields.specs import Ends
+from jitreplay.utils import checks, nests
+from jitreplay.utils.messages import describe
 
 # `done` is either kind of end. It is read, to tell the two apart, but never stored. Nor is `not_terminated`.
 KNOWN = {
@@ -59,9 +59,9 @@ def choose(tree: dict[Any, Any], names: Any, ends: Ends, limit_is_known: bool) -
     """The key for each name in `KNOWN` that the data has."""
     names = {} if names is None else names
     if not isinstance(names, Mapping) or not all(key is None or isinstance(key, str) for key in names.values()):
-        raise TypeError(f"names must map fields to keys, as in {{'obs': 'pixels'}}, not {show(names)}")
+        raise TypeError(f"names must map fields to keys, as in {{'obs': 'pixels'}}, not {describe(names)}")
     for name in names:
-        checks.choice("each field in names", name, *KNOWN)
+        checks.check_choice("each field in names", name, *KNOWN)
     chosen = dict(names)
     for name, known in KNOWN.items():
         found = [] if name in chosen else [key for key in known if key in tree and key not in chosen.values()]
@@ -123,7 +123,7 @@ def _no_terminations(tree: dict[Any, Any], done: str | None) -> ValueError:
 
 def extra_keys(extras: Any) -> list[str]:
     """The keys in an `extras` argument. `infos/*` is the whole of `infos`."""
-    found = [key.removesuffix("/*") for key in checks.names("extras", extras)]
+    found = [key.removesuffix("/*") for key in checks.check_names("extras", extras)]
     for key in found:
         if (name := key.split("/")[0]) in KNOWN:
             raise ValueError(f"extras names {key!r}, but {name!r} is kept for one of the standard fields")

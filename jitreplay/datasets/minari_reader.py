@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from jitreplay import nests
-from jitreplay.buffer import ReplayBuffer
-from jitreplay.checks import show, to_array
+from jitreplay.buffer.replay import ReplayBuffer
 from jitreplay.datasets import keys
-from jitreplay.datasets.steps import Chunk, Source, as_flags, as_rewards, rows
+from jitreplay.datasets.steps import Chunk, StepSource, as_flags, as_rewards, rows
 from jitreplay.datasets.target import Target
-from jitreplay.extras import needed_by
+from jitreplay.utils import nests
+from jitreplay.utils.arrays import to_array
+from jitreplay.utils.extras import needed_by
+from jitreplay.utils.messages import describe
 
 
 def from_minari(
@@ -36,7 +37,7 @@ def from_minari(
             split as observations are, into `infos` and `next_infos`.
         options: For the new buffer's constructor.
     """
-    return Target(into, capacity, fields, options).fill(_Episodes(_open(source), keys.extra_keys(extras)))
+    return Target(into, capacity, fields, options).fill(_MinariSource(_open(source), keys.extra_keys(extras)))
 
 
 def _open(source: Any) -> Any:
@@ -47,7 +48,7 @@ def _open(source: Any) -> Any:
         if isinstance(source, minari.MinariDataset):
             return source
         if not isinstance(source, str | os.PathLike):
-            raise TypeError(f"the source must be a MinariDataset, its id or its path, not {show(source)}")
+            raise TypeError(f"the source must be a MinariDataset, its id or its path, not {describe(source)}")
         folders = [Path(source, "data"), Path(source)]
         if isinstance(source, str) and not os.path.isabs(source):
             folders.insert(0, minari.storage.get_dataset_path(source) / "data")
@@ -60,7 +61,7 @@ def _open(source: Any) -> Any:
     )
 
 
-class _Episodes(Source):
+class _MinariSource(StepSource):
     def __init__(self, dataset: Any, extras: list[str]) -> None:
         self._dataset, self._extras = dataset, extras
 

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jitreplay import nests
-from jitreplay.buffer import ReplayBuffer
-from jitreplay.checks import choice, show
+from jitreplay.buffer.replay import ReplayBuffer
 from jitreplay.datasets.steps import jumps
-from jitreplay.extras import needed_by
-from jitreplay.fields import Ends, Field, plain_field
+from jitreplay.fields.specs import Ends, Field, plain_field
+from jitreplay.utils import nests
+from jitreplay.utils.checks import check_choice
+from jitreplay.utils.extras import needed_by
+from jitreplay.utils.messages import describe
 
 _NEEDED = ("obs", "action", "reward", "next_obs")
 
@@ -34,7 +35,7 @@ def to_minari(buffer: ReplayBuffer, dataset_id: str, *, partial: str | None = No
         import minari
         import minari.dataset._storages.hdf5_storage  # Minari would miss h5py only after making the folder
     if not isinstance(buffer, ReplayBuffer):
-        raise TypeError(f"to_minari takes a ReplayBuffer, not {show(buffer)}")
+        raise TypeError(f"to_minari takes a ReplayBuffer, not {describe(buffer)}")
     if metadata.pop("jpeg_encoding", False):
         raise ValueError("jpeg_encoding=True would change the images, so it isn't offered")
     folder = _new_folder(dataset_id)
@@ -73,7 +74,9 @@ def _new_folder(dataset_id: Any) -> Any:
     try:
         minari.dataset.minari_dataset.parse_dataset_id(dataset_id)
     except (TypeError, ValueError):
-        raise ValueError(f"dataset_id must look like 'name-v0' or 'group/name-v0', not {show(dataset_id)}") from None
+        raise ValueError(
+            f"dataset_id must look like 'name-v0' or 'group/name-v0', not {describe(dataset_id)}"
+        ) from None
     if (folder := minari.storage.get_dataset_path(dataset_id)).exists():
         raise FileExistsError(
             f"the Minari dataset {dataset_id!r} already exists, in {str(folder)!r}. "
@@ -95,7 +98,7 @@ def _choose_episodes(buffer: ReplayBuffer, partial: str | None) -> tuple[NDArray
             "lengths and returns fall short. Pass partial='keep' or partial='drop'.",
             stacklevel=3,
         )
-    if partial is not None and choice("partial", partial, "keep", "drop") == "drop":
+    if partial is not None and check_choice("partial", partial, "keep", "drop") == "drop":
         table, starts = table[~is_partial], starts[~is_partial]
     if not len(table):
         raise ValueError(f"the buffer holds no {'whole ' * bool(len(ids))}episode to write")

@@ -13,12 +13,12 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 
-def members(archive: ZipFile, files: ExitStack) -> dict[str, "Member"]:
+def members(archive: ZipFile, files: ExitStack) -> dict[str, "NpzArray"]:
     """Each array by its key. None is opened until it is used, and `files` closes those that were."""
-    return {name[:-4]: Member(archive, name, files) for name in archive.namelist() if name.endswith(".npy")}
+    return {name[:-4]: NpzArray(archive, name, files) for name in archive.namelist() if name.endswith(".npy")}
 
 
-class Member:
+class NpzArray:
     """One array. A compressed stream can't seek, so each slice must start within the last one, or at row 0."""
 
     def __init__(self, archive: ZipFile, name: str, files: ExitStack) -> None:

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from jitreplay import nests
-from jitreplay.checks import show
-from jitreplay.comparing import Mask, differ
+from jitreplay.utils import nests
+from jitreplay.utils.arrays import Mask
+from jitreplay.utils.comparing import differ
+from jitreplay.utils.messages import describe
 
 
 class Chunk(NamedTuple):
@@ -18,7 +19,7 @@ class Chunk(NamedTuple):
     cuts: Mask
 
 
-class Source:
+class StepSource:
     """A dataset that can be read from its start any number of times."""
 
     lacks_final_obs = False  # if so, a terminated step's `next_obs` is only a filler
@@ -41,7 +42,7 @@ def as_flags(name: str, array: NDArray[Any], first: int = 0) -> Mask:
         raise ValueError(f"{name} must hold one 0 or 1 a step, but each step is {array.dtype}{list(array.shape[1:])}")
     array = array.ravel()
     for row in np.flatnonzero((array != 0) & (array != 1))[:1]:
-        raise ValueError(f"{name} must hold only 0 and 1, but row {first + row:,} is {show(array[row])}")
+        raise ValueError(f"{name} must hold only 0 and 1, but row {first + row:,} is {describe(array[row])}")
     return array != 0
 
 

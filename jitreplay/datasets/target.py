@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from jitreplay import nests
-from jitreplay.buffer import ReplayBuffer
-from jitreplay.checks import show, whole
-from jitreplay.datasets.steps import Source, rows
-from jitreplay.fields import Ends, plain_field
-from jitreplay.ring import MAX_ENVS
+from jitreplay.buffer.replay import ReplayBuffer
+from jitreplay.datasets.steps import StepSource, rows
+from jitreplay.fields.specs import Ends, plain_field
+from jitreplay.table.ring import MAX_ENVS
+from jitreplay.utils import nests
+from jitreplay.utils.checks import check_int
+from jitreplay.utils.messages import describe
 from jitreplay.views import Hindsight
 
 
@@ -22,24 +23,24 @@ class Target:
         self._into, self._capacity, self._options = into, capacity, options
         if into is None:
             if not isinstance(fields := {} if fields is None else fields, Mapping):
-                raise TypeError(f"fields must be a dict, not {show(fields)}")
+                raise TypeError(f"fields must be a dict, not {describe(fields)}")
             list(nests.leaves(fields))  # refuses a nest with no end
             self._fields = dict(fields) | (
                 {"next_obs": fields.get("next_obs", fields["obs"])} if "obs" in fields else {}
             )
             self.ends, num_envs = options.get("ends", Ends()), options.get("num_envs")
             if not isinstance(self.ends, Ends):
-                raise TypeError(f"ends must be an instance such as Ends(), not {show(self.ends)}")
+                raise TypeError(f"ends must be an instance such as Ends(), not {describe(self.ends)}")
         else:
             if not isinstance(into, ReplayBuffer):
-                raise TypeError(f"into must be a ReplayBuffer, not {show(into)}")
+                raise TypeError(f"into must be a ReplayBuffer, not {describe(into)}")
             for name, value in ({"capacity": capacity, "fields": fields} | options).items():
                 if value is not None:
                     raise TypeError(f"{name}= is for a new buffer, so it can't be given with into=")
             self._fields, self.ends, num_envs = into.fields, into.ends, into.num_envs
-        self._num_envs = None if num_envs is None else whole("num_envs", num_envs, 1, MAX_ENVS)
+        self._num_envs = None if num_envs is None else check_int("num_envs", num_envs, 1, MAX_ENVS)
 
-    def fill(self, source: Source) -> ReplayBuffer:
+    def fill(self, source: StepSource) -> ReplayBuffer:
         fullest = self._survey(source)
         doubts, needed, buffer = source.doubts(), fullest * (self._num_envs or 1), self._into
         if buffer is not None and needed > buffer.capacity:
@@ -63,7 +64,7 @@ class Target:
             buffer.end_episode()
         return buffer
 
-    def _survey(self, source: Source) -> int:
+    def _survey(self, source: StepSource) -> int:
         """Offer every step to a stand-in for the buffer. Returns the most steps that one env gets."""
         counts, trial = [0] * (self._num_envs or 1), None
         for env, columns, _ in self._runs(source):
@@ -81,7 +82,7 @@ class Target:
         for path, array in nests.leaves(columns):
             if array.dtype.kind in "SU" and path not in dict(nests.leaves(declared)):
                 raise TypeError(
-                    f"{nests.label(path)} holds text, such as {show(array[0])}. Leave it out with None in fields=, "
+                    f"{nests.label(path)} holds text, such as {describe(array[0])}. Leave it out with None in fields=, "
                     "as in {'obs': {'mission': None}}, or declare its width there and pass output='numpy'."
                 )
         if self._into is not None:  # once its fields are fixed, it refuses other names even for no steps
@@ -91,7 +92,7 @@ class Target:
         plain = nests.map_leaves(plain_field, first.fields)
         return ReplayBuffer(1, plain, output="numpy")
 
-    def _runs(self, source: Source) -> Iterator[tuple[int, dict[str, Any], bool]]:
+    def _runs(self, source: StepSource) -> Iterator[tuple[int, dict[str, Any], bool]]:
         """Steps for one `extend`, their env, and whether a cut follows. An episode goes to the emptiest env."""
         counts, env = np.zeros(self._num_envs or 1, np.int64), 0
         views = self._options.get("views", ()) if self._into is None else self._into.views

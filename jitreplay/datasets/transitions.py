@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jitreplay import nests
-from jitreplay.checks import check_tensor, show, to_array, whole
-from jitreplay.comparing import Mask
 from jitreplay.datasets import keys
-from jitreplay.datasets.steps import Chunk, Source, as_flags, as_rewards, jumps, rows, shapes
-from jitreplay.fields import Ends
+from jitreplay.datasets.steps import Chunk, StepSource, as_flags, as_rewards, jumps, rows, shapes
+from jitreplay.fields.specs import Ends
+from jitreplay.utils import nests
+from jitreplay.utils.arrays import Mask, check_tensor, to_array
+from jitreplay.utils.checks import check_int
+from jitreplay.utils.messages import describe
 
 CHUNK_BYTES = 2**21
 
@@ -42,13 +43,13 @@ class _Column:
         return to_array(self.name, self._data[part])
 
 
-class Transitions(Source):
+class Transitions(StepSource):
     def __init__(self, data: Mapping[Any, Any], ends: Ends, names: Any, extras: Any, max_episode_steps: Any) -> None:
         self._limit_is_known = max_episode_steps is not None
         unlimited = max_episode_steps is None or (
             isinstance(max_episode_steps, float) and max_episode_steps == math.inf
         )
-        self._limit = 2**62 if unlimited else whole("max_episode_steps", max_episode_steps, 1, 2**62)
+        self._limit = 2**62 if unlimited else check_int("max_episode_steps", max_episode_steps, 1, 2**62)
         tree = keys.tree_of(data)
         self._keys = keys.choose(tree, names, ends, self._limit_is_known)
         self._done_terminates = not {"terminated", "not_terminated"} & self._keys.keys() and "terminated" not in (
@@ -162,7 +163,7 @@ def _columns_at(tree: dict[Any, Any], key: str) -> Any:
 
 
 def _show_shapes(found: dict[nests.Path, tuple[int, ...]]) -> str:
-    return show(found.get((), {keys.key_of(path): shape for path, shape in found.items()}))
+    return describe(found.get((), {keys.key_of(path): shape for path, shape in found.items()}))
 
 
 def _with_next_obs(block: dict[str, Any], count: int) -> Chunk:

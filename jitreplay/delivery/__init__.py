@@ -2,22 +2,23 @@
 
 from typing import Any
 
-from jitreplay.batch import register_pytree
-from jitreplay.checks import choice, show
 from jitreplay.delivery.base import Delivery
-from jitreplay.delivery.pool import Pool, Pools
+from jitreplay.delivery.batch import register_pytree
+from jitreplay.delivery.pool import BlockPool, BlockPools
 from jitreplay.delivery.tensors import TensorDelivery
-from jitreplay.table import Table
+from jitreplay.table.table import Table
+from jitreplay.utils.checks import check_choice
+from jitreplay.utils.messages import describe
 
-__all__ = ["Delivery", "Pool", "Pools", "new_delivery"]
+__all__ = ["BlockPool", "BlockPools", "Delivery", "new_delivery"]
 
 
 def new_delivery(table: Table, output: str, device: Any, transfer: str) -> Delivery:
     device = "cpu" if device is None else device
-    choice("transfer", transfer, "auto", "copy", "direct", "mirror")
-    if choice("output", output, "torch", "numpy") == "numpy":
+    check_choice("transfer", transfer, "auto", "copy", "direct", "mirror")
+    if check_choice("output", output, "torch", "numpy") == "numpy":
         if str(device) != "cpu" or transfer in ("direct", "mirror"):
-            given = f"device={show(device)}" if str(device) != "cpu" else f"transfer={transfer!r}"
+            given = f"device={describe(device)}" if str(device) != "cpu" else f"transfer={transfer!r}"
             raise ValueError(f"output='numpy' stays on the CPU, so {given} needs output='torch'")
         register_pytree()
         return Delivery()

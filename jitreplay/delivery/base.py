@@ -4,13 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from jitreplay import nests
-from jitreplay.batch import Batch, lazy_batch
-from jitreplay.delivery.pool import Pool
-from jitreplay.fields import Layout
-from jitreplay.plan import Block, Plan
+from jitreplay.delivery.batch import Batch, lazy_batch
+from jitreplay.delivery.pool import BlockPool
+from jitreplay.fields.layout import Layout
+from jitreplay.table.plan import Block, Plan
+from jitreplay.utils import nests
+from jitreplay.utils.arrays import Bytes
 
 
 class Delivery:
@@ -22,9 +22,9 @@ class Delivery:
     def accept(self, layout: Layout) -> None:
         """Refuse fields that can't be delivered."""
 
-    def new_pool(self, plan: Plan) -> Pool:
+    def new_pool(self, plan: Plan) -> BlockPool:
         """Finish a plan for samples, and make the pool of its blocks."""
-        return Pool(plan.finish())
+        return BlockPool(plan.finish())
 
     def deliver(self, plan: Plan, block: Block, weighted: bool) -> Batch:
         """A batch from a filled block, which is from `new_pool`, or is a plain one that the host filled alone."""
@@ -47,10 +47,10 @@ class Delivery:
     def finish(self) -> None:
         """Wait until every batch has arrived, on whichever stream."""
 
-    def shed(self) -> None:
+    def free_device_memory(self) -> None:
         """Free the memory on a device that can be filled again from the host."""
 
-    def hand_over(self, data: NDArray[np.uint8]) -> Any:
+    def wrap_bytes(self, data: Bytes) -> Any:
         """New bytes in a form that `torch.load` accepts by default."""
         return data.tobytes()
 

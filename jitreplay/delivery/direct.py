@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from jitreplay.delivery.gathering import GatheringDelivery
-from jitreplay.fields import Layout
-from jitreplay.frames import FramePool
-from jitreplay.nests import label
-from jitreplay.ring import Held, Ids
-from jitreplay.table import Table
+from jitreplay.fields.layout import Layout
+from jitreplay.table.frames import FramePool
+from jitreplay.table.snapshot import Snapshot
+from jitreplay.table.table import Table
+from jitreplay.utils.arrays import Bytes, Ids
+from jitreplay.utils.nests import label
 
 _MAPPED = 2  # cudaHostRegisterMapped
 _LARGEST_GRANULE = 2**25  # bytes
@@ -33,7 +33,7 @@ class LockedPages:
     It starts on a page, and shares none with anything else. `scale` is about the size of each range that it will use.
     """
 
-    def __init__(self, array: NDArray[np.uint8], scale: int, device: torch.device) -> None:
+    def __init__(self, array: Bytes, scale: int, device: torch.device) -> None:
         self._array, self.device = array, device
         self._granule = min(max(1 << (scale // 64).bit_length(), mmap.PAGESIZE), _LARGEST_GRANULE)
         self._locked = np.zeros(-(-len(array) // self._granule), bool)
@@ -78,7 +78,7 @@ class LockedPages:
 
 
 class _AsIfOnTheGpu:
-    def __init__(self, array: NDArray[np.uint8]) -> None:
+    def __init__(self, array: Bytes) -> None:
         self.__cuda_array_interface__ = {
             "shape": array.shape,
             "typestr": "|u1",
@@ -91,7 +91,7 @@ def _runtime() -> Any:
     return torch.cuda.cudart()  # type: ignore[no-untyped-call]
 
 
-def _unlock(array: NDArray[np.uint8], ranges: list[tuple[int, int]], device: torch.device, process: int) -> None:
+def _unlock(array: Bytes, ranges: list[tuple[int, int]], device: torch.device, process: int) -> None:
     """It holds the array, so that the memory is freed only after this."""
     if os.getpid() == process:
         torch.cuda.synchronize(device)
@@ -125,22 +125,22 @@ class DirectDelivery(GatheringDelivery):
     def pages(self, name: str) -> LockedPages:
         if name not in self._pages:
             table, array = self.table, self.table.arrays.named[name]
-            sizes = {f"{pool.name}.data": table.capacity // table.ring.envs * pool.pool.size for pool in table.pools}
+            sizes = {f"{pool.name}.data": table.capacity // table.ring.envs * pool.memory.size for pool in table.pools}
             self._pages[name] = LockedPages(array, sizes.get(name, len(array)), self.device)
         return self._pages[name]
 
-    def catch_up(self, held: Held) -> None:
-        if self._version == held.seen.version[0]:
+    def catch_up(self, snapshot: Snapshot) -> None:
+        if self._version == snapshot.cursors.version[0]:
             return
         table, slots, width = self.table, self.table.ring.slots, self.table.rows.width
         with table.lock:
-            written = min(int(held.seen.ends.max()), slots)
+            written = min(int(snapshot.cursors.ends.max()), slots)
             self.pages("rows").cover(np.array([0, slots]) * width, np.array([written, slots + 1]) * width)
             for frames in table.pools:
-                pool = frames.pool
+                pool = frames.memory
                 firsts = np.arange(table.ring.envs) * pool.chunks
                 self.pages(f"{frames.name}.data").cover(firsts * pool.size, (firsts + pool.used + 1) * pool.size)
-        self._version = held.seen.version[0]
+        self._version = snapshot.cursors.version[0]
 
     def rows(self) -> Tensor:
         return self.pages("rows").tensor
@@ -153,7 +153,7 @@ class DirectDelivery(GatheringDelivery):
         table = self.table
         with table.lock:
             launch()
-            if self.is_cuda and table.arrays.lasting:
+            if self.is_cuda and table.arrays.outlives_process:
                 self.stream().synchronize()
             elif self.is_cuda:
                 table.reads[id(self)] = self.stream().record_event()

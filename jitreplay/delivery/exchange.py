@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from jitreplay.delivery.pool import Pool
+from jitreplay.delivery.pool import BlockPool
 from jitreplay.kernels import dlpack
-from jitreplay.kernels.compiler import IS_COMPILED, address_of_callback
-from jitreplay.kernels.dlpack import Outlet
-from jitreplay.plan import Block, Plan
+from jitreplay.kernels.compiler.decorators import IS_COMPILED, address_of_callback
+from jitreplay.kernels.dlpack import TensorSource
+from jitreplay.table.plan import Block, Plan
 
 _MAJOR = 1  # of DLPack: the layouts of the table and the records hold while it stays
 _MAKER = 4  # a word of `DLPackExchangeAPI`
@@ -30,7 +30,7 @@ def find_maker(tensor_class: type) -> int:
     return ctypes.c_int64.from_address(table + 8 * _MAKER).value
 
 
-class ExchangePool(Pool):
+class ExchangePool(BlockPool):
     """Each block's `extra` is its outlet, for the fields, then the ids and the weights. The plan's is their keys."""
 
     def __init__(self, plan: Plan, maker: int) -> None:
@@ -49,16 +49,16 @@ class ExchangePool(Pool):
             record[dlpack.DATA] = block.address + part.offset
             record[dlpack.KIND] = count | _CODES[part.dtype.kind] << 32 | 8 * part.dtype.itemsize << 40 | 1 << 48
             record[dlpack.SHAPE], record[dlpack.STRIDES] = shape.ctypes.data, strides.ctypes.data
-        outlet = block.extra = Outlet(
+        source = block.extra = TensorSource(
             maker=self._maker,
             records=records.ravel(),
             axes=axes.ravel(),
             memory=block.memory,
             made=np.zeros(1, np.int64),
-            tally=np.zeros(dlpack.TALLY_WORDS, np.int64),
+            usage=np.zeros(dlpack.USAGE_WORDS, np.int64),
         )
-        outlet.tally[dlpack.OWNER] = id(outlet)
+        source.usage[dlpack.OWNER] = id(source)
         records[:, dlpack.VERSION], records[:, dlpack.DEVICE] = _MAJOR, _CPU
-        records[:, dlpack.TALLY] = outlet.tally.ctypes.data
-        records[:, dlpack.DELETER] = address_of_callback(dlpack.let_go)
-        return outlet, block.shown_ids
+        records[:, dlpack.USAGE] = source.usage.ctypes.data
+        records[:, dlpack.DELETER] = address_of_callback(dlpack.delete_tensor)
+        return source, block.shown_ids

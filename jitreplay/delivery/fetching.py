@@ -4,7 +4,7 @@ import sys
 from collections import defaultdict
 from typing import Any
 
-from jitreplay import nests
+from jitreplay.utils import nests
 
 _MOST_JOINED = 2**26  # bytes; past this, the copy that joins them costs more than the transfers that it saves
 

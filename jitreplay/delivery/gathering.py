@@ -9,15 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jitreplay.delivery.pool import Pool
+from jitreplay.delivery.pool import BlockPool
 from jitreplay.delivery.staging import CopyDelivery, StagingPool, cut_at, cut_up, torch_dtype
-from jitreplay.fields import Leaf
-from jitreplay.frames import FramePool
+from jitreplay.fields.layout import Leaf
 from jitreplay.kernels.rows import find_rows
-from jitreplay.nests import Path
-from jitreplay.plan import Block, Part, Plan
-from jitreplay.ring import Held, Ids
 from jitreplay.storage import CACHE_LINE
+from jitreplay.table.frames import FramePool
+from jitreplay.table.plan import Block, Part, Plan
+from jitreplay.table.snapshot import Snapshot
+from jitreplay.utils.arrays import Ids
+from jitreplay.utils.nests import Path
 
 _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
 _WIDE = 512  # bytes from which a field gets a gather of its own
@@ -37,7 +38,7 @@ class GatheringDelivery(CopyDelivery, ABC):
     _last_stream: Any = None
 
     @abstractmethod
-    def catch_up(self, held: Held) -> None:
+    def catch_up(self, snapshot: Snapshot) -> None:
         """Make every step of the snapshot readable by the device."""
 
     @abstractmethod
@@ -56,11 +57,11 @@ class GatheringDelivery(CopyDelivery, ABC):
         launch()
         return 0
 
-    def new_pool(self, plan: Plan) -> Pool:
+    def new_pool(self, plan: Plan) -> BlockPool:
         plan.finish(lambda leaf: leaf.field.nbytes > 0 and not (leaf.frames and leaf.frames.compress))
         if plan.deferred:
             with torch.inference_mode(False):
-                plan.steps = [_Gather(self, plan)]
+                plan.steps = [_DeviceGather(self, plan)]
         return StagingPool(plan, self.device)
 
     def follow_stream(self) -> None:
@@ -70,14 +71,14 @@ class GatheringDelivery(CopyDelivery, ABC):
             last.synchronize()
 
 
-class _Gather:
+class _DeviceGather:
     """The one step of a plan with deferred fields. It sends the block, and leaves the batch in the block's stage.
 
     All narrow fields, whichever ids they are read at, come from one gather that writes them field by field.
     """
 
     def __init__(self, delivery: GatheringDelivery, plan: Plan) -> None:
-        self._delivery, self._held, self._ring = delivery, plan.held, plan.table.ring
+        self._delivery, self._snapshot, self._ring = delivery, plan.snapshot, plan.table.ring
         leaves, self._width = plan.layout.leaves, plan.layout.width
         reads = [(leaves[path], at) for path, at in plan.deferred.items()]
         self._frames = [
@@ -122,14 +123,14 @@ class _Gather:
     def __call__(self, block: Block) -> int:
         delivery = self._delivery
         delivery.follow_stream()
-        delivery.catch_up(self._held)  # first, so that the checks among the host's steps cover what this reads
+        delivery.catch_up(self._snapshot)  # first, so that the checks among the host's steps cover what this reads
         if lost := sum([step(block) for step in self._host_steps]):
             return lost
         for at, span in self._spans.items():
             find_rows(self._ring, block.flat[at.number], block.flat[self._rows.number][span])
         for _, _, pool, references in self._frames:
             chunks = block.flat[references.number]
-            np.clip(chunks // pool.pool.size, 0, len(pool.pool.users) - 1, out=chunks)
+            np.clip(chunks // pool.memory.size, 0, len(pool.memory.users) - 1, out=chunks)
             delivery.renumber(pool, chunks)
         return delivery.guarded(lambda: self._launch(block), lambda: sum([check(block) for check in self._checks]))
 
@@ -147,7 +148,7 @@ class _Gather:
             )
             arrived[leaf.path] = _as_field(column.index_select(0, rows[self._spans[at]]), leaf, at)
         for leaf, at, frames, references in self._frames:
-            pool, data = frames.pool, delivery.frames(frames)
+            pool, data = frames.memory, delivery.frames(frames)
             table = _as_table(data, len(data) // pool.size, pool.size, _word_size(pool.size))
             stacks = table.index_select(0, arrived[references.number])
             if pool.runs > 1:

@@ -5,16 +5,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from jitreplay.delivery.gathering import GatheringDelivery
 from jitreplay.delivery.staging import Stage
-from jitreplay.fields import Layout
-from jitreplay.frames import FramePool
-from jitreplay.memory import TooLargeError, memory_limit, show_bytes
-from jitreplay.ring import Held, Ids, id_slices
-from jitreplay.table import Table, step_bytes
+from jitreplay.fields.layout import Layout
+from jitreplay.table.frames import FramePool
+from jitreplay.table.ring import id_slices
+from jitreplay.table.snapshot import Snapshot
+from jitreplay.table.table import Table, step_bytes
+from jitreplay.utils.arrays import Bytes, Ids
+from jitreplay.utils.memory import TooLargeError, format_bytes, memory_limit
 
 _STAGE = 2**22  # bytes that are sent at a time
 _SPARE_FRAMES = 1.05  # a ring's room for frames at first, over its steps
@@ -47,11 +48,11 @@ class MirrorDelivery(GatheringDelivery):
             room = max(limit - taken, 0)
         if room is not None and nbytes > room:
             raise TooLargeError(
-                f"transfer='mirror' needs about {show_bytes(nbytes)} ({nbytes:,} bytes) on {self.device}, which has "
-                f"{show_bytes(room)} free. Use transfer='direct' or 'copy', or a smaller capacity."
+                f"transfer='mirror' needs about {format_bytes(nbytes)} ({nbytes:,} bytes) on {self.device}, which has "
+                f"{format_bytes(room)} free. Use transfer='direct' or 'copy', or a smaller capacity."
             )
 
-    def shed(self) -> None:
+    def free_device_memory(self) -> None:
         self.finish()
         self._copies, self._followed = {}, (-1, -1)
 
@@ -64,32 +65,38 @@ class MirrorDelivery(GatheringDelivery):
             self._copies[name] = torch.empty((count, width), dtype=torch.uint8, device=self.device)
         self._copies[name][-1 if name == "rows" else 0] = 0
 
-    def catch_up(self, held: Held) -> None:
-        table, seen, ring = self.table, held.seen, self.table.ring
-        if self._followed == (now := (seen.version[0], ring.version[1])):
+    def catch_up(self, snapshot: Snapshot) -> None:
+        table, cursors, ring = self.table, snapshot.cursors, self.table.ring
+        if self._followed == (now := (cursors.version[0], ring.version[1])):
             return
         width, pools = table.rows.width, [pool for pool in table.pools if not pool.is_compressed]
         if "rows" not in self._copies:
             self._allocate("rows", ring.slots + 1, width)
         for pool in pools:
-            if (used := int(pool.pool.used.max())) >= self._room(pool):
-                room = max(_GROWTH * used, _SPARE_FRAMES * ring.slots / ring.envs) + 4 * pool.pool.stack
-                self._allocate(pool.name, ring.envs * min(math.ceil(room), pool.pool.chunks), pool.pool.size)
+            if (used := int(pool.memory.used.max())) >= self._room(pool):
+                room = max(_GROWTH * used, _SPARE_FRAMES * ring.slots / ring.envs) + 4 * pool.memory.stack
+                self._allocate(pool.name, ring.envs * min(math.ceil(room), pool.memory.chunks), pool.memory.size)
         rows = table.rows.data[: ring.slots * width].reshape(ring.slots, width)
-        for ids in id_slices(np.maximum(self._taken, seen.oldest), seen.ends, 2**16):
+        for ids in id_slices(np.maximum(self._taken, cursors.oldest), cursors.ends, 2**16):
             slots = ids % ring.slots
             self._send("rows", rows, slots, slots)
             for pool in pools:
-                chunks, size = pool.chunks_of(slots), pool.pool.size
-                chunks = chunks[chunks % pool.pool.chunks < self._room(pool)]  # others are from overwritten rows
+                chunks, size = pool.chunks_of(slots), pool.memory.size
+                chunks = chunks[chunks % pool.memory.chunks < self._room(pool)]  # others are from overwritten rows
                 self.renumber(pool, places := chunks.copy())
-                self._send(pool.name, pool.pool.data[: len(pool.pool.users) * size].reshape(-1, size), chunks, places)
+                self._send(
+                    pool.name, pool.memory.data[: len(pool.memory.users) * size].reshape(-1, size), chunks, places
+                )
         if now[1] != self._edits:
             for slots in id_slices(*table.edited_since(self._edits), 2**16, step=1):
                 self._send("rows", rows, slots, slots)
-        self._taken[:], self._edits, self._followed = seen.ends, int(now[1]) & -2, now if now[1] % 2 == 0 else (-1, -1)
+        self._taken[:], self._edits, self._followed = (
+            cursors.ends,
+            int(now[1]) & -2,
+            now if now[1] % 2 == 0 else (-1, -1),
+        )
 
-    def _send(self, name: str, source: NDArray[np.uint8], items: Ids, places: Ids) -> None:
+    def _send(self, name: str, source: Bytes, items: Ids, places: Ids) -> None:
         """Copy items of the host's array to these places in the mirror's, each lot with its index in one transfer."""
         width = source.shape[1]
         lot = _STAGE // (width + 8) + 1
@@ -122,5 +129,5 @@ class MirrorDelivery(GatheringDelivery):
         return self._copies[pool.name].view(-1)
 
     def renumber(self, pool: FramePool, chunks: Ids) -> None:
-        envs, within = np.divmod(chunks, pool.pool.chunks)
+        envs, within = np.divmod(chunks, pool.memory.chunks)
         chunks[:] = envs * self._room(pool) + np.minimum(within, self._room(pool) - 1)

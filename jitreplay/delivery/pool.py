@@ -3,7 +3,7 @@
 from sys import getrefcount
 from typing import Any
 
-from jitreplay.plan import Block, Plan
+from jitreplay.table.plan import Block, Plan
 
 _MOST_BYTES = 2**28  # kept for reuse, over all shapes
 _MOST_SHAPES = 16
@@ -11,7 +11,7 @@ _MOST_BLOCKS = 4  # of one shape
 _ALONE = sum(map(getrefcount, (object(),)))  # what is counted for an object that only a tuple holds
 
 
-class Pool:
+class BlockPool:
     """The blocks of one plan.
 
     A tensor keeps a reference to the array that it was made from, and a numpy view keeps one to the array that
@@ -40,10 +40,10 @@ class Pool:
         return block.shown_ids, block.shown_weights, *block.shown
 
 
-class Pools(dict[Any, Pool]):
+class BlockPools(dict[Any, BlockPool]):
     """A pool for each recent shape of batch."""
 
-    def keep(self, key: Any, pool: Pool) -> Pool:
+    def keep(self, key: Any, pool: BlockPool) -> BlockPool:
         self[key] = pool
         while len(self) > _MOST_SHAPES or sum(p.most * p.plan.nbytes for p in self.values()) > _MOST_BYTES:
             del self[next(iter(self))]

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from jitreplay import nests
-from jitreplay.batch import Batch, lazy_batch, register_pytree, usable_device
-from jitreplay.delivery.pool import Pool
+from jitreplay.delivery.batch import Batch, lazy_batch, register_pytree, usable_device
+from jitreplay.delivery.pool import BlockPool
 from jitreplay.delivery.tensors import TensorDelivery
-from jitreplay.nests import Path
-from jitreplay.plan import Block, Part, Plan
 from jitreplay.storage import aligned_zeros
-from jitreplay.table import Table
+from jitreplay.table.plan import Block, Part, Plan
+from jitreplay.table.table import Table
+from jitreplay.utils import nests
+from jitreplay.utils.arrays import Bytes
+from jitreplay.utils.nests import Path
 
 
 class Cut(NamedTuple):
@@ -58,7 +58,7 @@ class Stage:
         if device.type == "cuda":
             with suppress(RuntimeError):  # if no more pages can be locked, the copy blocks instead
                 self.tensor, self._event = self.tensor.pin_memory(), torch.cuda.Event()  # type: ignore[no-untyped-call]
-        self.memory: NDArray[np.uint8] = self.tensor.numpy()
+        self.memory: Bytes = self.tensor.numpy()
         self.arrived: dict[Any, Tensor] | None = None
 
     def is_free(self) -> bool:
@@ -76,7 +76,7 @@ class Stage:
         return sent
 
 
-class StagingPool(Pool):
+class StagingPool(BlockPool):
     """No batch refers to these blocks, so each is free as soon as it has been sent."""
 
     def __init__(self, plan: Plan, device: torch.device) -> None:
@@ -110,7 +110,7 @@ class CopyDelivery(TensorDelivery):
         self._int64, self._float32, self._tensor = torch.int64, torch.float32, Tensor
         self.convert = functools.partial(_send, self.device)
 
-    def new_pool(self, plan: Plan) -> Pool:
+    def new_pool(self, plan: Plan) -> BlockPool:
         return StagingPool(plan.finish(), self.device)
 
     def cuts_of(self, plan: Plan) -> dict[Path | str, Cut]:

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from jitreplay import nests
-from jitreplay.batch import Batch, register_pytree
 from jitreplay.delivery.base import Delivery
+from jitreplay.delivery.batch import Batch, register_pytree
 from jitreplay.delivery.exchange import ExchangePool, find_maker
-from jitreplay.delivery.pool import Pool
-from jitreplay.fields import Layout
+from jitreplay.delivery.pool import BlockPool
+from jitreplay.fields.layout import Layout
 from jitreplay.kernels.dlpack import make_tensors
-from jitreplay.nests import label
-from jitreplay.plan import Block, Plan
+from jitreplay.table.plan import Block, Plan
+from jitreplay.utils import nests
+from jitreplay.utils.nests import label
 
 _new = object.__new__
 _TORCH_DTYPES = [np.dtype(name) for name in "? u1 u2 u4 u8 i1 i2 i4 i8 f2 f4 f8 c8 c16".split()]
@@ -39,7 +39,7 @@ class TensorDelivery(Delivery):
         self._int64, self._float32, self._tensor = torch.int64, torch.float32, torch.Tensor
         return torch.from_numpy
 
-    def new_pool(self, plan: Plan) -> Pool:
+    def new_pool(self, plan: Plan) -> BlockPool:
         import torch
 
         maker = find_maker(torch.Tensor)
@@ -63,7 +63,7 @@ class TensorDelivery(Delivery):
             batch.__dict__ = nests.fill(plan.nest, iter(made.values()))
         return batch
 
-    def hand_over(self, data: Any) -> Any:
+    def wrap_bytes(self, data: Any) -> Any:
         import torch
 
         return torch.from_numpy(data)

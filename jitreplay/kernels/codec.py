@@ -12,10 +12,10 @@ run of operations, each of which is:
 Both directions move 16 bytes at a time, so every array needs `SLACK` bytes after its end.
 """
 
-from jitreplay.kernels.arguments import Bytes, Shorts
-from jitreplay.kernels.compiler import helper, kernel
-from jitreplay.kernels.copies import copy_bytes
-from jitreplay.kernels.primitives import load_word, shift_right, trailing_zeros, wrapping_product
+from jitreplay.kernels.compiler.arguments import ByteArray, Int32Array
+from jitreplay.kernels.compiler.decorators import helper, kernel
+from jitreplay.kernels.intrinsics.copies import copy_bytes
+from jitreplay.kernels.intrinsics.primitives import load_word, shift_right, trailing_zeros, wrapping_product
 
 SLACK = 64
 HASH_BITS = 12
@@ -27,7 +27,7 @@ _FARTHEST = 2**16 - 1
 
 
 @helper
-def _common(a: Bytes, i: int, b: Bytes, j: int, most: int) -> int:
+def _common(a: ByteArray, i: int, b: ByteArray, j: int, most: int) -> int:
     """How many bytes agree, up to `most`."""
     count = 0
     while count < most:
@@ -39,7 +39,7 @@ def _common(a: Bytes, i: int, b: Bytes, j: int, most: int) -> int:
 
 
 @helper
-def _put_varint(out: Bytes, at: int, value: int) -> int:
+def _put_varint(out: ByteArray, at: int, value: int) -> int:
     while value >= 128:
         out[at] = value & 127 | 128
         at, value = at + 1, value >> 7
@@ -48,7 +48,7 @@ def _put_varint(out: Bytes, at: int, value: int) -> int:
 
 
 @kernel
-def encode(frame: Bytes, key: Bytes, size: int, out: Bytes, table: Shorts) -> int:
+def encode(frame: ByteArray, key: ByteArray, size: int, out: ByteArray, table: Int32Array) -> int:
     """Encode `size` bytes against a key frame, and return the length, or `size` if that would be no shorter.
 
     `table` is scratch of `2 ** HASH_BITS` entries.
@@ -88,7 +88,7 @@ def encode(frame: Bytes, key: Bytes, size: int, out: Bytes, table: Shorts) -> in
 
 
 @helper
-def _varint(data: Bytes, at: int) -> int:
+def _varint(data: ByteArray, at: int) -> int:
     """A varint of up to five bytes, times 8, plus its length."""
     value, word = 0, load_word(data, at)
     for i in range(5):
@@ -100,7 +100,7 @@ def _varint(data: Bytes, at: int) -> int:
 
 
 @kernel
-def decode(data: Bytes, length: int, key: Bytes, size: int, out: Bytes) -> bool:
+def decode(data: ByteArray, length: int, key: ByteArray, size: int, out: ByteArray) -> bool:
     """Decode `length` bytes into a frame of `size`. Any input is safe: False means that it was no such stream."""
     copy_bytes(out, 0, key, 0, size)
     read = at = 0

@@ -1,9 +1,9 @@
 """Count how often each step was shown."""
 
-from jitreplay.kernels.arguments import Floats, Ints, Shorts, Struct
-from jitreplay.kernels.compiler import kernel
-from jitreplay.kernels.primitives import pick, prefetch
-from jitreplay.kernels.ring import Snapshot, env_of, slot_of
+from jitreplay.kernels.compiler.arguments import Float64Array, Int32Array, Int64Array, Struct
+from jitreplay.kernels.compiler.decorators import kernel
+from jitreplay.kernels.intrinsics.primitives import prefetch, select
+from jitreplay.kernels.ring import Cursors, env_of, slot_of
 
 MOST = 2**31 - 1  # a count stays here
 
@@ -11,47 +11,47 @@ MOST = 2**31 - 1  # a count stays here
 SHOWN, SEEN, AGES, TOTALS = range(4)
 
 
-class Tally(Struct):
-    seen: Snapshot
-    counts: Shorts  # per slot
-    zeroed: Ints  # per env: the first id whose count is left over from an older step
-    totals: Floats
-    slots: Ints  # scratch
+class CoverageCounts(Struct):
+    cursors: Cursors
+    counts: Int32Array  # per slot
+    zeroed: Int64Array  # per env: the first id whose count is left over from an older step
+    totals: Float64Array
+    slots: Int64Array  # scratch
 
 
 @kernel
-def zero_arrivals(tally: Tally) -> None:
-    seen, ring = tally.seen, tally.seen.ring
+def zero_arrivals(state: CoverageCounts) -> None:
+    cursors, ring = state.cursors, state.cursors.ring
     for env in range(ring.envs):
-        for step in range(max(tally.zeroed[env], seen.oldest[env]), seen.ends[env], ring.envs):
-            tally.counts[slot_of(ring, step)] = 0
-        tally.zeroed[env] = seen.ends[env]
+        for step in range(max(state.zeroed[env], cursors.oldest[env]), cursors.ends[env], ring.envs):
+            state.counts[slot_of(ring, step)] = 0
+        state.zeroed[env] = cursors.ends[env]
 
 
 @kernel
-def count_shown(tally: Tally, ids: Ints) -> None:
+def count_shown(state: CoverageCounts, ids: Int64Array) -> None:
     """Count each held step of `ids` once more."""
-    seen, ring = tally.seen, tally.seen.ring
+    cursors, ring = state.cursors, state.cursors.ring
     shown = first_seen = ages = 0
-    oldest, newest, lap = seen.oldest[0], seen.ends[0] - ring.envs, seen.laps[0]
-    for start in range(0, len(ids), len(tally.slots)):
+    oldest, newest, lap = cursors.oldest[0], cursors.ends[0] - ring.envs, cursors.laps[0]
+    for start in range(0, len(ids), len(state.slots)):
         count = 0
-        for i in range(start, min(start + len(tally.slots), len(ids))):  # this starts all of the cache misses at once
+        for i in range(start, min(start + len(state.slots), len(ids))):  # this starts all of the cache misses at once
             step = ids[i]
             if ring.envs > 1:
                 env = env_of(ring, max(step, 0))
-                oldest, newest, lap = seen.oldest[env], seen.ends[env] - ring.envs, seen.laps[env]
+                oldest, newest, lap = cursors.oldest[env], cursors.ends[env] - ring.envs, cursors.laps[env]
             if oldest <= step <= newest:
-                slot = step - lap - pick(ring.slots, step - lap >= ring.slots, 0)
-                tally.slots[count] = slot
-                prefetch(tally.counts, slot)
+                slot = step - lap - select(ring.slots, step - lap >= ring.slots, 0)
+                state.slots[count] = slot
+                prefetch(state.counts, slot)
                 ages += newest - step
                 count += 1
         for i in range(count):
-            before = tally.counts[tally.slots[i]]
-            tally.counts[tally.slots[i]] = min(before + 1, MOST)
+            before = state.counts[state.slots[i]]
+            state.counts[state.slots[i]] = min(before + 1, MOST)
             first_seen += before == 0
         shown += count
-    tally.totals[SHOWN] += shown
-    tally.totals[SEEN] += first_seen
-    tally.totals[AGES] += ages / ring.envs
+    state.totals[SHOWN] += shown
+    state.totals[SEEN] += first_seen
+    state.totals[AGES] += ages / ring.envs

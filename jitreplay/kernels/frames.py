@@ -7,17 +7,17 @@ first is a key frame, encoded against zeros, and the rest are encoded against it
 
 from collections.abc import Callable
 
-from jitreplay.kernels.arguments import Bytes, Ints, Shorts, Struct
 from jitreplay.kernels.codec import SLACK, decode, encode
-from jitreplay.kernels.compiler import callback, helper, kernel
-from jitreplay.kernels.copies import copy_bytes, finish_streams, stream_16, stream_64
-from jitreplay.kernels.primitives import (
+from jitreplay.kernels.compiler.arguments import ByteArray, Int32Array, Int64Array, Struct
+from jitreplay.kernels.compiler.decorators import callback, helper, kernel
+from jitreplay.kernels.intrinsics.copies import copy_bytes, finish_streams, stream_16, stream_64
+from jitreplay.kernels.intrinsics.primitives import (
     bytes_at,
     equal_bytes,
     finish_writes,
     load_word,
-    part,
     prefetch,
+    slice_of,
     start_of,
 )
 from jitreplay.kernels.ring import oldest_before, slot_of
@@ -29,53 +29,53 @@ _LENGTH = 2**32 - 1
 # The words of a ring's state.
 FREE, CURSOR, STATE_WORDS = 0, 1, 2
 # The pool's running totals.
-TOUCHED, FOLLOWERS, STRANGERS = range(3)
+TOUCHED, FOLLOWING, UNSHARED = range(3)
 
 
-class Pool(Struct):
+class PoolMemory(Struct):
     """The frames of one field and its `next_` twin. A stack is `runs` times `stack` pieces, one from each frame."""
 
     rows: Rows
-    offsets: Ints  # of each stack's references in a row
+    offsets: Int64Array  # of each stack's references in a row
     stack: int
     runs: int
     piece: int  # bytes
     size: int  # of a frame
     chunk: int  # bytes
     chunks: int  # per ring; the first of each is never used
-    data: Bytes
-    used: Ints  # per ring: the chunks ever used
+    data: ByteArray
+    used: Int64Array  # per ring: the chunks ever used
     # The rest is the writing process's own, and `recount` rebuilds it from the rows.
-    users: Ints  # per chunk: the references to it
-    free: Ints  # per ring: a stack of chunks
-    state: Ints  # per ring: the number of free chunks, and where the next record goes
-    previous: Ints  # per ring: the references of the last step written
-    recent: Bytes  # per ring, if compressed: that step's frames, then the current key frame
-    zeros: Bytes  # a frame's worth
-    totals: Ints  # bytes of new chunks taken; steps that followed another; those that brought several new frames
+    users: Int64Array  # per chunk: the references to it
+    free: Int64Array  # per ring: a stack of chunks
+    state: Int64Array  # per ring: the number of free chunks, and where the next record goes
+    previous: Int64Array  # per ring: the references of the last step written
+    recent: ByteArray  # per ring, if compressed: that step's frames, then the current key frame
+    zeros: ByteArray  # a frame's worth
+    totals: Int64Array  # bytes of new chunks taken; steps that followed another; those that brought several new frames
 
 
 class Scratch(Struct):
     """Room for a writer or a reader."""
 
-    refs: Ints  # two steps' worth
-    frames: Bytes  # frames, each with `SLACK` after it
-    labels: Ints  # the reference of the frame that each of those holds
-    table: Shorts
+    refs: Int64Array  # two steps' worth
+    frames: ByteArray  # frames, each with `SLACK` after it
+    labels: Int64Array  # the reference of the frame that each of those holds
+    table: Int32Array
 
 
 @helper
-def _frame(pool: Pool, frames: Bytes, index: int) -> Bytes:
-    return part(frames, index * (pool.size + SLACK), pool.size + SLACK)
+def _frame(pool: PoolMemory, frames: ByteArray, index: int) -> ByteArray:
+    return slice_of(frames, index * (pool.size + SLACK), pool.size + SLACK)
 
 
 @helper
-def _as_bytes(words: Ints) -> Bytes:
+def _as_bytes(words: Int64Array) -> ByteArray:
     return bytes_at(start_of(words), 8 * len(words))
 
 
 @helper
-def _split(pool: Pool, stack_at: int, frames: Bytes, first: int) -> None:
+def _split(pool: PoolMemory, stack_at: int, frames: ByteArray, first: int) -> None:
     whole = bytes_at(stack_at, pool.stack * pool.size)
     for k in range(pool.stack):
         frame = _frame(pool, frames, first + k)
@@ -88,8 +88,8 @@ def _split(pool: Pool, stack_at: int, frames: Bytes, first: int) -> None:
 
 
 @helper
-def _take_chunk(pool: Pool, env: int) -> int:
-    state = part(pool.state, STATE_WORDS * env, STATE_WORDS)
+def _take_chunk(pool: PoolMemory, env: int) -> int:
+    state = slice_of(pool.state, STATE_WORDS * env, STATE_WORDS)
     if state[FREE] > 0:
         state[FREE] -= 1
         return pool.free[env * pool.chunks + state[FREE]]
@@ -99,8 +99,8 @@ def _take_chunk(pool: Pool, env: int) -> int:
 
 
 @helper
-def _release(pool: Pool, env: int, ref: int) -> None:
-    state, chunk = part(pool.state, STATE_WORDS * env, STATE_WORDS), ref // pool.chunk
+def _release(pool: PoolMemory, env: int, ref: int) -> None:
+    state, chunk = slice_of(pool.state, STATE_WORDS * env, STATE_WORDS), ref // pool.chunk
     pool.users[chunk] -= 1
     if pool.users[chunk] == 0:
         pool.free[env * pool.chunks + state[FREE]] = chunk
@@ -110,7 +110,7 @@ def _release(pool: Pool, env: int, ref: int) -> None:
 
 
 @helper
-def _keep_compressed(pool: Pool, scratch: Scratch, env: int, frame: Bytes) -> int:
+def _keep_compressed(pool: PoolMemory, scratch: Scratch, env: int, frame: ByteArray) -> int:
     count = len(pool.offsets) * pool.stack
     key, record = _frame(pool, pool.recent, env * (count + 1) + count), _frame(pool, scratch.frames, count)
     ref, length = pool.state[STATE_WORDS * env + CURSOR], 0
@@ -129,19 +129,19 @@ def _keep_compressed(pool: Pool, scratch: Scratch, env: int, frame: Bytes) -> in
 
 
 def _storer(name: str, compressed: bool) -> Callable[..., None]:
-    def store(pool: Pool, scratch: Scratch, stacks: Ints, envs: Ints) -> None:
+    def store(pool: PoolMemory, scratch: Scratch, stacks: Int64Array, envs: Int64Array) -> None:
         """Keep one step's frames for each env that isn't -1, and refer to them from its spare row.
 
         `stacks` has the address of an array of `len(envs)` stacks for the field, and one for its twin.
         """
         ring, size, count = pool.rows.ring, pool.size, len(pool.offsets) * pool.stack
-        refs, old, places = part(scratch.refs, 0, count), part(scratch.refs, count, count), scratch.labels
+        refs, old, places = slice_of(scratch.refs, 0, count), slice_of(scratch.refs, count, count), scratch.labels
         finish_writes()  # as in `append`
         for lane in range(len(envs)):
             env = envs[lane]
             if env < 0:
                 continue
-            previous, kept = part(pool.previous, env * count, count), 0
+            previous, kept = slice_of(pool.previous, env * count, count), 0
             for j in range(count):
                 stack_at = stacks[j // pool.stack] + lane * pool.stack * size
                 places[j] = stack_at + j % pool.stack * size
@@ -174,8 +174,8 @@ def _storer(name: str, compressed: bool) -> Callable[..., None]:
                         refs[j] = _take_chunk(pool, env) * pool.chunk
                         copy_bytes(pool.data, refs[j], bytes_at(places[j], size), 0, size)
                 pool.users[refs[j] // pool.chunk] += 1
-            pool.totals[FOLLOWERS] += previous[0] != 0
-            pool.totals[STRANGERS] += previous[0] != 0 and kept > 1
+            pool.totals[FOLLOWING] += previous[0] != 0
+            pool.totals[UNSHARED] += previous[0] != 0 and kept > 1
             row, span = slot_of(ring, ring.ends[env]) * pool.rows.width, 8 * pool.stack
             for s in range(len(pool.offsets)):
                 copy_bytes(_as_bytes(old), s * span, pool.rows.data, row + pool.offsets[s], span)
@@ -196,13 +196,13 @@ store_compressed = _storer("store_compressed", True)
 
 
 @kernel
-def recount(pool: Pool, env: int) -> bool:
+def recount(pool: PoolMemory, env: int) -> bool:
     """Rebuild a ring's free list from its held rows, and wipe the references of its other rows.
 
     Returns False if a held row refers to anything but a chunk that the ring has used.
     """
     rows, ring, first = pool.rows, pool.rows.ring, env * pool.chunks
-    state, count = part(pool.state, STATE_WORDS * env, STATE_WORDS), len(pool.offsets) * pool.stack
+    state, count = slice_of(pool.state, STATE_WORDS * env, STATE_WORDS), len(pool.offsets) * pool.stack
     for chunk in range(first, first + pool.used[env] + 1):
         pool.users[chunk] = 0
     end = ring.ends[env]
@@ -230,7 +230,7 @@ def recount(pool: Pool, env: int) -> bool:
 
 
 @helper
-def _decode_record(pool: Pool, ref: int, key: Bytes, out: Bytes) -> None:
+def _decode_record(pool: PoolMemory, ref: int, key: ByteArray, out: ByteArray) -> None:
     """A record that a writer is reusing decodes to nonsense, and its row is then drawn again."""
     length = min(load_word(pool.data, ref) & _LENGTH, pool.size)
     for at in range(64, min(length, 2048), 64):
@@ -238,11 +238,11 @@ def _decode_record(pool: Pool, ref: int, key: Bytes, out: Bytes) -> None:
     if length == pool.size:
         copy_bytes(out, 0, pool.data, ref + HEADER, length)
     else:
-        decode(part(pool.data, ref + HEADER, length + SLACK), length, key, pool.size, out)
+        decode(slice_of(pool.data, ref + HEADER, length + SLACK), length, key, pool.size, out)
 
 
 @helper
-def _prefetch_record(pool: Pool, ref: int) -> None:
+def _prefetch_record(pool: PoolMemory, ref: int) -> None:
     """The start of a record, and of its key frame's."""
     key_ref = ref - ref % pool.chunk
     for at in range(0, 256, 64):
@@ -251,7 +251,7 @@ def _prefetch_record(pool: Pool, ref: int) -> None:
 
 
 @helper
-def _decoded(pool: Pool, scratch: Scratch, ref: int) -> int:
+def _decoded(pool: PoolMemory, scratch: Scratch, ref: int) -> int:
     """The address of a frame, which stays valid for as many further calls as a stack has frames.
 
     Place 0 of the scratch holds a key frame, and the rest are used in turn. `refs[0]` is the last one used.
@@ -273,7 +273,7 @@ def _decoded(pool: Pool, scratch: Scratch, ref: int) -> int:
 
 
 @helper
-def _stream(out: Bytes, frame: Bytes, upcoming: Bytes) -> None:
+def _stream(out: ByteArray, frame: ByteArray, upcoming: ByteArray) -> None:
     """Copy without first reading the lines that are overwritten, which halves the traffic to memory.
 
     Meanwhile a frame that is needed later is fetched, so that reads and writes are under way together.
@@ -295,7 +295,7 @@ def _stream(out: Bytes, frame: Bytes, upcoming: Bytes) -> None:
 
 
 @helper
-def _join(pool: Pool, places: Ints, upcoming: Ints, out: Bytes, streaming: bool) -> None:
+def _join(pool: PoolMemory, places: Int64Array, upcoming: Int64Array, out: ByteArray, streaming: bool) -> None:
     if pool.piece == 1 and pool.stack == 4:
         a, b = bytes_at(places[0], pool.size), bytes_at(places[1], pool.size)
         c, d = bytes_at(places[2], pool.size), bytes_at(places[3], pool.size)
@@ -305,7 +305,7 @@ def _join(pool: Pool, places: Ints, upcoming: Ints, out: Bytes, streaming: bool)
     for k in range(pool.stack):
         frame = bytes_at(places[k], pool.size)
         if streaming and pool.runs == 1:
-            _stream(part(out, k * pool.size, pool.size), frame, bytes_at(upcoming[k], pool.size))
+            _stream(slice_of(out, k * pool.size, pool.size), frame, bytes_at(upcoming[k], pool.size))
             continue
         for run in range(pool.runs):
             copy_bytes(out, (run * pool.stack + k) * pool.piece, frame, run * pool.piece, pool.piece)
@@ -314,25 +314,25 @@ def _join(pool: Pool, places: Ints, upcoming: Ints, out: Bytes, streaming: bool)
 class Stacks(Struct):
     """Stacks to gather: for each, the offset of its references in a row, and those of its ids and output in a block."""
 
-    pool: Pool
+    pool: PoolMemory
     scratch: Scratch  # a thread's own
-    offsets: Ints
-    ids: Ints
-    outs: Ints
+    offsets: Int64Array
+    ids: Int64Array
+    outs: Int64Array
     count: int  # of ids, in each
     nbytes: int  # of a block
     streaming: bool  # whether the output is too large to stay in the caches
 
 
 @helper
-def _references_at(stacks: Stacks, block: Bytes, stack: int, item: int) -> int:
+def _references_at(stacks: Stacks, block: ByteArray, stack: int, item: int) -> int:
     """Where an item's references lie among the rows. Items past the last stand for the last."""
     rows, step = stacks.pool.rows, load_word(block, stacks.ids[stack] + 8 * min(item, stacks.count - 1))
     return (slot_of(rows.ring, step) if step >= 0 else rows.ring.slots) * rows.width + stacks.offsets[stack]
 
 
 @helper
-def _reference(pool: Pool, at: int) -> int:
+def _reference(pool: PoolMemory, at: int) -> int:
     """The reference at a place among the rows, or 0 if it is torn."""
     ref = load_word(pool.rows.data, at)
     return ref if 0 < ref <= len(pool.data) - pool.size - HEADER - SLACK else 0
@@ -342,7 +342,7 @@ def _gatherer(name: str, compressed: bool) -> Callable[[Stacks, int, int, int], 
     def gather(stacks: Stacks, address: int, start: int, stop: int) -> int:
         """Put together stacks item by item, so that shared frames are read once."""
         pool, scratch, block = stacks.pool, stacks.scratch, bytes_at(address, stacks.nbytes)
-        places, upcoming = part(scratch.refs, 1, pool.stack), part(scratch.refs, 1 + pool.stack, pool.stack)
+        places, upcoming = slice_of(scratch.refs, 1, pool.stack), slice_of(scratch.refs, 1 + pool.stack, pool.stack)
         whole = pool.stack * pool.size
         for i in range(len(scratch.labels)):
             scratch.labels[i] = 0  # a chunk may have been reused since the last call
@@ -363,7 +363,7 @@ def _gatherer(name: str, compressed: bool) -> Callable[[Stacks, int, int, int], 
                     upcoming[k] = places[k] if compressed else start_of(pool.data) + later
                     if compressed:
                         _prefetch_record(pool, later)
-                _join(pool, places, upcoming, part(block, stacks.outs[s] + i * whole, whole), stacks.streaming)
+                _join(pool, places, upcoming, slice_of(block, stacks.outs[s] + i * whole, whole), stacks.streaming)
         finish_streams()
         return 0
 

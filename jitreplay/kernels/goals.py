@@ -1,50 +1,57 @@
 """Hindsight goals, drawn in constant time from an index of where each step's episode starts and ends."""
 
-from jitreplay.kernels.arguments import Bytes, Ints, Shorts, Struct
-from jitreplay.kernels.compiler import kernel
-from jitreplay.kernels.primitives import part
+from jitreplay.kernels.compiler.arguments import ByteArray, Int32Array, Int64Array, Struct
+from jitreplay.kernels.compiler.decorators import kernel
+from jitreplay.kernels.intrinsics.primitives import slice_of
 from jitreplay.kernels.random import below, fraction
-from jitreplay.kernels.ring import ENDED, Snapshot, begins_episode, env_of, slot_of
+from jitreplay.kernels.ring import ENDED, Cursors, begins_episode, env_of, slot_of
 
 STRATEGIES = ("future", "final", "episode")
 _FUTURE, _FINAL, _EPISODE = range(3)
 _OPEN = -1
 
 
-class Episodes(Struct):
-    seen: Snapshot
-    behind: Shorts  # per slot: the steps before it in its episode, as far as they could still be held
-    ahead: Shorts  # per slot: the steps after it in its episode, or -1 while that is open
-    indexed: Ints  # per env: the first id that isn't in the index
+class EpisodeBounds(Struct):
+    cursors: Cursors
+    behind: Int32Array  # per slot: the steps before it in its episode, as far as they could still be held
+    ahead: Int32Array  # per slot: the steps after it in its episode, or -1 while that is open
+    indexed: Int64Array  # per env: the first id that isn't in the index
 
 
 @kernel
-def index_episodes(index: Episodes) -> None:
-    seen, ring = index.seen, index.seen.ring
+def index_episodes(index: EpisodeBounds) -> None:
+    cursors, ring = index.cursors, index.cursors.ring
     for env in range(ring.envs):
-        oldest, fresh = seen.oldest[env], index.indexed[env]
-        for step in range(max(fresh - ring.envs, oldest), seen.ends[env], ring.envs):  # the last seen may now be cut
+        oldest, fresh = cursors.oldest[env], index.indexed[env]
+        for step in range(max(fresh - ring.envs, oldest), cursors.ends[env], ring.envs):  # the last seen may now be cut
             slot = slot_of(ring, step)
             if step >= fresh:
                 index.behind[slot], index.ahead[slot] = 0, _OPEN
-                if step > oldest and not begins_episode(seen, env, step):
+                if step > oldest and not begins_episode(cursors, env, step):
                     before = index.behind[slot_of(ring, step - ring.envs)]
                     index.behind[slot] = min(before + 1, (step - oldest) // ring.envs)
             if ring.marks[slot] & ENDED and index.ahead[slot] == _OPEN:
                 for k in range(min(index.behind[slot], (step - oldest) // ring.envs) + 1):
                     index.ahead[slot_of(ring, step - k * ring.envs)] = k
-        index.indexed[env] = seen.ends[env]
+        index.indexed[env] = cursors.ends[env]
 
 
 @kernel
 def draw_goals(
-    index: Episodes, rng: Ints, strategy: int, ratio: float, steps: Ints, relabelled: Bytes, goals: Ints, chains: Ints
+    index: EpisodeBounds,
+    rng: Int64Array,
+    strategy: int,
+    ratio: float,
+    steps: Int64Array,
+    relabelled: ByteArray,
+    goals: Int64Array,
+    chains: Int64Array,
 ) -> None:
     """Choose rows of `steps` to relabel, and for each episode in such a row, the step whose outcome is its new goal.
 
     `chains` gets the ids from each relabelled step on, as far as its episode goes. Everything else is -1.
     """
-    seen, ring = index.seen, index.seen.ring
+    cursors, ring = index.cursors, index.cursors.ring
     span, horizon = len(steps) // len(relabelled), len(chains) // len(steps)
     for i in range(len(chains)):
         chains[i] = -1
@@ -59,15 +66,17 @@ def draw_goals(
             env, slot = env_of(ring, step), slot_of(ring, step)
             if goal < 0 or index.ahead[slot] == 0:
                 last = (
-                    seen.ends[env] - ring.envs if index.ahead[slot] == _OPEN else step + index.ahead[slot] * ring.envs
+                    cursors.ends[env] - ring.envs
+                    if index.ahead[slot] == _OPEN
+                    else step + index.ahead[slot] * ring.envs
                 )
                 last = max(last, step)  # an overwritten window may run past the newest step, until it is drawn again
                 first = last if strategy == _FINAL else step
                 if strategy == _EPISODE:
-                    first = max(step - index.behind[slot] * ring.envs, seen.oldest[env])
+                    first = max(step - index.behind[slot] * ring.envs, cursors.oldest[env])
                 goal = first + below(rng, (last - first) // ring.envs + 1) * ring.envs
             goals[i] = goal
-            chain = part(chains, i * horizon, horizon)
+            chain = slice_of(chains, i * horizon, horizon)
             for k in range(horizon):
                 if step + k * ring.envs <= last:
                     chain[k] = step + k * ring.envs

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from jitreplay.kernels.arguments import Ints, Singles, Struct
-from jitreplay.kernels.compiler import helper, kernel
-from jitreplay.kernels.objects import address_of, as_int64, dict_item, length_of, tuple_item
-from jitreplay.kernels.primitives import bytes_at, floats_at, ints_at, part, start_of
+from jitreplay.kernels.compiler.arguments import Float32Array, Int64Array, Struct
+from jitreplay.kernels.compiler.decorators import helper, kernel
+from jitreplay.kernels.intrinsics.objects import address_of, as_int64, dict_item, length_of, tuple_item
+from jitreplay.kernels.intrinsics.primitives import bytes_at, float64s_at, int64s_at, slice_of, start_of
 
 # Words of a Python object: its type ends the header, and its own members follow.
 _BODY = object.__basicsize__ // 8
@@ -40,9 +40,9 @@ class Python(Struct):
     integer: int
     true: int
     false: int
-    scalars: Ints  # types that hold their value right after the header
-    scalar_codes: Ints
-    char_codes: Ints  # a dtype's code, by its character
+    scalars: Int64Array  # types that hold their value right after the header
+    scalar_codes: Int64Array
+    char_codes: Int64Array  # a dtype's code, by its character
 
 
 class Intake(Struct):
@@ -50,27 +50,27 @@ class Intake(Struct):
 
     python: Python
     # Per node.
-    parents: Ints
-    keys: Ints  # the address of a dict's key, or `~index` in a tuple
-    lengths: Ints  # of a container, or -1 for a leaf
-    kinds: Ints  # two per node: the addresses of the types that a container may have
-    objects: Ints  # scratch
+    parents: Int64Array
+    keys: Int64Array  # the address of a dict's key, or `~index` in a tuple
+    lengths: Int64Array  # of a container, or -1 for a leaf
+    kinds: Int64Array  # two per node: the addresses of the types that a container may have
+    objects: Int64Array  # scratch
     # Per leaf.
-    nodes: Ints
-    codes: Ints
-    dim_starts: Ints  # and one more
-    dims: Ints
-    lowest: Ints  # the integers that an integer leaf can hold; none for other leaves
-    highest: Ints
-    words: Ints  # scratch: two per leaf, for a Python integer
-    staging: Singles  # scratch: the converted values of float32 leaves
-    staging_starts: Ints
-    sources: Ints  # the result: the address of each leaf's bytes
+    nodes: Int64Array
+    codes: Int64Array
+    dim_starts: Int64Array  # and one more
+    dims: Int64Array
+    lowest: Int64Array  # the integers that an integer leaf can hold; none for other leaves
+    highest: Int64Array
+    words: Int64Array  # scratch: two per leaf, for a Python integer
+    staging: Float32Array  # scratch: the converted values of float32 leaves
+    staging_starts: Int64Array
+    sources: Int64Array  # the result: the address of each leaf's bytes
 
 
 @helper
 def _word(address: int, index: int) -> int:
-    return ints_at(address, index + 1)[index]
+    return int64s_at(address, index + 1)[index]
 
 
 @helper
@@ -88,17 +88,17 @@ def _array_code(intake: Intake, leaf: int, array: int, lanes: int) -> int:
 
 
 @helper
-def _to_float32(source: int, code: int, out: Singles) -> bool:
+def _to_float32(source: int, code: int, out: Float32Array) -> bool:
     """Convert numbers of a common dtype. False for any other dtype, or if one is too large."""
     count, overflows = len(out), False
     if code == FLOAT64:
         for i in range(count):
-            value = floats_at(source, count)[i]
+            value = float64s_at(source, count)[i]
             out[i] = value
             overflows |= (abs(value) >= _FLOAT32_OVERFLOW) & (abs(value) < math.inf)
     elif code == INT64:
         for i in range(count):
-            out[i] = ints_at(source, count)[i]
+            out[i] = int64s_at(source, count)[i]
     elif code == BOOL or code == UINT8:  # noqa: SIM109 (`in` is slow to compile)
         for i in range(count):
             out[i] = bytes_at(source, count)[i]
@@ -131,7 +131,7 @@ def _take_leaf(intake: Intake, leaf: int, lanes: int) -> bool:
     if code == 0 or code == wanted:
         return code != 0
     if wanted == FLOAT32:
-        staged = part(intake.staging, intake.staging_starts[leaf], count)
+        staged = slice_of(intake.staging, intake.staging_starts[leaf], count)
         intake.sources[leaf] = start_of(staged)
         return _to_float32(source, code, staged)
     # A narrower integer is the first bytes of a wider one.
@@ -178,13 +178,13 @@ def _layout_is_known() -> bool:
     if sys.implementation.name != "cpython" or sys.byteorder != "little" or sys.maxsize != 2**63 - 1:
         return False
     array, number = np.zeros((2, 3), np.float32), 1.5
-    words = ints_at(id(array), _FLAGS + 1)
+    words = int64s_at(id(array), _FLAGS + 1)
     expected = [id(np.ndarray), array.ctypes.data, 2, id(array.dtype), array.flags.num]
     if [words[_TYPE], words[_DATA], words[_NDIM] & _LOW_HALF, words[_DESCR], words[_FLAGS] & _LOW_HALF] != expected:
         return False
     scalar = np.float64(number)
     return bytes(bytes_at(id(array.dtype) + 8 * (_BODY + 1), 3)) == b"ff=" and all(
-        floats_at(id(each) + 8 * _BODY, 1)[0] == number for each in (number, scalar)
+        float64s_at(id(each) + 8 * _BODY, 1)[0] == number for each in (number, scalar)
     )
 
 

@@ -5,8 +5,8 @@ For the masses and exponents met in practice the relative error is about 1e-15, 
 
 import math
 
-from jitreplay.kernels.compiler import helper
-from jitreplay.kernels.primitives import bits_of, from_bits, pick, polynomial, shift_right
+from jitreplay.kernels.compiler.decorators import helper
+from jitreplay.kernels.intrinsics.primitives import bits_of, from_bits, polynomial, select, shift_right
 
 _LOG_SERIES = tuple(2 / (2 * k + 1) / math.log(2) for k in range(9))
 _EXP_SERIES = tuple(math.log(2) ** k / math.factorial(k) for k in range(13))
@@ -24,8 +24,8 @@ _ROUNDER_BITS = bits_of(_ROUNDER)
 def log2(x: float) -> float:
     """The logarithm of a positive, finite number. Zero gives a finite result."""
     tiny = x < _SMALLEST_NORMAL
-    bits = bits_of(pick(x * _SCALE_UP, tiny, x)) + (_ONE - _SQRT_HALF)
-    exponent = from_bits(_ROUNDER_BITS + shift_right(bits, 52)) - pick(_ROUNDER + 1087, tiny, _ROUNDER + 1023)
+    bits = bits_of(select(x * _SCALE_UP, tiny, x)) + (_ONE - _SQRT_HALF)
+    exponent = from_bits(_ROUNDER_BITS + shift_right(bits, 52)) - select(_ROUNDER + 1087, tiny, _ROUNDER + 1023)
     rest = from_bits((bits & _MANTISSA) + _SQRT_HALF)  # x is rest * 2 ** exponent, with rest near 1
     s = (rest - 1.0) / (rest + 1.0)
     return exponent + s * polynomial(s * s, _LOG_SERIES)
@@ -33,7 +33,7 @@ def log2(x: float) -> float:
 
 @helper
 def exp2(y: float) -> float:
-    y = pick(-1100.0, y < -1100.0, pick(1100.0, y > 1100.0, y))
+    y = select(-1100.0, y < -1100.0, select(1100.0, y > 1100.0, y))
     rounded = y + _ROUNDER
     near_one = polynomial(y - (rounded - _ROUNDER), _EXP_SERIES)
     biased = bits_of(rounded) - _ROUNDER_BITS + 2046

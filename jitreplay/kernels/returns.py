@@ -1,21 +1,18 @@
-"""Discounted sums: n-step returns over the rings, and generalised advantage estimates over arrays."""
+"""N-step returns over the rings."""
 
-from collections.abc import Callable
-from typing import Any
-
-from jitreplay.kernels.arguments import Bytes, Floats, Ints, Singles, Struct
-from jitreplay.kernels.compiler import helper, kernel
-from jitreplay.kernels.primitives import (
+from jitreplay.kernels.compiler.arguments import ByteArray, Float64Array, Int64Array, Struct
+from jitreplay.kernels.compiler.decorators import helper, kernel
+from jitreplay.kernels.intrinsics.primitives import (
     finish_reads,
-    floats_at,
+    float32s_at,
+    float64s_at,
     from_bits,
     from_low_bits,
     load_word,
     prefetch,
     prefetch_once,
-    singles_at,
 )
-from jitreplay.kernels.ring import ENDED, TERMINATED, Snapshot, env_of, slot_after, slot_of
+from jitreplay.kernels.ring import ENDED, TERMINATED, Cursors, env_of, slot_after, slot_of
 from jitreplay.kernels.rows import Rows
 
 _AHEAD = 8  # returns between a prefetch and its use
@@ -33,11 +30,11 @@ class Numbers(Struct):
     scale: float  # 2 ** (1023 - the exponent's bias)
 
 
-class Returns(Struct):
+class ReturnsJob(Struct):
     """How to sum one field of rewards, and where in a block the results go."""
 
     rows: Rows
-    seen: Snapshot
+    cursors: Cursors
     n: int
     gamma: float
     rewards: Numbers
@@ -64,20 +61,26 @@ def _number(rows: Rows, field: Numbers, slot: int, index: int) -> float:
 @helper
 def _store(address: int, wide: bool, count: int, index: int, value: float) -> None:
     if wide:
-        floats_at(address, count)[index] = value
+        float64s_at(address, count)[index] = value
     else:
-        singles_at(address, count)[index] = value
+        float32s_at(address, count)[index] = value
 
 
 @kernel
 def sum_returns(
-    job: Returns, block: int, firsts: Ints, lasts: Ints, swapped: Bytes, rewards: Floats, ends: Bytes
+    job: ReturnsJob,
+    block: int,
+    firsts: Int64Array,
+    lasts: Int64Array,
+    swapped: ByteArray,
+    rewards: Float64Array,
+    ends: ByteArray,
 ) -> None:
     """Find each return, its last step, and the discount for what follows it. An id of -1 gives 0, -1 and 0.
 
     Where `swapped` is set, n of `rewards` replace the stored ones, and n of `ends`, unless that is empty, `terminated`.
     """
-    ring, rows, field, count = job.seen.ring, job.rows, job.rewards, len(firsts)
+    ring, rows, field, count = job.cursors.ring, job.rows, job.rewards, len(firsts)
     finish_reads()  # as in `gather`
     for i in range(-_AHEAD, count):
         if i + _AHEAD < count:
@@ -88,7 +91,7 @@ def sum_returns(
         for item in range(field.count if i >= 0 else 0):
             step, total, weight = firsts[i], 0.0, 0.0
             if step >= 0:
-                slot, newest, weight = slot_of(ring, step), job.seen.ends[env_of(ring, step)] - ring.envs, 1.0
+                slot, newest, weight = slot_of(ring, step), job.cursors.ends[env_of(ring, step)] - ring.envs, 1.0
                 is_swapped = len(swapped) > 0 and swapped[i] != 0
                 for link in range(i * job.n, (i + 1) * job.n):
                     mark = ring.marks[slot]
@@ -106,29 +109,3 @@ def sum_returns(
             lasts[i] = step
             _store(block + job.sums_at, job.wide_sums, count * field.count, i * field.count + item, total)
             _store(block + job.discounts_at, job.wide_discounts, count, i, weight)
-
-
-def _advantages(name: str, reals: Any) -> Callable[..., None]:
-    def advantages(
-        rewards: reals,
-        values: reals,
-        next_values: reals,
-        terminated: Bytes,
-        truncated: Bytes,
-        width: int,
-        gamma: float,
-        lam: float,
-        out: reals,
-    ) -> None:
-        """Generalised advantage estimates over flattened (T, width) arrays."""
-        for i in range(len(out) - 1, -1, -1):
-            ahead = 0.0 if terminated[i] else next_values[i]
-            later = 0.0 if terminated[i] or truncated[i] or i + width >= len(out) else out[i + width]
-            out[i] = rewards[i] + gamma * (ahead + lam * later) - values[i]
-
-    advantages.__name__ = name  # each signature gets cache files of its own
-    return kernel(advantages)
-
-
-single_advantages = _advantages("single_advantages", Singles)
-double_advantages = _advantages("double_advantages", Floats)

@@ -5,9 +5,16 @@ The t-th step of env e has the id `t * envs + e` and lives in slot `id % slots`.
 writer fills that spare row, and publishes it by moving the ring's end.
 """
 
-from jitreplay.kernels.arguments import Bytes, Floats, Ints, Struct
-from jitreplay.kernels.compiler import helper, kernel
-from jitreplay.kernels.primitives import fetch_add, finish_reads, finish_writes, load_acquire, pick, store_release
+from jitreplay.kernels.compiler.arguments import ByteArray, Float64Array, Int64Array, Struct
+from jitreplay.kernels.compiler.decorators import helper, kernel
+from jitreplay.kernels.intrinsics.primitives import (
+    fetch_add,
+    finish_reads,
+    finish_writes,
+    load_acquire,
+    select,
+    store_release,
+)
 
 ID_LIMIT = 2**48  # the bits above are free for a mix's source, a shard and its restarts
 
@@ -18,7 +25,7 @@ CUT = 4
 HAS_PRIORITY = 8
 ENDED = TERMINATED | TRUNCATED | CUT
 
-_LOOKS = 8
+_ATTEMPTS = 8
 
 
 class Ring(Struct):
@@ -26,33 +33,33 @@ class Ring(Struct):
     slots: int
     per_env: float  # 1 / envs
     per_slot: float  # 1 / slots
-    version: Ints  # a word that rises after every change, and one that is odd while held rows are being edited
-    ends: Ints  # per env: the id that its next step will get
-    floors: Ints  # per env: its first id since the last clear
-    origins: Ints  # per env: the id that began its oldest step's episode, held or not
-    marks: Bytes  # per slot
-    priorities: Floats  # per slot, where the mark says so; empty if the sampler has no use for them
+    version: Int64Array  # a word that rises after every change, and one that is odd while held rows are being edited
+    ends: Int64Array  # per env: the id that its next step will get
+    floors: Int64Array  # per env: its first id since the last clear
+    origins: Int64Array  # per env: the id that began its oldest step's episode, held or not
+    marks: ByteArray  # per slot
+    priorities: Float64Array  # per slot, where the mark says so; empty if the sampler has no use for them
 
 
-class Snapshot(Struct):
+class Cursors(Struct):
     """The rings as the reader last saw them. Env e held `range(oldest[e], ends[e], envs)`."""
 
     ring: Ring
-    version: Ints
-    oldest: Ints
-    ends: Ints
-    origins: Ints
-    laps: Ints  # per env: the multiple of `slots` at or before its oldest id
-    before: Ints  # per env, and one more: the steps held by the envs before it
-    level: Ints  # one word: whether all envs hold the same times, so that the held ids are one range
+    version: Int64Array
+    oldest: Int64Array
+    ends: Int64Array
+    origins: Int64Array
+    laps: Int64Array  # per env: the multiple of `slots` at or before its oldest id
+    before: Int64Array  # per env, and one more: the steps held by the envs before it
+    level: Int64Array  # one word: whether all envs hold the same times, so that the held ids are one range
 
 
 @helper
 def _remainder(value: int, divisor: int, inverse: float) -> int:
     """`value % divisor` for an id, without the cost of a division."""
     rest = value - int(value * inverse) * divisor
-    rest += pick(divisor, rest < 0, 0)
-    return rest - pick(divisor, rest >= divisor, 0)
+    rest += select(divisor, rest < 0, 0)
+    return rest - select(divisor, rest >= divisor, 0)
 
 
 @helper
@@ -63,7 +70,7 @@ def slot_of(ring: Ring, step: int) -> int:
 @helper
 def slot_after(ring: Ring, slot: int) -> int:
     """The slot of the same env's next step."""
-    return slot + ring.envs - pick(ring.slots, slot + ring.envs >= ring.slots, 0)
+    return slot + ring.envs - select(ring.slots, slot + ring.envs >= ring.slots, 0)
 
 
 @helper
@@ -98,7 +105,7 @@ def publish(ring: Ring, env: int, slot: int) -> None:
 
 
 @kernel
-def cut(ring: Ring, envs: Ints) -> None:
+def cut_episodes(ring: Ring, envs: Int64Array) -> None:
     """End the open episode of each of these envs at its newest step."""
     for i in range(len(envs)):
         newest = ring.ends[envs[i]] - ring.envs
@@ -108,7 +115,7 @@ def cut(ring: Ring, envs: Ints) -> None:
 
 
 @kernel
-def bump(words: Ints, index: int, amount: int) -> None:
+def atomic_add(words: Int64Array, index: int, amount: int) -> None:
     """Add to a word that other processes read, after all earlier writes and before all later ones."""
     fetch_add(words, index, amount)
     finish_writes()
@@ -123,46 +130,50 @@ def count_added(ring: Ring) -> int:
 
 
 @kernel
-def look(seen: Snapshot) -> None:
+def read_cursors(cursors: Cursors) -> None:
     """Bring a snapshot up to date."""
-    ring = seen.ring
+    ring = cursors.ring
     finish_reads()
-    seen.version[0] = load_acquire(ring.version, 0)
+    cursors.version[0] = load_acquire(ring.version, 0)
     level = True
     for env in range(ring.envs):
         end = origin = oldest = 0
-        for _ in range(_LOOKS):
+        for _ in range(_ATTEMPTS):
             end = load_acquire(ring.ends, env)
             origin, oldest = load_acquire(ring.origins, env), oldest_before(ring, env, end)
             if origin <= oldest + ring.envs:
                 break
         oldest = min(max(oldest, origin), end)  # an origin moves just before the steps behind it are evicted
-        seen.ends[env], seen.oldest[env], seen.origins[env] = end, oldest, origin
-        seen.laps[env] = oldest - slot_of(ring, oldest)
-        seen.before[env + 1] = seen.before[env] + int((end - oldest) * ring.per_env + 0.5)
-        level &= (end == seen.ends[0] + env) & (oldest == seen.oldest[0] + env)
-    seen.level[0] = level
+        cursors.ends[env], cursors.oldest[env], cursors.origins[env] = end, oldest, origin
+        cursors.laps[env] = oldest - slot_of(ring, oldest)
+        cursors.before[env + 1] = cursors.before[env] + int((end - oldest) * ring.per_env + 0.5)
+        level &= (end == cursors.ends[0] + env) & (oldest == cursors.oldest[0] + env)
+    cursors.level[0] = level
 
 
 @helper
-def id_in(seen: Snapshot, env: int, slot: int) -> int:
+def id_in(cursors: Cursors, env: int, slot: int) -> int:
     """The id of the step that a slot holds, or will hold next."""
-    step = seen.laps[env] + slot
-    return step + pick(seen.ring.slots, step < seen.oldest[env], 0)
+    step = cursors.laps[env] + slot
+    return step + select(cursors.ring.slots, step < cursors.oldest[env], 0)
 
 
 @kernel
-def slots_to_ids(seen: Snapshot, steps: Ints) -> None:
+def slots_to_ids(cursors: Cursors, steps: Int64Array) -> None:
     """Replace held slots by their ids."""
     for i in range(len(steps)):
-        steps[i] = id_in(seen, env_of(seen.ring, steps[i]), steps[i])
+        steps[i] = id_in(cursors, env_of(cursors.ring, steps[i]), steps[i])
 
 
 @helper
-def begins_episode(seen: Snapshot, env: int, step: int) -> bool:
+def begins_episode(cursors: Cursors, env: int, step: int) -> bool:
     """Whether a held step is the first of its episode."""
-    if step <= seen.oldest[env]:
-        return step == seen.origins[env]
-    begins = ends_episode(seen.ring, step - seen.ring.envs)
+    if step <= cursors.oldest[env]:
+        return step == cursors.origins[env]
+    begins = ends_episode(cursors.ring, step - cursors.ring.envs)
     finish_reads()
-    return step == load_acquire(seen.ring.origins, env) if is_evicted(seen.ring, env, step - seen.ring.envs) else begins
+    return (
+        step == load_acquire(cursors.ring.origins, env)
+        if is_evicted(cursors.ring, env, step - cursors.ring.envs)
+        else begins
+    )

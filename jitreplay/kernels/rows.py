@@ -1,22 +1,22 @@
 """Circular writes and the gather. A step's fields lie packed in one row, and only bytes are moved."""
 
-from jitreplay.kernels.arguments import Bytes, Floats, Ints, Struct
-from jitreplay.kernels.compiler import callback, kernel
-from jitreplay.kernels.copies import copy_bytes, copy_each
-from jitreplay.kernels.primitives import (
+from jitreplay.kernels.compiler.arguments import ByteArray, Float64Array, Int64Array, Struct
+from jitreplay.kernels.compiler.decorators import callback, kernel
+from jitreplay.kernels.intrinsics.copies import copy_bytes, copy_each
+from jitreplay.kernels.intrinsics.primitives import (
     LOCAL,
     bytes_at,
     fetch_add,
     finish_reads,
     finish_writes,
-    ints_at,
+    int64s_at,
     load_acquire,
     local_ints,
-    part,
-    pick,
     prefetch_once,
+    select,
+    slice_of,
 )
-from jitreplay.kernels.ring import HAS_PRIORITY, ID_LIMIT, Ring, Snapshot, env_of, is_evicted, publish, slot_of
+from jitreplay.kernels.ring import HAS_PRIORITY, ID_LIMIT, Cursors, Ring, env_of, is_evicted, publish, slot_of
 
 _LINE = 64
 _GROUP = 8  # rows that are copied together, column by column
@@ -26,16 +26,16 @@ _MOST_PREFETCHED = 512  # bytes of a row; the processor follows a longer one by 
 
 class Rows(Struct):
     ring: Ring
-    data: Bytes  # a row per slot, one of zeros, and 8 bytes so that a word can be read anywhere
+    data: ByteArray  # a row per slot, one of zeros, and 8 bytes so that a word can be read anywhere
     width: int
 
 
-class Columns(Struct):
+class RowColumns(Struct):
     """Fields to move between rows and arrays of their own."""
 
-    offsets: Ints  # in a row
-    sizes: Ints
-    places: Ints  # of the arrays: addresses for `append`, offsets in the output for `gather`
+    offsets: Int64Array  # in a row
+    sizes: Int64Array
+    places: Int64Array  # of the arrays: addresses for `append`, offsets in the output for `gather`
     start: int  # the part of a row that they cover
     stop: int
 
@@ -43,13 +43,15 @@ class Columns(Struct):
 class Flags(Struct):
     """A step's mark gets `marks[i]` if the byte at `offsets[i]` in its row has any of `masks[i]` set."""
 
-    offsets: Ints
-    masks: Ints
-    marks: Ints
+    offsets: Int64Array
+    masks: Int64Array
+    marks: Int64Array
 
 
 @kernel
-def append(rows: Rows, columns: Columns, flags: Flags, steps: int, envs: Ints, priorities: Floats) -> bool:
+def append(
+    rows: Rows, columns: RowColumns, flags: Flags, steps: int, envs: Int64Array, priorities: Float64Array
+) -> bool:
     """Write and publish `steps` steps from arrays shaped (steps, len(envs), ...), skipping envs of -1.
 
     `priorities` has the same leading shape, or is empty. Returns False, with nothing written, if ids would run out.
@@ -83,41 +85,43 @@ def append(rows: Rows, columns: Columns, flags: Flags, steps: int, envs: Ints, p
     return True
 
 
-class Gather(Struct):
+class GatherJob(Struct):
     rows: Rows
-    seen: Snapshot
-    columns: Columns
+    cursors: Cursors
+    columns: RowColumns
     count: int  # of ids
     ids_at: int  # in a block
     nbytes: int  # of a block
 
 
 @callback
-def gather(job: Gather, block: int, start: int, stop: int) -> int:
+def gather(job: GatherJob, block: int, start: int, stop: int) -> int:
     """Copy the columns of a block's `ids[start:stop]` into it, or zeros for an id of -1.
 
     Returns how many of the steps a writer has evicted since the snapshot: their copies may be torn.
     """
     rows, columns, ring = job.rows, job.columns, job.rows.ring
-    ids, out, starts = ints_at(block + job.ids_at, job.count), bytes_at(block, job.nbytes), local_ints()
+    ids, out, starts = int64s_at(block + job.ids_at, job.count), bytes_at(block, job.nbytes), local_ints()
     finish_reads()  # the caller has read the count of edits
     reach = min(columns.stop - columns.start, _MOST_PREFETCHED)
     for first in range(start - _AHEAD, stop, _GROUP):
         for i in range(first + _AHEAD, min(first + _AHEAD + _GROUP, stop)):
-            row = starts[(i - start) & (LOCAL - 1)] = pick(slot_of(ring, ids[i]), ids[i] >= 0, ring.slots) * rows.width
+            row = starts[(i - start) & (LOCAL - 1)] = (
+                select(slot_of(ring, ids[i]), ids[i] >= 0, ring.slots) * rows.width
+            )
             at = 0
             while at < reach:
                 prefetch_once(rows.data, row + columns.start + at)
                 at += _LINE
             prefetch_once(rows.data, row + columns.start + reach - 1)
         if first >= start:
-            group = part(starts, (first - start) & (LOCAL - 1), min(_GROUP, stop - first))
+            group = slice_of(starts, (first - start) & (LOCAL - 1), min(_GROUP, stop - first))
             for c in range(len(columns.sizes)):
                 size = columns.sizes[c]
                 copy_each(out, columns.places[c] + first * size, rows.data, group, columns.offsets[c], size)
     finish_reads()
     lost = 0
-    if load_acquire(ring.version, 0) != job.seen.version[0]:
+    if load_acquire(ring.version, 0) != job.cursors.version[0]:
         for i in range(start, stop):
             if ids[i] >= 0:
                 lost += is_evicted(ring, env_of(ring, ids[i]), ids[i])
@@ -125,7 +129,7 @@ def gather(job: Gather, block: int, start: int, stop: int) -> int:
 
 
 @kernel
-def find_rows(ring: Ring, ids: Ints, out: Ints) -> None:
+def find_rows(ring: Ring, ids: Int64Array, out: Int64Array) -> None:
     """The row of each id, which for -1 is the row of zeros."""
     for i in range(len(ids)):
         out[i] = slot_of(ring, ids[i]) if ids[i] >= 0 else ring.slots

@@ -5,10 +5,19 @@ A node is always the pairwise sum of its children, so the whole tree is a functi
 
 import math
 
-from jitreplay.kernels.arguments import Floats, Ints, Struct
-from jitreplay.kernels.compiler import callback, helper, kernel, nogil_kernel
-from jitreplay.kernels.nodes import LANES, descend, sum_children
-from jitreplay.kernels.primitives import LOCAL, floats_at, ints_at, local_floats, local_ints, part, pick, prefetch
+from jitreplay.kernels.compiler.arguments import Float64Array, Int64Array, Struct
+from jitreplay.kernels.compiler.decorators import callback, helper, kernel, nogil_kernel
+from jitreplay.kernels.intrinsics.nodes import LANES, descend, sum_children
+from jitreplay.kernels.intrinsics.primitives import (
+    LOCAL,
+    float64s_at,
+    int64s_at,
+    local_floats,
+    local_ints,
+    prefetch,
+    select,
+    slice_of,
+)
 from jitreplay.kernels.random import below, fraction
 
 FAN = 8
@@ -25,21 +34,21 @@ class Tree(Struct):
     The levels lie from the leaves up, so the start of `nodes` is all that needs saving.
 
     `highs` and `lows` are binary heaps over blocks of leaves, each entry an upper bound on the masses (or the
-    negated positive masses) beneath it. A write only ever loosens a bound, and `extreme` tightens those in its
+    negated positive masses) beneath it. A write only ever loosens a bound, and `extreme_mass` tightens those in its
     way. `lows` is empty where nobody asks for the smallest mass.
     """
 
-    nodes: Floats
-    starts: Ints  # where each level starts in `nodes`
-    counts: Ints  # its real nodes
-    leaves: Floats  # the last level's real nodes
-    total: Floats  # the root
-    highs: Floats
-    lows: Floats
+    nodes: Float64Array
+    starts: Int64Array  # where each level starts in `nodes`
+    counts: Int64Array  # its real nodes
+    leaves: Float64Array  # the last level's real nodes
+    total: Float64Array  # the root
+    highs: Float64Array
+    lows: Float64Array
 
 
 @helper
-def _loosen(bounds: Floats, slot: int, key: float) -> None:
+def _loosen(bounds: Float64Array, slot: int, key: float) -> None:
     at = (len(bounds) >> 1) + (slot >> _BLOCK_BITS)
     while at > 0 and bounds[at] < key:
         bounds[at] = key
@@ -55,18 +64,18 @@ def bound_leaf(tree: Tree, slot: int, mass: float) -> None:
 
 @helper
 def set_leaf(tree: Tree, slot: int, mass: float) -> None:
-    """Write one leaf. The sums above it are out of date until `refresh`."""
+    """Write one leaf. The sums above it are out of date until `refresh_sums`."""
     tree.leaves[slot] = mass
     bound_leaf(tree, slot, mass)
 
 
 @helper
-def _level(tree: Tree, depth: int) -> Floats:
-    return part(tree.nodes, tree.starts[depth], len(tree.nodes) - tree.starts[depth])
+def _level(tree: Tree, depth: int) -> Float64Array:
+    return slice_of(tree.nodes, tree.starts[depth], len(tree.nodes) - tree.starts[depth])
 
 
 @kernel
-def refresh(tree: Tree, slots: Ints, count: int) -> None:
+def refresh_sums(tree: Tree, slots: Int64Array, count: int) -> None:
     """Recompute the sums above `slots[:count]`, which is overwritten. A count past its end recomputes all."""
     for level in range(len(tree.starts) - 2, -1, -1):
         parents, children = _level(tree, level), _level(tree, level + 1)
@@ -80,15 +89,15 @@ def refresh(tree: Tree, slots: Ints, count: int) -> None:
 
 
 @kernel
-def set_leaves(tree: Tree, slots: Ints, masses: Floats) -> None:
+def set_leaves(tree: Tree, slots: Int64Array, masses: Float64Array) -> None:
     """Write leaves and the sums above them. The last of equal slots wins. `slots` is overwritten."""
     for i in range(len(slots)):
         set_leaf(tree, slots[i], masses[i])
-    refresh(tree, slots, len(slots))
+    refresh_sums(tree, slots, len(slots))
 
 
 @kernel
-def extreme(tree: Tree, bounds: Floats, sign: float) -> float:
+def extreme_mass(tree: Tree, bounds: Float64Array, sign: float) -> float:
     """The largest mass (`highs`, 1) or the smallest positive one (`lows`, -1), or 0 if there is none."""
     first = len(bounds) >> 1
     while bounds[1] > NOTHING:
@@ -98,14 +107,14 @@ def extreme(tree: Tree, bounds: Floats, sign: float) -> float:
         start = (at - first) * BLOCK
         best = NOTHING
         for slot in range(start, min(start + BLOCK, len(tree.leaves))):
-            key = pick(sign * tree.leaves[slot], tree.leaves[slot] > 0, NOTHING)
-            best = pick(key, key > best, best)
+            key = select(sign * tree.leaves[slot], tree.leaves[slot] > 0, NOTHING)
+            best = select(key, key > best, best)
         if best == bounds[1]:
             return sign * best
         bounds[at] = best
         while at > 1:
             at >>= 1
-            bounds[at] = pick(bounds[2 * at], bounds[2 * at] > bounds[2 * at + 1], bounds[2 * at + 1])
+            bounds[at] = select(bounds[2 * at], bounds[2 * at] > bounds[2 * at + 1], bounds[2 * at + 1])
     return 0.0
 
 
@@ -124,7 +133,7 @@ def _find_with_care(tree: Tree, mass: float) -> int:
 
 
 @nogil_kernel
-def find(tree: Tree, points: Floats, slots: Ints, masses: Floats) -> None:
+def find(tree: Tree, points: Float64Array, slots: Int64Array, masses: Float64Array) -> None:
     """Find the slot whose interval holds each point, and its mass, which is never zero. The total is positive."""
     at, rests = local_ints(), local_floats()  # the node that each search has reached, and how far into it it is
     last = len(tree.starts) - 1
@@ -149,18 +158,18 @@ def find(tree: Tree, points: Floats, slots: Ints, masses: Floats) -> None:
 @callback
 def find_some(tree: Tree, addresses: int, start: int, stop: int) -> int:
     """`find` as a job for two threads, given the addresses of its three arrays."""
-    at, count = ints_at(addresses, 3), stop - start
+    at, count = int64s_at(addresses, 3), stop - start
     find(
         tree,
-        floats_at(at[0] + 8 * start, count),
-        ints_at(at[1] + 8 * start, count),
-        floats_at(at[2] + 8 * start, count),
+        float64s_at(at[0] + 8 * start, count),
+        int64s_at(at[1] + 8 * start, count),
+        float64s_at(at[2] + 8 * start, count),
     )
     return 0
 
 
 @kernel
-def scatter_points(tree: Tree, rng: Ints, points: Floats, strata: int) -> bool:
+def scatter_points(tree: Tree, rng: Int64Array, points: Float64Array, strata: int) -> bool:
     """Draw points below the total: in each run of `strata`, one from each equal slice of it, in random order.
 
     Returns False, with nothing drawn, if the tree has no mass.
@@ -177,32 +186,39 @@ def scatter_points(tree: Tree, rng: Ints, points: Floats, strata: int) -> bool:
 
 
 @kernel
-def draw_distinct(tree: Tree, rng: Ints, points: Floats, slots: Ints, masses: Floats, scratch: Ints) -> bool:
+def draw_distinct(
+    tree: Tree, rng: Int64Array, points: Float64Array, slots: Int64Array, masses: Float64Array, scratch: Int64Array
+) -> bool:
     """Draw slots one after another, each in proportion to its mass among those not yet drawn, and shuffle them.
 
     Returns False if too few have mass. The tree ends as it began.
     """
     size, drawn = len(slots), 0
     # Independent draws with the repeats dropped have this distribution, and each round keeps at least one.
-    while drawn < size and scatter_points(tree, rng, part(points, 0, size - drawn), 1):
+    while drawn < size and scatter_points(tree, rng, slice_of(points, 0, size - drawn), 1):
         start = drawn
-        find(tree, part(points, 0, size - start), part(slots, start, size - start), part(masses, start, size - start))
+        find(
+            tree,
+            slice_of(points, 0, size - start),
+            slice_of(slots, start, size - start),
+            slice_of(masses, start, size - start),
+        )
         for i in range(start, size):
             if tree.leaves[slots[i]] > 0:
                 tree.leaves[slots[i]] = 0.0
                 slots[drawn], masses[drawn], scratch[drawn - start] = slots[i], masses[i], slots[i]
                 drawn += 1
-        refresh(tree, scratch, drawn - start)
+        refresh_sums(tree, scratch, drawn - start)
     for i in range(drawn):
         tree.leaves[slots[i]], scratch[i] = masses[i], slots[i]
         j = below(rng, i + 1)
         slots[i], slots[j], masses[i], masses[j] = slots[j], slots[i], masses[j], masses[i]
-    refresh(tree, scratch, drawn)
+    refresh_sums(tree, scratch, drawn)
     return drawn == size
 
 
 @kernel
-def set_heap_leaf(heap: Floats, at: int, mass: float) -> None:
+def set_heap_leaf(heap: Float64Array, at: int, mass: float) -> None:
     """Write a leaf of a binary sum tree in heap order, and the sums above it."""
     heap[at] = mass
     while at > 0:

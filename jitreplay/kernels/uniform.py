@@ -1,47 +1,47 @@
 """Equally likely draws from a snapshot."""
 
-from jitreplay.kernels.arguments import Ints
-from jitreplay.kernels.compiler import helper, kernel
-from jitreplay.kernels.primitives import part, pick
+from jitreplay.kernels.compiler.arguments import Int64Array
+from jitreplay.kernels.compiler.decorators import helper, kernel
+from jitreplay.kernels.intrinsics.primitives import select, slice_of
 from jitreplay.kernels.random import below, fraction_after, shuffle, skip
-from jitreplay.kernels.ring import Snapshot
+from jitreplay.kernels.ring import Cursors
 
 
 @helper
-def _id_at(seen: Snapshot, position: int) -> int:
+def _id_at(cursors: Cursors, position: int) -> int:
     """The held step at a position from 0 to their number."""
-    if seen.level[0]:
-        return seen.oldest[0] + position
-    env, span = 0, seen.ring.envs
+    if cursors.level[0]:
+        return cursors.oldest[0] + position
+    env, span = 0, cursors.ring.envs
     while span > 1:
         half = span >> 1
-        env += pick(half, seen.before[env + half] <= position, 0)
+        env += select(half, cursors.before[env + half] <= position, 0)
         span -= half
-    return seen.oldest[env] + (position - seen.before[env]) * seen.ring.envs
+    return cursors.oldest[env] + (position - cursors.before[env]) * cursors.ring.envs
 
 
 @kernel
-def draw(seen: Snapshot, rng: Ints, ids: Ints) -> bool:
+def draw(cursors: Cursors, rng: Int64Array, ids: Int64Array) -> bool:
     """Draw with replacement. Returns False, with nothing drawn, if nothing is held."""
-    held = seen.before[seen.ring.envs]
+    held = cursors.before[cursors.ring.envs]
     if held == 0:
         return False
-    state, first = skip(rng, len(ids)), pick(seen.oldest[0], seen.level[0] != 0, 0)
+    state, first = skip(rng, len(ids)), select(cursors.oldest[0], cursors.level[0] != 0, 0)
     for i in range(len(ids)):
         ids[i] = first + int(fraction_after(state, i + 1) * held)
-    if not seen.level[0]:
+    if not cursors.level[0]:
         for i in range(len(ids)):
-            ids[i] = _id_at(seen, ids[i])
+            ids[i] = _id_at(cursors, ids[i])
     return True
 
 
 @kernel
-def draw_distinct(seen: Snapshot, rng: Ints, ids: Ints, size: int, table: Ints) -> bool:
+def draw_distinct(cursors: Cursors, rng: Int64Array, ids: Int64Array, size: int, table: Int64Array) -> bool:
     """Draw runs of `size` distinct steps by Floyd's method. Returns False, with nothing drawn, if too few are held.
 
     `table` is scratch for a hash set: its length is a power of two above `size`.
     """
-    held = seen.before[seen.ring.envs]
+    held = cursors.before[cursors.ring.envs]
     if held < size:
         return False
     for start in range(0, len(ids), size):
@@ -56,11 +56,11 @@ def draw_distinct(seen: Snapshot, rng: Ints, ids: Ints, size: int, table: Ints) 
                     position, at = newest, newest - 1
                 at = (at + 1) & (len(table) - 1)
             table[at] = position
-            ids[start + i] = _id_at(seen, position)
-        shuffle(rng, part(ids, start, size))
+            ids[start + i] = _id_at(cursors, position)
+        shuffle(rng, slice_of(ids, start, size))
     return True
 
 
 @kernel
-def permute(rng: Ints, values: Ints) -> None:
+def permute(rng: Int64Array, values: Int64Array) -> None:
     shuffle(rng, values)

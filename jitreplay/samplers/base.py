@@ -7,10 +7,9 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from jitreplay.ring import Held, Ids
 from jitreplay.storage import Arrays
-
-Floats = NDArray[np.float64]
+from jitreplay.table.snapshot import Snapshot
+from jitreplay.utils.arrays import Floats, Ids
 
 
 class Sampler(ABC):
@@ -39,15 +38,15 @@ class Sampler(ABC):
         return type(other) is type(self)
 
     @abstractmethod
-    def start(self, held: Held, arrays: Arrays, rng: Ids) -> "SamplerState":
+    def start(self, snapshot: Snapshot, arrays: Arrays, rng: Ids) -> "SamplerState":
         """Make the state for one buffer. Whatever must outlive a save goes in `arrays`."""
 
 
 class SamplerState(ABC):
-    """A sampler at work. Its reader calls it from one thread at a time, with checked arguments and `held` current."""
+    """A sampler at work. Its reader calls it from one thread at a time, with checked arguments."""
 
-    def __init__(self, held: Held, arrays: Arrays, rng: Ids) -> None:
-        self.held = held
+    def __init__(self, snapshot: Snapshot, arrays: Arrays, rng: Ids) -> None:
+        self.snapshot = snapshot
         self.arrays = arrays
         self.rng = rng
 
@@ -65,8 +64,8 @@ class SamplerState(ABC):
     def catch_up(self) -> None:  # noqa: B027
         """Take in the steps that arrived, left or became servable. When this is called has no effect on the draws."""
 
-    def regate(self) -> None:  # noqa: B027
-        """The views changed, so `held.servable` and `held.settled` are new arrays."""
+    def refresh_gates(self) -> None:  # noqa: B027
+        """The views changed, so `snapshot.servable` and `snapshot.decided` are new arrays."""
 
     def clear(self) -> None:  # noqa: B027
         """The buffer was emptied."""
@@ -75,7 +74,7 @@ class SamplerState(ABC):
         """Put into the arrays whatever can't be rebuilt from them. This has no effect on the draws."""
 
     def restore(self, exact: bool) -> None:  # noqa: B027
-        """The arrays were filled from a file, and `held` isn't current yet. Raise `CheckpointError` if they are unsafe.
+        """The arrays came from a file, and `snapshot` is out of date. Raise `CheckpointError` if they are unsafe.
 
         Unless `exact`, the views may have changed, or the last owner may have been killed in the middle of a call.
         """
@@ -89,7 +88,7 @@ class SamplerState(ABC):
         priorities = other.priorities(ids)
         known = ~np.isnan(priorities)
         if known.any():
-            self.update(ids[known] % self.held.ring.slots, np.minimum(priorities[known], limit), int(known.sum()))
+            self.update(ids[known] % self.snapshot.ring.slots, np.minimum(priorities[known], limit), int(known.sum()))
 
     def weigh(self, masses: Floats, weights: NDArray[np.float32], size: int, beta: float | None) -> None:
         """Fill in the importance weights of batches of `size`, if the sampler is prioritized."""
@@ -104,14 +103,14 @@ class SamplerState(ABC):
 
     def totals(self) -> tuple[float, float, float]:
         """What a shard reports: the total mass, then the largest and the smallest, or 0 for one that isn't kept."""
-        return float(self.masses(self.held.servable_ids()).sum()), 0.0, 0.0
+        return float(self.masses(self.snapshot.servable_ids()).sum()), 0.0, 0.0
 
     def stats(self) -> dict[str, float]:
         return {}
 
     def too_few(self, size: int, able: int | None = None) -> ValueError:
         """The error for a draw of `size` distinct steps when only `able`, or the servable ones, can be drawn."""
-        held, servable = len(self.held), len(self.held.servable_ids())
+        held, servable = len(self.snapshot), len(self.snapshot.servable_ids())
         able = servable if able is None else able
         if held == 0:
             return ValueError("the buffer is empty: add steps before sampling")

@@ -8,13 +8,16 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from jitreplay.checks import floats, integers, real, within
 from jitreplay.kernels.priorities import weigh
 from jitreplay.kernels.ring import HAS_PRIORITY
-from jitreplay.ring import Held, Ids, check_cursors, id_ranges
-from jitreplay.samplers.base import Floats, Sampler, SamplerState
+from jitreplay.samplers.base import Sampler, SamplerState
+from jitreplay.samplers.sumtree import largest_mass
 from jitreplay.storage import Arrays
-from jitreplay.sumtree import largest_mass
+from jitreplay.table.ring import check_cursors, id_ranges
+from jitreplay.table.snapshot import Snapshot
+from jitreplay.utils.arrays import Floats, Ids, to_float_array, to_int_array
+from jitreplay.utils.checks import check_float
+from jitreplay.utils.priorities import check_priorities
 
 _TAKEN = ("continues", "distinct", "exclusive", "largest_priority", "start", "step_bytes")
 
@@ -25,29 +28,31 @@ class Candidates:
     With several envs, each env's newest step comes first, then each one's second newest, and so on.
     """
 
-    def __init__(self, held: Held, priorities: Callable[[Ids], Floats]) -> None:
-        self._held, self._priorities = held, priorities
-        counts = np.diff(held.seen.before)
+    def __init__(self, snapshot: Snapshot, priorities: Callable[[Ids], Floats]) -> None:
+        self._snapshot, self._priorities = snapshot, priorities
+        counts = np.diff(snapshot.cursors.before)
         self._envs = np.argsort(-counts, kind="stable")  # those that hold a step of some age come first
         self._ranks = np.argsort(self._envs)
         # From `_ages[i]` on, the i envs that hold the fewest have run out, and `_before[i]` steps are younger.
         self._ages = np.concatenate([[0], np.sort(counts)[:-1]])
         self._before = np.cumsum(self._ages) + self._ages * np.arange(len(counts), 0, -1)
-        self._served = np.flatnonzero(held.can_serve(self._held_at(np.arange(len(held))))) if held.gated else None
+        self._served = (
+            np.flatnonzero(snapshot.can_serve(self._held_at(np.arange(len(snapshot))))) if snapshot.gated else None
+        )
 
     def __len__(self) -> int:
-        return len(self._held if self._served is None else self._served)
+        return len(self._snapshot if self._served is None else self._served)
 
     def at(self, positions: Any) -> Ids:
         """The ids at these positions, where 0 is the newest."""
-        positions = integers("positions", positions)
+        positions = to_int_array("positions", positions)
         for wrong in positions[(positions < 0) | (positions >= len(self))][:1]:
             raise ValueError(f"there is no position {wrong} among {len(self):,} steps")
         return self._held_at(positions if self._served is None else self._served[positions])
 
     def positions(self, ids: Any) -> Ids:
         """The positions of these steps."""
-        ids, envs = self._checked(ids), self._held.ring.envs
+        ids, envs = self._checked(ids), self._snapshot.ring.envs
         ages = self._ages_of(ids)
         ran_out = np.searchsorted(self._ages, ages, "right") - 1
         positions = self._before[ran_out] + (ages - self._ages[ran_out]) * (envs - ran_out) + self._ranks[ids % envs]
@@ -62,18 +67,18 @@ class Candidates:
         return self._priorities(self._checked(ids))
 
     def _ages_of(self, ids: Ids) -> Ids:
-        envs = self._held.ring.envs
-        return (self._held.seen.ends[ids % envs] - ids) // envs - 1
+        envs = self._snapshot.ring.envs
+        return (self._snapshot.cursors.ends[ids % envs] - ids) // envs - 1
 
     def _held_at(self, positions: Ids) -> Ids:
-        envs = self._held.ring.envs
+        envs = self._snapshot.ring.envs
         ran_out = np.searchsorted(self._before, positions, "right") - 1
         older, rank = np.divmod(positions - self._before[ran_out], envs - ran_out)
-        return self._held.seen.ends[self._envs[rank]] - (self._ages[ran_out] + older + 1) * envs
+        return self._snapshot.cursors.ends[self._envs[rank]] - (self._ages[ran_out] + older + 1) * envs
 
     def _checked(self, ids: Any) -> Ids:
-        checked = self._held.issued(ids)
-        for wrong in checked[~self._held.can_serve(checked)][:1]:
+        checked = self._snapshot.issued(ids)
+        for wrong in checked[~self._snapshot.can_serve(checked)][:1]:
             raise ValueError(f"the step with id {wrong} isn't among those that can be drawn")
         return checked
 
@@ -110,45 +115,47 @@ class CustomSampler(Sampler):
             raise ValueError(f"{type(self).__name__} gives none of the {len(ids):,} steps any mass")
         return rng.choice(ids, n, p=masses / masses.sum())
 
-    def start(self, held: Held, arrays: Arrays, rng: Ids) -> SamplerState:
-        return _CustomState(held, arrays, rng, self)
+    def start(self, snapshot: Snapshot, arrays: Arrays, rng: Ids) -> SamplerState:
+        return _CustomState(snapshot, arrays, rng, self)
 
 
 def _masses_of(sampler: CustomSampler, steps: Candidates, ids: Ids) -> Floats:
     name = f"the result of {type(sampler).__name__}.masses()"
-    masses = floats(name, sampler.masses(steps, ids.copy()))
+    masses = to_float_array(name, sampler.masses(steps, ids.copy()))
     if masses.shape != ids.shape:
         raise ValueError(f"{name} has shape {masses.shape}, but it was given {len(ids):,} ids")
-    within(name, masses, largest_mass(len(steps)))
+    check_priorities(name, masses, largest_mass(len(steps)))
     return masses
 
 
 class _CustomState(SamplerState):
-    def __init__(self, held: Held, arrays: Arrays, rng: Ids, sampler: CustomSampler) -> None:
-        super().__init__(held, arrays, rng)
-        self._sampler, self._beta = sampler, real("beta", sampler.beta)
-        self._values = arrays.new("custom.priorities", held.ring.slots * sampler.prioritized, np.float64, per_step=True)
-        self._taken = arrays.new("custom.taken", held.ring.envs)  # per env: the first id that has no value yet
+    def __init__(self, snapshot: Snapshot, arrays: Arrays, rng: Ids, sampler: CustomSampler) -> None:
+        super().__init__(snapshot, arrays, rng)
+        self._sampler, self._beta = sampler, check_float("beta", sampler.beta)
+        self._values = arrays.new(
+            "custom.priorities", snapshot.ring.slots * sampler.prioritized, np.float64, per_step=True
+        )
+        self._taken = arrays.new("custom.taken", snapshot.ring.envs)  # per env: the first id that has no value yet
         self._steps: Candidates | None = None
 
     def catch_up(self) -> None:
-        ring, seen = self.held.ring, self.held.seen
+        ring, cursors = self.snapshot.ring, self.snapshot.cursors
         if self._sampler.prioritized:
-            slots = id_ranges(np.maximum(self._taken, seen.oldest), seen.ends) % ring.slots
+            slots = id_ranges(np.maximum(self._taken, cursors.oldest), cursors.ends) % ring.slots
             self._values[slots] = np.nan
             if len(ring.priorities):  # a reader's buffer may keep none
                 given = slots[ring.marks[slots] & HAS_PRIORITY != 0]
                 self._values[given] = ring.priorities[given]
-        self._taken[:], self._steps = seen.ends, None
+        self._taken[:], self._steps = cursors.ends, None
 
-    regate = clear = catch_up
+    refresh_gates = clear = catch_up
 
     def restore(self, exact: bool) -> None:
-        check_cursors("custom.taken", self._taken, self.held.ring.ends, or_zero=True)
+        check_cursors("custom.taken", self._taken, self.snapshot.ring.ends, or_zero=True)
 
     def _candidates(self) -> Candidates:
         if self._steps is None:
-            self._steps = Candidates(self.held, self.priorities)
+            self._steps = Candidates(self.snapshot, self.priorities)
         return self._steps
 
     def draw(self, ids: Ids, masses: Floats, size: int) -> int:
@@ -158,14 +165,14 @@ class _CustomState(SamplerState):
         rng = np.random.default_rng(self.rng.view(np.uint64))
         following = rng.integers(2**63)
         for batch, its_masses in zip(ids.reshape(-1, size), masses.reshape(-1, size), strict=True):
-            drawn = integers(name, self._sampler.draw(steps, size, rng))
+            drawn = to_int_array(name, self._sampler.draw(steps, size, rng))
             if drawn.shape != (size,):
                 raise ValueError(f"{name} has shape {drawn.shape}, but {size:,} ids were asked for")
             batch[:] = steps._checked(drawn)
             its_masses[:] = self.masses(batch)
             for wrong in batch[its_masses == 0][:1]:
                 raise ValueError(f"{name} holds the id {wrong}, to which masses() gives 0")
-        steps._checked(ids)  # the sampler's own calls on the buffer may have moved `held` on
+        steps._checked(ids)  # the sampler's own calls on the buffer may have moved `snapshot` on
         self.rng[0] = following
         return len(ids)
 
@@ -178,7 +185,7 @@ class _CustomState(SamplerState):
     def priorities(self, ids: Ids) -> Floats:
         if not self._sampler.prioritized:
             raise ValueError(f"{type(self._sampler).__name__} keeps no priorities: set prioritized = True in the class")
-        return np.abs(self._values[ids % self.held.ring.slots])
+        return np.abs(self._values[ids % self.snapshot.ring.slots])
 
     def update(self, slots: Ids, priorities: Floats, count: int) -> None:
         if self._sampler.prioritized:

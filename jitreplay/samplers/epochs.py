@@ -5,11 +5,13 @@ from typing import ClassVar
 
 import numpy as np
 
-from jitreplay.checks import check_range, flag, settle
 from jitreplay.kernels.uniform import permute
-from jitreplay.ring import Held, Ids
-from jitreplay.samplers.base import Floats, Sampler, SamplerState
+from jitreplay.samplers.base import Sampler, SamplerState
 from jitreplay.storage import Arrays
+from jitreplay.table.snapshot import Snapshot
+from jitreplay.utils.arrays import Floats, Ids
+from jitreplay.utils.checks import check_bool, set_frozen
+from jitreplay.utils.stored import check_stored
 
 _NEXT, _LENGTH, _PASSES = range(3)
 
@@ -27,17 +29,17 @@ class Epochs(Sampler):
     exclusive: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        settle(self, drop_last=flag("drop_last", self.drop_last))
+        set_frozen(self, drop_last=check_bool("drop_last", self.drop_last))
 
-    def start(self, held: Held, arrays: Arrays, rng: Ids) -> SamplerState:
-        return _EpochsState(held, arrays, rng, self.drop_last)
+    def start(self, snapshot: Snapshot, arrays: Arrays, rng: Ids) -> SamplerState:
+        return _EpochsState(snapshot, arrays, rng, self.drop_last)
 
 
 class _EpochsState(SamplerState):
-    def __init__(self, held: Held, arrays: Arrays, rng: Ids, drop_last: bool) -> None:
-        super().__init__(held, arrays, rng)
+    def __init__(self, snapshot: Snapshot, arrays: Arrays, rng: Ids, drop_last: bool) -> None:
+        super().__init__(snapshot, arrays, rng)
         self._drop_last = drop_last
-        self._order = arrays.new("epochs.order", held.capacity, per_step=True)
+        self._order = arrays.new("epochs.order", snapshot.capacity, per_step=True)
         self._cursor = arrays.new("epochs.cursor", 3)
 
     def check_shape(self, shape: tuple[int, ...]) -> None:
@@ -61,7 +63,7 @@ class _EpochsState(SamplerState):
         span = size
         while True:
             ahead = self._order[position : min(position + span, length)]
-            found = np.flatnonzero(self.held.can_serve(ahead))[:size]
+            found = np.flatnonzero(self.snapshot.can_serve(ahead))[:size]
             if len(found) == size:
                 return ahead[found], position + int(found[-1]) + 1
             if position + span >= length:
@@ -69,7 +71,7 @@ class _EpochsState(SamplerState):
             span *= 2
 
     def _begin_pass(self, least: int) -> None:
-        ids = self.held.servable_ids()
+        ids = self.snapshot.servable_ids()
         if len(ids) < least:
             raise self.too_few(least)
         permute(self.rng, ids)
@@ -81,11 +83,11 @@ class _EpochsState(SamplerState):
         self._cursor[:_PASSES] = 0
 
     def restore(self, exact: bool) -> None:
-        check_range("epochs.cursor", self._cursor, 0, np.array([self._cursor[_LENGTH], self.held.capacity, 2**62]))
-        ring, order = self.held.ring, self._order[: self._cursor[_LENGTH]]
+        check_stored("epochs.cursor", self._cursor, 0, np.array([self._cursor[_LENGTH], self.snapshot.capacity, 2**62]))
+        ring, order = self.snapshot.ring, self._order[: self._cursor[_LENGTH]]
         for start in range(0, len(order), 2**20):
             ids = order[start : start + 2**20]
-            check_range("epochs.order", ids, 0, ring.ends[ids % ring.envs if ring.envs > 1 else 0] - 1)
+            check_stored("epochs.order", ids, 0, ring.ends[ids % ring.envs if ring.envs > 1 else 0] - 1)
 
     def stats(self) -> dict[str, float]:
         return {"passes": int(self._cursor[_PASSES])}

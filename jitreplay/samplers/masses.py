@@ -2,27 +2,29 @@
 
 import numpy as np
 
-from jitreplay.checks import check_range
-from jitreplay.intake import address
+from jitreplay.fields.intake import address
 from jitreplay.kernels import priorities, tree
-from jitreplay.kernels.priorities import Masses
+from jitreplay.kernels.priorities import MassTree
 from jitreplay.kernels.ring import slots_to_ids
-from jitreplay.ring import Held, Ids, check_cursors
-from jitreplay.samplers.base import Floats, SamplerState
+from jitreplay.kernels.threads import run_on_two_threads
+from jitreplay.samplers.base import SamplerState
+from jitreplay.samplers.sumtree import largest_mass, new_tree, tree_size
 from jitreplay.storage import Arrays
-from jitreplay.sumtree import largest_mass, new_tree, tree_size
-from jitreplay.threads import share
+from jitreplay.table.ring import check_cursors
+from jitreplay.table.snapshot import Snapshot
+from jitreplay.utils.arrays import Floats, Ids
+from jitreplay.utils.stored import check_stored
 
 _LARGE_SEARCH = 2048  # below this, waking a second thread costs more than it saves
 
 
-def _draw_together(state: Masses, rng: Ids, points: Floats, strata: int, ids: Ids, masses: Floats) -> bool:
+def _draw_together(state: MassTree, rng: Ids, points: Floats, strata: int, ids: Ids, masses: Floats) -> bool:
     """`priorities.draw_steps`, with its search on two threads."""
     if not tree.scatter_points(state.tree, rng, points, strata):
         return False
     addresses = np.array([address(points), address(ids), address(masses)], np.int64)
-    share(tree.find_some, state.tree, state.tree, address(addresses), len(points), tree.GROUP)
-    slots_to_ids(state.seen, ids)
+    run_on_two_threads(tree.find_some, state.tree, state.tree, address(addresses), len(points), tree.GROUP)
+    slots_to_ids(state.cursors, ids)
     return True
 
 
@@ -33,61 +35,61 @@ class MassState(SamplerState):
     """
 
     def __init__(
-        self, held: Held, arrays: Arrays, rng: Ids, *, replace: bool, stratified: bool, lows: bool = False
+        self, snapshot: Snapshot, arrays: Arrays, rng: Ids, *, replace: bool, stratified: bool, lows: bool = False
     ) -> None:
-        super().__init__(held, arrays, rng)
+        super().__init__(snapshot, arrays, rng)
         self._replace, self._stratified, self._lows = replace, stratified, lows
-        slots = held.ring.slots
+        slots = snapshot.ring.slots
         self._nodes = arrays.new("masses.values", tree_size(slots), np.float64, per_step=True, kept=slots)
-        self._taken = arrays.new("masses.taken", held.ring.envs)
+        self._taken = arrays.new("masses.taken", snapshot.ring.envs)
         self._touched = np.empty(slots // 32 + 1, np.int64)  # past this, recomputing every sum is as fast
         # The mass for new steps, if it follows the tree. A sample or an update zeroes it, for "not read off yet".
         self._first_mass = arrays.new("masses.first", 1, np.float64).data
         self._points = np.empty(0)
-        self._planted = True  # whether the tree follows from the masses
+        self._is_built = True  # whether the tree follows from the masses
         self._bind()
 
     def _bind(self) -> None:
-        held, ring = self.held, self.held.ring
+        snapshot, ring = self.snapshot, self.snapshot.ring
         self.arrays.drop("tree.nodes")
         # A draw without replacement zeroes leaves for a while, which a kill must not leave in the masses.
-        is_copy = held.gated or (self.arrays.lasting and not self._replace)
+        is_copy = snapshot.gated or (self.arrays.outlives_process and not self._replace)
         self.tree = new_tree(self.arrays, ring.slots, None if is_copy else self._nodes, lows=self._lows)
-        self.state = Masses(
-            seen=held.seen,
+        self.state = MassTree(
+            cursors=snapshot.cursors,
             tree=self.tree,
             kept=self._nodes[: ring.slots],
-            servable=held.servable,
-            settled=held.settled,
+            servable=snapshot.servable,
+            decided=snapshot.decided,
             taken=self._taken,
             opened=np.zeros(ring.envs, np.int64),
             dropped=np.arange(ring.envs, dtype=np.int64),
             touched=self._touched,
         )
 
-    def _replant(self) -> None:
-        priorities.replant(self.state)
-        self._planted = True
+    def _rebuild_tree(self) -> None:
+        priorities.rebuild_tree(self.state)
+        self._is_built = True
 
     def catch_up(self) -> None:
-        if not self._planted:
-            self._replant()
-        priorities.follow(self.state, 1.0, 0.0, 1.0, 0.0, 0.0)
+        if not self._is_built:
+            self._rebuild_tree()
+        priorities.follow_rings(self.state, 1.0, 0.0, 1.0, 0.0, 0.0)
 
-    def regate(self) -> None:
+    def refresh_gates(self) -> None:
         self._bind()
-        self._planted = False
+        self._is_built = False
         self.catch_up()
 
     def clear(self) -> None:
         self.catch_up()
 
     def restore(self, exact: bool) -> None:
-        largest = largest_mass(self.held.capacity)
-        check_cursors("masses.taken", self._taken, self.held.ring.ends, or_zero=True)
-        check_range("masses.values", self.state.kept, 0, largest)
-        check_range("masses.first", np.asarray(self._first_mass), 0, largest)
-        self._planted = False
+        largest = largest_mass(self.snapshot.capacity)
+        check_cursors("masses.taken", self._taken, self.snapshot.ring.ends, or_zero=True)
+        check_stored("masses.values", self.state.kept, 0, largest)
+        check_stored("masses.first", np.asarray(self._first_mass), 0, largest)
+        self._is_built = False
 
     def draw(self, ids: Ids, masses: Floats, size: int) -> int:
         points = self._points
@@ -108,7 +110,7 @@ class MassState(SamplerState):
             if not tree.draw_distinct(self.tree, self.rng, self._points, slots[run], masses[run], scratch):
                 self.rng[0] = before
                 raise self.too_few(size, int(np.count_nonzero(self.tree.leaves)))
-        slots_to_ids(self.held.seen, slots)
+        slots_to_ids(self.snapshot.cursors, slots)
 
     def masses(self, ids: Ids) -> Floats:
-        return self.tree.leaves[ids % self.held.ring.slots]
+        return self.tree.leaves[ids % self.snapshot.ring.slots]

@@ -8,13 +8,14 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from jitreplay.checks import choice, flag, real, settle
 from jitreplay.kernels import priorities, tree
-from jitreplay.ring import Held, Ids
-from jitreplay.samplers.base import Floats, Sampler, SamplerState
+from jitreplay.samplers.base import Sampler, SamplerState
 from jitreplay.samplers.masses import MassState
+from jitreplay.samplers.sumtree import TREE_BYTES, largest_mass
 from jitreplay.storage import Arrays
-from jitreplay.sumtree import TREE_BYTES, largest_mass
+from jitreplay.table.snapshot import Snapshot
+from jitreplay.utils.arrays import Floats, Ids
+from jitreplay.utils.checks import check_bool, check_choice, check_float, set_frozen
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,11 @@ class Prioritized(Sampler):
     step_bytes: ClassVar[int] = TREE_BYTES
 
     def __post_init__(self) -> None:
-        settle(self, **{name: real(name, getattr(self, name)) for name in ("alpha", "beta", "eps", "floor")})
-        settle(self, replace=flag("replace", self.replace))
-        choice("normalize", self.normalize, "batch", "buffer")
+        set_frozen(self, **{name: check_float(name, getattr(self, name)) for name in ("alpha", "beta", "eps", "floor")})
+        set_frozen(self, replace=check_bool("replace", self.replace))
+        check_choice("normalize", self.normalize, "batch", "buffer")
         if self.stratified is not None:
-            settle(self, stratified=flag("stratified", self.stratified))
+            set_frozen(self, stratified=check_bool("stratified", self.stratified))
         if self.stratified and not self.replace:
             raise ValueError("stratified=True needs replace=True: a heavy step can span several slices of the total")
 
@@ -72,39 +73,39 @@ class Prioritized(Sampler):
             self.floor,
         )
 
-    def start(self, held: Held, arrays: Arrays, rng: Ids) -> SamplerState:
-        return _PrioritizedState(held, arrays, rng, self)
+    def start(self, snapshot: Snapshot, arrays: Arrays, rng: Ids) -> SamplerState:
+        return _PrioritizedState(snapshot, arrays, rng, self)
 
 
 class _PrioritizedState(MassState):
-    def __init__(self, held: Held, arrays: Arrays, rng: Ids, config: Prioritized) -> None:
+    def __init__(self, snapshot: Snapshot, arrays: Arrays, rng: Ids, config: Prioritized) -> None:
         self._by_buffer = config.normalize == "buffer"
         stratified = config.stratified is not False
-        super().__init__(held, arrays, rng, replace=config.replace, stratified=stratified, lows=self._by_buffer)
+        super().__init__(snapshot, arrays, rng, replace=config.replace, stratified=stratified, lows=self._by_buffer)
         self._alpha, self._beta, self._eps, self._floor = config.alpha, config.beta, config.eps, config.floor
-        self._config, self._limit = config, config.largest_priority(held.capacity)
+        self._config, self._limit = config, config.largest_priority(snapshot.capacity)
 
-    def _settle_first_mass(self) -> float:
+    def _fix_first_mass(self) -> float:
         if not self._first_mass[0]:
-            self._first_mass[0] = tree.extreme(self.tree, self.tree.highs, 1.0) or 1.0  # type: ignore[call-overload]
+            self._first_mass[0] = tree.extreme_mass(self.tree, self.tree.highs, 1.0) or 1.0  # type: ignore[call-overload]
         return self._first_mass[0]
 
     def catch_up(self) -> None:
-        if not self._planted:
-            self._replant()
-        priorities.follow(self.state, self._settle_first_mass(), self._alpha, self._eps, self._floor, self._limit)
+        if not self._is_built:
+            self._rebuild_tree()
+        priorities.follow_rings(self.state, self._fix_first_mass(), self._alpha, self._eps, self._floor, self._limit)
 
-    def regate(self) -> None:
-        self._settle_first_mass()
-        super().regate()
+    def refresh_gates(self) -> None:
+        self._fix_first_mass()
+        super().refresh_gates()
 
     def clear(self) -> None:
         super().clear()
         self._first_mass[0] = 0
 
     def before_save(self) -> None:
-        if self.held.gated and self._taken.any():  # otherwise `restore` can read it off the masses
-            self._settle_first_mass()
+        if self.snapshot.gated and self._taken.any():  # otherwise `restore` can read it off the masses
+            self._fix_first_mass()
 
     def restore(self, exact: bool) -> None:
         super().restore(exact)
@@ -114,17 +115,17 @@ class _PrioritizedState(MassState):
         if self._alpha == 0:
             return super().priorities(ids)
         with np.errstate(over="ignore"):
-            return np.maximum(self.state.kept[ids % self.held.ring.slots] ** (1 / self._alpha) - self._eps, 0)
+            return np.maximum(self.state.kept[ids % self.snapshot.ring.slots] ** (1 / self._alpha) - self._eps, 0)
 
     def inherit(self, other: SamplerState, ids: Ids, limit: float) -> None:
         if not isinstance(other, _PrioritizedState) or not self._config.continues(other._config):
             return super().inherit(other, ids, limit)
-        masses = np.minimum(other.state.kept[ids % other.held.ring.slots], largest_mass(self.held.capacity))
-        priorities.set_masses(self.state, ids % self.held.ring.slots, masses, len(ids))
+        masses = np.minimum(other.state.kept[ids % other.snapshot.ring.slots], largest_mass(self.snapshot.capacity))
+        priorities.set_masses(self.state, ids % self.snapshot.ring.slots, masses, len(ids))
         self._first_mass[0] = 0
 
     def weigh(self, masses: Floats, weights: NDArray[np.float32], size: int, beta: float | None) -> None:
-        smallest = tree.extreme(self.tree, self.tree.lows, -1.0) if self._by_buffer else math.inf
+        smallest = tree.extreme_mass(self.tree, self.tree.lows, -1.0) if self._by_buffer else math.inf
         priorities.weigh(masses, weights, size, self._beta if beta is None else beta, smallest)
 
     def update(self, slots: Ids, values: Floats, count: int) -> None:
@@ -132,8 +133,8 @@ class _PrioritizedState(MassState):
         priorities.set_priorities(self.state, slots, values, count, self._alpha, self._eps, self._floor)
 
     def totals(self) -> tuple[float, float, float]:
-        smallest = tree.extreme(self.tree, self.tree.lows, -1.0) if self._by_buffer else 0.0
-        return float(self.tree.total[0]), tree.extreme(self.tree, self.tree.highs, 1.0), smallest
+        smallest = tree.extreme_mass(self.tree, self.tree.lows, -1.0) if self._by_buffer else 0.0
+        return float(self.tree.total[0]), tree.extreme_mass(self.tree, self.tree.highs, 1.0), smallest
 
     def stats(self) -> dict[str, float]:
-        return {"total_mass": float(self.tree.total[0]), "max_mass": tree.extreme(self.tree, self.tree.highs, 1.0)}
+        return {"total_mass": float(self.tree.total[0]), "max_mass": tree.extreme_mass(self.tree, self.tree.highs, 1.0)}

@@ -7,14 +7,17 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from jitreplay.checks import check_range, real, settle, whole
 from jitreplay.kernels import priorities
 from jitreplay.kernels.ring import HAS_PRIORITY
-from jitreplay.ring import Held, Ids, check_cursors, id_ranges
-from jitreplay.samplers.base import Floats, Sampler, SamplerState
+from jitreplay.samplers.base import Sampler, SamplerState
 from jitreplay.samplers.masses import MassState
+from jitreplay.samplers.sumtree import TREE_BYTES
 from jitreplay.storage import Arrays
-from jitreplay.sumtree import TREE_BYTES
+from jitreplay.table.ring import check_cursors, id_ranges
+from jitreplay.table.snapshot import Snapshot
+from jitreplay.utils.arrays import Floats, Ids
+from jitreplay.utils.checks import check_float, check_int, set_frozen
+from jitreplay.utils.stored import check_stored
 
 _ALWAYS_EXACT = 1024  # steps
 _BANDS = 34
@@ -44,12 +47,14 @@ class Ranked(Sampler):
     step_bytes: ClassVar[int] = TREE_BYTES + 17
 
     def __post_init__(self) -> None:
-        settle(self, alpha=real("alpha", self.alpha, 0, 32), beta=real("beta", self.beta))  # no mass underflows
+        set_frozen(
+            self, alpha=check_float("alpha", self.alpha, 0, 32), beta=check_float("beta", self.beta)
+        )  # no mass underflows
         if self.refresh_every is not None:
-            settle(self, refresh_every=whole("refresh_every", self.refresh_every))
+            set_frozen(self, refresh_every=check_int("refresh_every", self.refresh_every))
 
-    def start(self, held: Held, arrays: Arrays, rng: Ids) -> SamplerState:
-        return _RankedState(held, arrays, rng, self)
+    def start(self, snapshot: Snapshot, arrays: Arrays, rng: Ids) -> SamplerState:
+        return _RankedState(snapshot, arrays, rng, self)
 
 
 class _RankedState(MassState):
@@ -58,38 +63,38 @@ class _RankedState(MassState):
     crowd of new or tied steps spreads over as many ranks as it has steps.
     """
 
-    def __init__(self, held: Held, arrays: Arrays, rng: Ids, config: Ranked) -> None:
-        super().__init__(held, arrays, rng, replace=True, stratified=True)
+    def __init__(self, snapshot: Snapshot, arrays: Arrays, rng: Ids, config: Ranked) -> None:
+        super().__init__(snapshot, arrays, rng, replace=True, stratified=True)
         self._config = config
         # Keys are negated priorities, so that ascending order is the order of ranks.
-        self._keys = arrays.new("ranked.keys", held.ring.slots, np.float64, per_step=True)
-        self._sorted = arrays.new("ranked.sorted", held.ring.slots, np.float64, per_step=True)
-        self._bands = arrays.new("ranked.bands", held.ring.slots, np.uint8, per_step=True)  # 0 is none
+        self._keys = arrays.new("ranked.keys", snapshot.ring.slots, np.float64, per_step=True)
+        self._sorted = arrays.new("ranked.sorted", snapshot.ring.slots, np.float64, per_step=True)
+        self._bands = arrays.new("ranked.bands", snapshot.ring.slots, np.uint8, per_step=True)  # 0 is none
         self._band_sizes = arrays.scratch("ranked.band_sizes", _BANDS)
         self._counts = arrays.new("ranked.counts", 2)
-        self._keyed = arrays.new("ranked.keyed", held.ring.envs)
-        self._placed = arrays.new("ranked.placed", held.ring.envs)
+        self._keyed = arrays.new("ranked.keyed", snapshot.ring.envs)
+        self._placed = arrays.new("ranked.placed", snapshot.ring.envs)
 
     def _take_arrivals(self) -> None:
         """Ranks depend on which steps are placed together, so this waits for a sample or an update."""
-        held, ring, seen = self.held, self.held.ring, self.held.seen
-        changes = int(((seen.ends - self._keyed) // ring.envs).sum())
-        if held.gated:
-            changes += int(((held.settled - self._placed) // ring.envs).sum())
+        snapshot, ring, cursors = self.snapshot, self.snapshot.ring, self.snapshot.cursors
+        changes = int(((cursors.ends - self._keyed) // ring.envs).sum())
+        if snapshot.gated:
+            changes += int(((snapshot.decided - self._placed) // ring.envs).sum())
         if changes:
-            slots = id_ranges(np.maximum(self._keyed, seen.oldest), seen.ends) % ring.slots
+            slots = id_ranges(np.maximum(self._keyed, cursors.oldest), cursors.ends) % ring.slots
             self._keys[slots] = -math.inf
             if len(ring.priorities):
                 given = slots[ring.marks[slots] & HAS_PRIORITY != 0]
                 self._keys[given] = np.fmax(-np.abs(ring.priorities[given]), -math.inf)
-            if held.gated:
-                slots = id_ranges(np.maximum(self._placed, seen.oldest), held.settled) % ring.slots
+            if snapshot.gated:
+                slots = id_ranges(np.maximum(self._placed, cursors.oldest), snapshot.decided) % ring.slots
             self._place(slots, changes)
-            self._keyed[:], self._placed[:] = seen.ends, held.settled
+            self._keyed[:], self._placed[:] = cursors.ends, snapshot.decided
 
-    def regate(self) -> None:
-        super().regate()
-        self._placed[:], self._counts[_SORTED] = self.held.settled, 0
+    def refresh_gates(self) -> None:
+        super().refresh_gates()
+        self._placed[:], self._counts[_SORTED] = self.snapshot.decided, 0
 
     def clear(self) -> None:
         super().clear()
@@ -99,18 +104,18 @@ class _RankedState(MassState):
         super().restore(exact)
         if not exact:
             self._placed[:] = self._counts[:] = 0
-        check_cursors("ranked.keyed", self._keyed, self.held.ring.ends, or_zero=True)
-        check_cursors("ranked.placed", self._placed, self.held.ring.ends, or_zero=True)
-        check_range("ranked.counts", self._counts, 0, np.array([2**62, self.held.capacity]))
-        check_range("ranked.keys", self._keys, -math.inf, 0)
-        check_range("ranked.sorted", self._sorted, -math.inf, 0)
-        check_range("ranked.bands", self._bands, 0, _BANDS - 1)
+        check_cursors("ranked.keyed", self._keyed, self.snapshot.ring.ends, or_zero=True)
+        check_cursors("ranked.placed", self._placed, self.snapshot.ring.ends, or_zero=True)
+        check_stored("ranked.counts", self._counts, 0, np.array([2**62, self.snapshot.capacity]))
+        check_stored("ranked.keys", self._keys, -math.inf, 0)
+        check_stored("ranked.sorted", self._sorted, -math.inf, 0)
+        check_stored("ranked.bands", self._bands, 0, _BANDS - 1)
         for start in range(0, len(self._bands), 2**20):
             self._band_sizes += np.bincount(self._bands[start : start + 2**20], minlength=_BANDS)
 
     def priorities(self, ids: Ids) -> Floats:
         self._take_arrivals()
-        keys = self._keys[ids % self.held.ring.slots]
+        keys = self._keys[ids % self.snapshot.ring.slots]
         return np.where(keys == -math.inf, math.nan, -keys)
 
     def update(self, slots: Ids, values: Floats, count: int) -> None:
@@ -124,7 +129,7 @@ class _RankedState(MassState):
             return
         self._band_sizes -= np.bincount(self._bands[slots], minlength=_BANDS)
         self._bands[slots] = 0
-        slots = slots[self.held.servable[slots] != 0] if self.held.gated else slots
+        slots = slots[self.snapshot.servable[slots] != 0] if self.snapshot.gated else slots
         order, keys = self._sorted[: self._counts[_SORTED]], self._keys[slots]
         first, last = np.searchsorted(order, keys), np.searchsorted(order, keys, "right")
         places = np.minimum(first, len(order) - 1) + slots * _GOLDEN % 1 * np.maximum(last - first, 1)
@@ -146,15 +151,15 @@ class _RankedState(MassState):
         return 1 / ranks
 
     def _is_due(self) -> bool:
-        held = len(self.held)
+        held = len(self.snapshot)
         interval = self._config.refresh_every or (1 if held <= _ALWAYS_EXACT else held // 4)
         if self._counts[_CHANGES] >= interval:
             self._counts[_SORTED] = 0  # it stays due, even if the interval grows
         return bool(self._counts[_SORTED] == 0)
 
     def _slots_by_rank(self) -> Ids:
-        ids = self.held.servable_ids()
-        slots = (ids if self.held.ring.envs == 1 else np.sort(ids))[::-1] % self.held.ring.slots
+        ids = self.snapshot.servable_ids()
+        slots = (ids if self.snapshot.ring.envs == 1 else np.sort(ids))[::-1] % self.snapshot.ring.slots
         return slots[np.argsort(self._keys[slots], kind="stable")]
 
     def draw(self, ids: Ids, masses: Floats, size: int) -> int:
@@ -162,7 +167,7 @@ class _RankedState(MassState):
         if self._is_due() and len(slots := self._slots_by_rank()):
             places = np.arange(len(slots)).astype(np.float64)
             self._sorted[: len(slots)] = self._keys[slots]
-            self._band_sizes[:] = self._bands[: self.held.seen.ends.max()] = 0
+            self._band_sizes[:] = self._bands[: self.snapshot.cursors.ends.max()] = 0
             self._count_in_bands(slots, places)
             self._set_ranks(slots, places + 1)
             self._counts[:] = 0, len(slots)
@@ -173,8 +178,10 @@ class _RankedState(MassState):
 
     def masses(self, ids: Ids) -> Floats:
         """Arrivals are placed as the next sample would place them, and taken out again, so that no draw changes."""
-        held = self.held
-        slots = id_ranges(np.maximum(self._placed, held.seen.oldest), held.seen.ends) % held.ring.slots
+        snapshot = self.snapshot
+        slots = (
+            id_ranges(np.maximum(self._placed, snapshot.cursors.oldest), snapshot.cursors.ends) % snapshot.ring.slots
+        )
         small = [(array, array.copy()) for array in (self._counts, self._band_sizes, self._keyed, self._placed)]
         bands, masses = self._bands[slots], self.state.kept[slots]
         try:
@@ -189,6 +196,6 @@ class _RankedState(MassState):
     def _current_masses(self, ids: Ids) -> Floats:
         if not self._is_due():
             return super().masses(ids)
-        slots, ranks = self._slots_by_rank(), np.empty(self.held.ring.slots)  # as the next sample will set them
+        slots, ranks = self._slots_by_rank(), np.empty(self.snapshot.ring.slots)  # as the next sample will set them
         ranks[slots] = np.arange(1, len(slots) + 1)
-        return self._masses_of(ranks[ids % self.held.ring.slots])
+        return self._masses_of(ranks[ids % self.snapshot.ring.slots])

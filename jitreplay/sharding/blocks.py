@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from jitreplay.fields import Layout, Leaf
-from jitreplay.ring import Ids
+from jitreplay.fields.layout import Layout, Leaf
+from jitreplay.utils.arrays import Floats, Ids, Mask
 
 
-class Block(NamedTuple):
+class StepBlock(NamedTuple):
     """Consecutive steps of some of a shard's envs, env by env."""
 
     envs: list[int]
     counts: list[int]
     cut_first: list[bool]  # per env: whether its episode was cut before these steps
-    cuts: NDArray[np.bool_]  # per step: whether it was cut after it
-    priorities: NDArray[np.float64]  # NaN for a step that was given none
+    cuts: Mask  # per step: whether it was cut after it
+    priorities: Floats  # NaN for a step that was given none
     columns: list[NDArray[Any]]  # per leaf: its values, or for `Frames`, positions in `frames`
     frames: list[bytes]  # per pool of the layout, deflated if the pool compresses
 
@@ -61,7 +61,7 @@ def share_frames(layout: Layout, values: list[NDArray[Any]]) -> tuple[list[NDArr
     return list(columns.values()), pools
 
 
-def values_of(layout: Layout, block: Block) -> list[NDArray[Any]]:
+def values_of(layout: Layout, block: StepBlock) -> list[NDArray[Any]]:
     """Each leaf's values, as they were added."""
     columns = dict(zip(layout.leaves, block.columns, strict=True))
     for leaves, pool in zip(layout.pools, block.frames, strict=True):

@@ -8,25 +8,26 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from jitreplay import nests
-from jitreplay.batch import Batch
-from jitreplay.buffer import ReplayBuffer
-from jitreplay.calls import CLOSED
-from jitreplay.checks import batch_shape, exponent, require, seed_word, whole
-from jitreplay.description import Foreign
-from jitreplay.disk import as_path
-from jitreplay.fields import Ends
-from jitreplay.pacing import RateLimit, abandoned, hold_back
+from jitreplay.buffer.calls import CLOSED
+from jitreplay.buffer.replay import ReplayBuffer
+from jitreplay.delivery.batch import Batch
+from jitreplay.engine.description import CodeStandIn
+from jitreplay.engine.pacing import RateLimit, hold_back, peer_gone_error
+from jitreplay.engine.writer import env_numbers
+from jitreplay.fields.spaces import env_count, fields_of
+from jitreplay.fields.specs import Ends
 from jitreplay.samplers import Prioritized, Sampler, Uniform
 from jitreplay.sharding import folders
-from jitreplay.sharding.fleet import Fleet
+from jitreplay.sharding.actors import ShardActors
 from jitreplay.sharding.rounds import Drawn, Rounds
 from jitreplay.sharding.spec import PAUSES, Spec
 from jitreplay.sharding.writer import ShardedWriter
-from jitreplay.spaces import env_count, fields_of
+from jitreplay.storage.disk import as_path
+from jitreplay.utils import nests
+from jitreplay.utils.checks import batch_shape, check_instance, check_int, first_rng_state
+from jitreplay.utils.priorities import check_beta
 from jitreplay.views import View
 from jitreplay.views.base import as_views
-from jitreplay.writer import env_numbers
 
 _FIXED = ("capacity", "fields", "num_shards", "num_envs", "ends")
 _SUMMED = ("size", "added", "nbytes", "servable", "unservable_steps")
@@ -71,17 +72,19 @@ class ShardedBuffer:
         size: Any = capacity
         self._spec = spec = Spec(size, fields, num_shards, num_envs, sampler, ends, rate_limit, block, flush_after)
         ReplayBuffer(1, spec.fields, sampler=sampler, ends=ends, device=device, output=output).close()  # its checks
-        require(
+        check_instance(
             "actor_options", actor_options := {} if actor_options is None else actor_options, Mapping, "{'num_cpus': 1}"
         )
         self._device = None if output == "numpy" else device or "cpu"
         self._views = as_views(views)
         self._lock = threading.RLock()
         self._collectors: set[object] = set()  # those that run, and so will replace a writer that dies
-        prefetch = whole("prefetch", prefetch, 0, 1024)
-        own, *seeds = np.random.default_rng(seed_word(seed) % 2**64).integers(2**63, size=1 + spec.num_shards).tolist()
+        prefetch = check_int("prefetch", prefetch, 0, 1024)
+        own, *seeds = (
+            np.random.default_rng(first_rng_state(seed) % 2**64).integers(2**63, size=1 + spec.num_shards).tolist()
+        )
         self._seeds: list[int] = seeds
-        self._fleet = fleet = Fleet(spec, self._views, dict(actor_options), [0] * spec.num_shards)
+        self._actors = fleet = ShardActors(spec, self._views, dict(actor_options), [0] * spec.num_shards)
         sources: dict[int, tuple[int | None, Path | None]] = {shard: (each, None) for shard, each in enumerate(seeds)}
         if self._saved is not None:
             saved = self._saved[1]
@@ -101,7 +104,7 @@ class ShardedBuffer:
         cls, env: Any, capacity: int | float, fields: Mapping[str, Any] | None = None, **options: Any
     ) -> "ShardedBuffer":
         """As `ReplayBuffer.from_env`. `num_envs` counts the envs of all writers, and defaults to a vector env's."""
-        require("ends", ends := options.get("ends", Ends()), Ends, "Ends()")
+        check_instance("ends", ends := options.get("ends", Ends()), Ends, "Ends()")
         options.setdefault("num_envs", env_count(env) or 1)
         return cls(capacity, fields_of(env, fields, ends), **options)
 
@@ -115,7 +118,7 @@ class ShardedBuffer:
         for name in options.keys() & _FIXED:
             raise TypeError(f"load() can't change {name}: the shards are loaded as they were saved")
         arguments = folders.stored_arguments(folder, saved) | options
-        if "views" not in options and any(isinstance(view, Foreign) for view in arguments["views"]):
+        if "views" not in options and any(isinstance(view, CodeStandIn) for view in arguments["views"]):
             raise ValueError(f"a checkpoint holds no code, so pass the views again: views={list(arguments['views'])}")
         buffer = cls.__new__(cls)
         buffer._saved = folder, saved
@@ -130,35 +133,35 @@ class ShardedBuffer:
         chosen = np.arange(self.num_envs, dtype=np.int64) if envs is None else env_numbers(envs, self.num_envs)
         if not chosen.size:
             raise ValueError("a writer needs at least one env")
-        return ShardedWriter(self._spec, self._fleet.address, chosen)
+        return ShardedWriter(self._spec, self._actors.address, chosen)
 
     def sample(self, n: int | tuple[int, int], beta: float | None = None) -> Batch:
         """Draw a batch of `n` rows in random order, or with `(k, n)`, k independent batches along a leading axis."""
         *count, size = batch_shape(n)
-        beta = exponent(getattr(self.sampler, "beta", 0) if beta is None else beta)
+        beta = check_beta(getattr(self.sampler, "beta", 0) if beta is None else beta)
         if (limit := self._spec.rate_limit) is not None:
             with self._lock:
-                is_held = self._fleet.lead(limit) < -limit.tolerance
+                is_held = self._actors.lead(limit) < -limit.tolerance
             if is_held:
                 hold_back("sample", "writer", limit, lambda: self._may_sample(limit), PAUSES)
         with self._lock:
             take = self._rounds.take
             fields, ids, odds = _stack([take(size) for _ in range(count[0])]) if count else take(size)
-            self._fleet.sampled += ids.size
+            self._actors.sampled += ids.size
         weights = np.ones(ids.shape, np.float32) if odds is None else np.exp(-beta * odds).astype(np.float32)
         batch = Batch(fields, ids, weights)
         return batch if self._device is None else batch.to(self._device)
 
     def _may_sample(self, limit: RateLimit) -> bool:
         with self._lock:
-            if self._fleet is CLOSED:
-                raise abandoned("sample", limit)
-            self._fleet.refresh()
-            if self._fleet.lead(limit) >= -limit.tolerance:
+            if self._actors is CLOSED:
+                raise peer_gone_error("sample", limit)
+            self._actors.refresh()
+            if self._actors.lead(limit) >= -limit.tolerance:
                 return True
-            writers = {report.writers for report in self._fleet.living.values()}
+            writers = {report.writers for report in self._actors.living.values()}
             if writers != {None} and not any(writers) and not self._collectors:
-                raise abandoned("sample", limit, "writer")
+                raise peer_gone_error("sample", limit, "writer")
             return False
 
     def update_priorities(self, ids: Any, errors: Any) -> None:
@@ -167,19 +170,19 @@ class ShardedBuffer:
         Those for a lost shard, or for ids from before its return, are skipped and counted as stale.
         """
         with self._lock:
-            self._fleet.update(ids, errors)
+            self._actors.update(ids, errors)
 
     def flush(self) -> None:
         """Apply the updates and drop what was drawn ahead, so that the next sample sees the shards as they are."""
         with self._lock:
-            self._fleet.refresh()
-            self._fleet.refresh()  # now each shard hears of the others
+            self._actors.refresh()
+            self._actors.refresh()  # now each shard hears of the others
             self._rounds.restart()
 
     def stats(self) -> dict[str, Any]:
         """A buffer's figures over the living shards, the `lost_shards`, and under `shards` each living one's own."""
         with self._lock:
-            fleet = self._fleet
+            fleet = self._actors
             fleet.refresh()
             shards = fleet.ask("stats")
             stats = {name: sum(shard[name] for shard in shards.values()) for name in _SUMMED}
@@ -196,7 +199,7 @@ class ShardedBuffer:
         Each is written whole or not at all. For a lost shard, its checkpoint in the last save or load is copied.
         """
         with self._lock:
-            fleet, folder = self._fleet, as_path(path)
+            fleet, folder = self._actors, as_path(path)
             folders.prepare(folder)
             self.flush()
             kept = set(fleet.ask("save", {shard: folders.shard_folder(folder, shard) for shard in fleet.actors}))
@@ -216,7 +219,7 @@ class ShardedBuffer:
         They come from the save at `path`, which defaults to the last save or load. With none, they start empty.
         """
         with self._lock:
-            fleet, source = self._fleet, self._saved if path is None else (as_path(path), folders.read(as_path(path)))
+            fleet, source = self._actors, self._saved if path is None else (as_path(path), folders.read(as_path(path)))
             if source and (len(source[1].restores), source[1].capacity) != (self.num_shards, self.capacity):
                 raise ValueError(
                     f"{source[0]} holds {source[1].capacity:,} steps in {len(source[1].restores)} shards, "
@@ -232,8 +235,8 @@ class ShardedBuffer:
 
     def __len__(self) -> int:
         with self._lock:
-            self._fleet.refresh()
-            return sum(report.size for report in self._fleet.living.values())
+            self._actors.refresh()
+            return sum(report.size for report in self._actors.living.values())
 
     @property
     def capacity(self) -> int:
@@ -266,9 +269,9 @@ class ShardedBuffer:
     def close(self) -> None:
         """Stop the shards. Batches stay valid, closing again does nothing, and any other use raises."""
         with self._lock:
-            if self._fleet is not CLOSED:
-                self._fleet.close()
-            self._fleet = self._rounds = CLOSED
+            if self._actors is not CLOSED:
+                self._actors.close()
+            self._actors = self._rounds = CLOSED
 
     def __enter__(self) -> "ShardedBuffer":
         return self
@@ -280,7 +283,7 @@ class ShardedBuffer:
         raise TypeError("a ShardedBuffer stays with its learner. Pass buffer.writer(env) to others, or use save().")
 
     def __repr__(self) -> str:
-        closed = ", closed" if self._fleet is CLOSED else ""
+        closed = ", closed" if self._actors is CLOSED else ""
         return f"<ShardedBuffer of {self.capacity:,} steps, {self.num_envs:,} envs, {self.num_shards} shards{closed}>"
 
 

@@ -5,7 +5,7 @@ import threading
 from dataclasses import dataclass
 from typing import Any
 
-from jitreplay.extras import needed_by
+from jitreplay.utils.extras import needed_by
 
 _connecting = threading.Lock()
 _process = 0  # the one that last used Ray, which tells a forked child from its parent
@@ -24,7 +24,7 @@ class Address:
 
 
 @dataclass(frozen=True)
-class Failure:
+class CallFailure:
     """A call got no answer. Unless `is_dead`, the actor may only be out of reach for now."""
 
     is_dead: bool
@@ -103,16 +103,16 @@ def call(actor: Any, method: str, *arguments: Any) -> Any:
 
 
 def answer(pending: Any) -> Any:
-    """Wait for a call's result or a `Failure`. What the actor raised is raised here."""
+    """Wait for a call's result or a `CallFailure`. What the actor raised is raised here."""
     ray = connected()
     try:
         return ray.get(pending)
     except ray.exceptions.RayTaskError as error:
         if not isinstance(error.cause, ray.exceptions.RayError):
             raise error.cause from None
-        return Failure(False)
+        return CallFailure(False)
     except ray.exceptions.RayError as error:
-        return Failure(isinstance(error, ray.exceptions.ActorDiedError))
+        return CallFailure(isinstance(error, ray.exceptions.ActorDiedError))
 
 
 def this_node() -> str:

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from jitreplay.checkpoint import open_folder
 from jitreplay.checkpoint.manifest import FILE_NAME, MANIFEST
-from jitreplay.checks import whole
-from jitreplay.description import blaming, listed
-from jitreplay.disk import DOCUMENT_DRAFT, open_plain, read_document, sync, sync_folder, write_document
 from jitreplay.sharding.spec import MAX_SHARDS
+from jitreplay.storage.disk import DOCUMENT_DRAFT, open_plain, read_document, sync, sync_folder, write_document
+from jitreplay.utils.checks import check_int
+from jitreplay.utils.stored import as_checkpoint_error, check_list
 
 _log = logging.getLogger("jitreplay")
 
@@ -82,12 +82,12 @@ def read(folder: Path) -> Saved:
     if not (folder / DOCUMENT).exists():
         raise FileNotFoundError(f"there is no sharded buffer at {folder}: it has no {DOCUMENT}")
     content = read_document(folder / DOCUMENT)[0]
-    with blaming(folder / DOCUMENT):
-        restores = [whole("restores", count, 0) for count in listed(content["restores"], MAX_SHARDS)]
-        kept = [whole("kept", shard, 0, len(restores) - 1) for shard in listed(content["kept"], MAX_SHARDS)]
-        whole("the number of saved shards", len(kept))
+    with as_checkpoint_error(folder / DOCUMENT):
+        restores = [check_int("restores", count, 0) for count in check_list(content["restores"], MAX_SHARDS)]
+        kept = [check_int("kept", shard, 0, len(restores) - 1) for shard in check_list(content["kept"], MAX_SHARDS)]
+        check_int("the number of saved shards", len(kept))
         counts = {
-            name: whole(name, content[name], 0, 2**63) for name in Saved._fields if name not in ("restores", "kept")
+            name: check_int(name, content[name], 0, 2**63) for name in Saved._fields if name not in ("restores", "kept")
         }
         return Saved(restores=restores, kept=kept, **counts)
 

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from jitreplay.sharding import cluster
-from jitreplay.sharding.blocks import Block
-from jitreplay.sharding.cluster import Address, Failure
-from jitreplay.sharding.shard import Holder
+from jitreplay.sharding.blocks import StepBlock
+from jitreplay.sharding.cluster import Address, CallFailure
+from jitreplay.sharding.shard import WriterId
 from jitreplay.sharding.spec import HEARTBEAT
 
 _log = logging.getLogger("jitreplay")
@@ -22,11 +22,11 @@ MOST_IN_FLIGHT = 2
 _LOOK_EVERY = 0.25  # seconds, for a lost shard or a held ring
 
 
-def new_holder() -> Holder:
+def new_writer_id() -> WriterId:
     machine = socket.gethostname()
     with contextlib.suppress(OSError):  # names repeat, and containers number their processes apart
         machine += f" {Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {os.readlink('/proc/self/ns/pid')}"
-    return Holder(machine, os.getpid(), os.urandom(8).hex())
+    return WriterId(machine, os.getpid(), os.urandom(8).hex())
 
 
 def _has_ended(process: int) -> bool:
@@ -47,9 +47,9 @@ class Link:
         is_ousted: Whether another writer has taken the rings.
     """
 
-    def __init__(self, address: Address, shard: int, envs: list[int], holder: Holder) -> None:
+    def __init__(self, address: Address, shard: int, envs: list[int], writer_id: WriterId) -> None:
         self.shard, self.envs = shard, envs
-        self._address, self._holder = address, holder
+        self._address, self._writer_id = address, writer_id
         self.actor: Any = None
         self.room = math.inf
         self.is_ousted = False
@@ -57,17 +57,19 @@ class Link:
         self._flights: collections.deque[tuple[Any, Any, int]] = collections.deque()
         self._looked = -math.inf
 
-    def claim(self) -> Holder | None:
+    def claim(self) -> WriterId | None:
         """Take the rings, or return the live writer that holds them. A silent one is waited for."""
         self._look()
-        began, dead = None, list[Holder]()
+        began, dead = None, list[WriterId]()
         while self.actor is not None:
-            others = cluster.answer(cluster.call(self.actor, "claim", self._holder, self.envs, dead))
-            if isinstance(others, Failure) or not others:
+            others = cluster.answer(cluster.call(self.actor, "claim", self._writer_id, self.envs, dead))
+            if isinstance(others, CallFailure) or not others:
                 break  # the first block that arrives claims rings that are free
             now = time.monotonic()
             began = began or now
-            ended = [other for other in others if other.machine == self._holder.machine and _has_ended(other.process)]
+            ended = [
+                other for other in others if other.machine == self._writer_id.machine and _has_ended(other.process)
+            ]
             for other, silence in others.items():
                 if other not in ended and now - silence > began + HEARTBEAT:  # later than a dead one's last blocks
                     return other
@@ -79,14 +81,14 @@ class Link:
         if self.actor is None and time.monotonic() - self._looked >= _LOOK_EVERY:
             self.actor, self._looked = cluster.find(self._address, self.shard), time.monotonic()
 
-    def send(self, number: int, block: Block) -> None:
+    def send(self, number: int, block: StepBlock) -> None:
         """Blocks are numbered whether or not they arrive, so that the shard sees a gap."""
         self.wait(MOST_IN_FLIGHT - 1)
         self._look()
         if self.actor is None or self.is_ousted:
             self._lose(sum(block.counts))
         else:
-            pending = cluster.call(self.actor, "add", self._holder, number, block)
+            pending = cluster.call(self.actor, "add", self._writer_id, number, block)
             self._flights.append((pending, self.actor, sum(block.counts)))
             self.room -= sum(block.counts)
 
@@ -95,7 +97,7 @@ class Link:
         while len(self._flights) > left:
             pending, actor, steps = self._flights.popleft()
             room = cluster.answer(pending)
-            if isinstance(room, Failure):
+            if isinstance(room, CallFailure):
                 self._lose(steps)
                 if room.is_dead and actor is self.actor:
                     self.actor, self.room = None, math.inf
@@ -113,4 +115,4 @@ class Link:
 
     def release(self) -> None:
         if self.actor is not None:
-            cluster.answer(cluster.call(self.actor, "release", self._holder))
+            cluster.answer(cluster.call(self.actor, "release", self._writer_id))

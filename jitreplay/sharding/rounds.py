@@ -6,14 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from jitreplay import nests
-from jitreplay.joining import scatter
-from jitreplay.ring import Ids
+from jitreplay.delivery.joining import scatter
 from jitreplay.samplers import Prioritized
-from jitreplay.sharding.fleet import Fleet, Visit
-from jitreplay.sharding.shard import Report, Rows
-
-Floats = NDArray[np.float64]
+from jitreplay.sharding.actors import PendingCalls, ShardActors
+from jitreplay.sharding.shard import ShardReport, ShardRows
+from jitreplay.utils import nests
+from jitreplay.utils.arrays import Floats, Ids
 
 _ROUND_BYTES = 2**22  # past this, a call's cost is small beside its copies
 _INLINE_BYTES = 90_000  # a larger answer goes through the object stores, which costs several calls
@@ -35,15 +33,15 @@ class _Round:
     born: int  # the batches that had been taken when it was sent
     totals: Floats  # the shards' masses that it was split by
     counts: Ids  # for each batch and shard
-    visit: Visit | None  # None once it has arrived
+    visit: PendingCalls | None  # None once it has arrived
     batches: list[Drawn] = field(default_factory=list)
 
 
 class Rounds:
     """No batch is handed out more than `prefetch` batches after it was asked for."""
 
-    def __init__(self, fleet: Fleet, prefetch: int, seed: int) -> None:
-        self._fleet, self._prefetch = fleet, prefetch
+    def __init__(self, fleet: ShardActors, prefetch: int, seed: int) -> None:
+        self._actors, self._prefetch = fleet, prefetch
         self._rounds: list[_Round] = []
         self._row_bytes = 1
         self.restart(seed)
@@ -61,7 +59,7 @@ class Rounds:
         for _ in range(_MOST_FAILURES):
             current = next((each for each in self._rounds if each.size == size), None)
             if current is None:
-                self._fleet.refresh()
+                self._actors.refresh()
                 if (current := self._send(size, 1)) is None:
                     raise self._too_few(size)
             if current.visit is not None:
@@ -88,19 +86,19 @@ class Rounds:
 
     def _round_length(self, size: int) -> int:
         """Rounds start small, so that a caller who wants one batch doesn't pay for many."""
-        totals, batch_bytes = [report.total for report in self._fleet.reports.values()], size * self._row_bytes
+        totals, batch_bytes = [report.total for report in self._actors.reports.values()], size * self._row_bytes
         inline = int(_INLINE_BYTES / batch_bytes / (max(totals) / sum(totals) if any(totals) else 1))
         fitting = inline if inline >= 4 else _ROUND_BYTES // batch_bytes
         return max(min((self._prefetch + 1) // 2, fitting, self._taken), 1)
 
     def _totals(self) -> Floats:
-        totals = np.zeros(self._fleet.spec.num_shards)
-        for shard, report in self._fleet.living.items():
+        totals = np.zeros(self._actors.spec.num_shards)
+        for shard, report in self._actors.living.items():
             totals[shard] = report.total
         return totals
 
     def _send(self, size: int, count: int) -> _Round | None:
-        spec, totals = self._fleet.spec, self._totals()
+        spec, totals = self._actors.spec, self._totals()
         if totals.sum() <= (size - 1 if spec.sampler.distinct else 0):
             return None
         if spec.sampler.distinct:
@@ -113,11 +111,11 @@ class Rounds:
         else:
             counts, some = np.zeros((count, len(totals)), np.int64), totals > 0
             counts[:, some] = self._rng.multinomial(size, totals[some] / totals.sum(), count)
-        self._rounds.append(new := _Round(size, self._taken, totals, counts, self._fleet.send(counts)))
+        self._rounds.append(new := _Round(size, self._taken, totals, counts, self._actors.send(counts)))
         return new
 
     def _too_few(self, size: int) -> Exception:
-        if not (living := self._fleet.living):
+        if not (living := self._actors.living):
             return RuntimeError("every shard is lost: restore() brings them back")
         if not (held := sum(report.size for report in living.values())):
             return ValueError("the buffer is empty: add steps, and flush their writers, before sampling")
@@ -125,9 +123,9 @@ class Rounds:
             return ValueError(f"a batch of {size:,} distinct steps was asked for, but only {able:,} can be drawn")
         return ValueError(f"none of the {held:,} steps held has any mass, or starts a window that the views can serve")
 
-    def _receive(self, current: _Round, visit: Visit) -> None:
+    def _receive(self, current: _Round, visit: PendingCalls) -> None:
         """Join the shards' rows into shuffled batches. If any are missing, the round has none."""
-        answers, current.visit = self._fleet.receive(visit), None
+        answers, current.visit = self._actors.receive(visit), None
         asked = np.flatnonzero(current.counts.any(axis=0)).tolist()
         parts = {shard: rows for shard, (_, rows) in answers.items() if rows is not None}
         if len(parts) < len(asked):
@@ -143,10 +141,10 @@ class Rounds:
 
         nest = parts[asked[0]].fields
         leaves = [join(arrays) for arrays in zip(*map(self._leaves, parts, parts.values()), strict=True)]
-        ids = join([rows.ids | self._fleet.tag(shard) for shard, rows in parts.items()])
+        ids = join([rows.ids | self._actors.tag(shard) for shard, rows in parts.items()])
         self._row_bytes = sum(leaf.nbytes for leaf in leaves) // ids.size + 16
         odds = None
-        if isinstance(sampler := self._fleet.spec.sampler, Prioritized):
+        if isinstance(sampler := self._actors.spec.sampler, Prioritized):
             reports = {shard: report for shard, (report, _) in answers.items()}
             scales = _scales(current.totals, reports)
             odds = join([np.log(rows.masses) + scales[shard] for shard, rows in parts.items()])
@@ -160,13 +158,13 @@ class Rounds:
             fields = dict(zip(nest, values, strict=True)) if is_flat else nests.fill(nest, values)
             current.batches.append(Drawn(fields, ids[i], None if odds is None else odds[i]))
 
-    def _leaves(self, shard: int, rows: Rows) -> list[NDArray[Any]]:
+    def _leaves(self, shard: int, rows: ShardRows) -> list[NDArray[Any]]:
         # -1 has every bit set, so a tag leaves it as it is. A stored field named `step_ids` is the user's own data.
-        tagged = None if "step_ids" in self._fleet.spec.fields else ("step_ids",)
-        return [leaf | self._fleet.tag(shard) if path == tagged else leaf for path, leaf in nests.leaves(rows.fields)]
+        tagged = None if "step_ids" in self._actors.spec.fields else ("step_ids",)
+        return [leaf | self._actors.tag(shard) if path == tagged else leaf for path, leaf in nests.leaves(rows.fields)]
 
 
-def _scales(totals: Floats, reports: dict[int, Report]) -> dict[int, float]:
+def _scales(totals: Floats, reports: dict[int, ShardReport]) -> dict[int, float]:
     """The log of what turns each shard's masses into probabilities, but for a common factor.
 
     A shard was chosen by its total of a moment ago, and drew by its total of now. Weights are for that very draw.

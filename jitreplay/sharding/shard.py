@@ -10,17 +10,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from jitreplay import nests
-from jitreplay.buffer import ReplayBuffer, load
-from jitreplay.fields import Layout
-from jitreplay.ring import Ids, steps_added
+from jitreplay.buffer.replay import ReplayBuffer, load
+from jitreplay.fields.layout import Layout
 from jitreplay.samplers import Prioritized
 from jitreplay.sharding import cluster
-from jitreplay.sharding.blocks import Block, values_of
+from jitreplay.sharding.blocks import StepBlock, values_of
 from jitreplay.sharding.spec import LEASE, Spec
+from jitreplay.table.ring import steps_added
+from jitreplay.utils import nests
+from jitreplay.utils.arrays import Floats, Ids
 
 
-class Holder(NamedTuple):
+class WriterId(NamedTuple):
     """Names one writer."""
 
     machine: str
@@ -29,21 +30,21 @@ class Holder(NamedTuple):
 
 
 @dataclass
-class _Tenure:
+class _WriterLease:
     heard: float
     block: int  # the number of its last block that arrived
 
 
-class News(NamedTuple):
+class LearnerNews(NamedTuple):
     """What the learner sends with each call."""
 
     ids: Ids
-    errors: NDArray[np.float64]
+    errors: Floats
     largest: float  # mass, on the other shards
     allowance: float  # the steps that this shard may have been given in all, under a rate limit
 
 
-class Report(NamedTuple):
+class ShardReport(NamedTuple):
     """What each answer to the learner says of the shard."""
 
     total: float  # mass
@@ -55,12 +56,12 @@ class Report(NamedTuple):
     writers: int | None  # those alive, or None if there never was one
 
 
-class Rows(NamedTuple):
+class ShardRows(NamedTuple):
     """The shard's rows of several batches, one batch after another."""
 
     fields: dict[str, Any]
     ids: Ids
-    masses: NDArray[np.float64]  # empty without priorities
+    masses: Floats  # empty without priorities
 
 
 class Shard:
@@ -68,8 +69,8 @@ class Shard:
 
     def __init__(self, spec: Spec, number: int, views: Any, seed: int | None, path: Path | None) -> None:
         self._spec, self._layout = spec, Layout(spec.fields)
-        self._holders: dict[int, Holder] = {}
-        self._tenures: dict[Holder, _Tenure] = {}
+        self._writer_ids: dict[int, WriterId] = {}
+        self._leases: dict[WriterId, _WriterLease] = {}
         self._had_writer = False
         self._largest_elsewhere = 0.0
         limit = spec.rate_limit
@@ -86,19 +87,19 @@ class Shard:
         except Exception as error:  # Ray would report only that the actor died
             self._fault = error
 
-    def check(self) -> Report:
+    def check(self) -> ShardReport:
         if self._fault is not None:
             raise self._fault
         return self._report()
 
-    def _report(self) -> Report:
+    def _report(self) -> ShardReport:
         reader = self._buffer._reader
         reader.catch_up()
         total, largest, smallest = reader.state.totals()
-        writers = sum(time.monotonic() - tenure.heard < LEASE for tenure in self._tenures.values())
-        ends = reader.held.seen.ends.copy()
-        return Report(
-            total, largest, smallest, len(reader.held), self._added(), ends, writers if self._had_writer else None
+        writers = sum(time.monotonic() - lease.heard < LEASE for lease in self._leases.values())
+        ends = reader.snapshot.cursors.ends.copy()
+        return ShardReport(
+            total, largest, smallest, len(reader.snapshot), self._added(), ends, writers if self._had_writer else None
         )
 
     def _added(self) -> int:
@@ -106,7 +107,7 @@ class Shard:
 
     # The learner's calls.
 
-    def visit(self, news: News, counts: Ids | None = None) -> tuple[Report, Rows | None]:
+    def visit(self, news: LearnerNews, counts: Ids | None = None) -> tuple[ShardReport, ShardRows | None]:
         """Take the news, and draw so many rows for each of several batches, if they can be drawn."""
         self._largest_elsewhere, self._allowance = news.largest, news.allowance
         if len(news.ids):
@@ -128,7 +129,7 @@ class Shard:
 
         ids = trim(batch.ids)
         masses = self._buffer.masses(ids) if self._spec.sampler.prioritized else np.zeros(0)
-        return report, Rows(nests.map_leaves(trim, dict(batch)), ids, masses)
+        return report, ShardRows(nests.map_leaves(trim, dict(batch)), ids, masses)
 
     def stats(self) -> dict[str, Any]:
         return self._buffer.stats() | {"node": cluster.this_node(), "pid": os.getpid()}
@@ -138,32 +139,32 @@ class Shard:
 
     # The writers' calls.
 
-    def claim(self, writer: Holder, envs: list[int], dead: list[Holder]) -> dict[Holder, float]:
+    def claim(self, writer: WriterId, envs: list[int], dead: list[WriterId]) -> dict[WriterId, float]:
         """Give a writer these rings, or else return who holds them, and for how many seconds each has been silent."""
-        now, others = time.monotonic(), {self._holders.get(env, writer) for env in envs} - {writer}
-        silent = {other: now - self._tenures[other].heard for other in others}
+        now, others = time.monotonic(), {self._writer_ids.get(env, writer) for env in envs} - {writer}
+        silent = {other: now - self._leases[other].heard for other in others}
         if living := {other: seconds for other, seconds in silent.items() if seconds < LEASE and other not in dead}:
             return living
         for other in others:
             self.release(other)
-        self._holders |= dict.fromkeys(envs, writer)
-        self._tenures[writer] = _Tenure(now, -1)  # no block follows this one, so the first cuts too
+        self._writer_ids |= dict.fromkeys(envs, writer)
+        self._leases[writer] = _WriterLease(now, -1)  # no block follows this one, so the first cuts too
         self._had_writer = True
         self._buffer.end_episode(envs)
         return {}
 
-    def release(self, writer: Holder) -> None:
-        self._tenures.pop(writer, None)
-        self._holders = {env: holder for env, holder in self._holders.items() if holder != writer}
+    def release(self, writer: WriterId) -> None:
+        self._leases.pop(writer, None)
+        self._writer_ids = {env: writer_id for env, writer_id in self._writer_ids.items() if writer_id != writer}
 
-    def add(self, writer: Holder, number: int, block: Block) -> float | cluster.Failure | None:
+    def add(self, writer: WriterId, number: int, block: StepBlock) -> float | cluster.CallFailure | None:
         """Returns how many more steps the rate limit allows, or None if another writer has taken the rings."""
         if self._fault is not None:
-            return cluster.Failure(False)
-        if writer not in self._tenures and self.claim(writer, block.envs, []):
+            return cluster.CallFailure(False)
+        if writer not in self._leases and self.claim(writer, block.envs, []):
             return None
-        tenure = self._tenures[writer]
-        if number != tenure.block + 1:
+        lease = self._leases[writer]
+        if number != lease.block + 1:
             self._buffer.end_episode(block.envs)
         values, priorities = values_of(self._layout, block), self._priorities(block.priorities)
         for env, steps, is_cut in block.runs():
@@ -172,10 +173,10 @@ class Shard:
                 self._buffer.extend(columns, envs=env, priority=None if priorities is None else priorities[steps])
             if is_cut:
                 self._buffer.end_episode(env)
-        tenure.heard, tenure.block = time.monotonic(), number
+        lease.heard, lease.block = time.monotonic(), number
         return self._allowance - self._added()
 
-    def _priorities(self, given: NDArray[np.float64]) -> NDArray[np.float64] | None:
+    def _priorities(self, given: Floats) -> Floats | None:
         """Steps that have no priority get that of the largest mass on any shard."""
         sampler = self._spec.sampler
         if not isinstance(sampler, Prioritized):

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from jitreplay.checks import real, require, settle, whole
-from jitreplay.fields import Ends, complete, declare
-from jitreplay.pacing import RateLimit
-from jitreplay.ring import MAX_ENVS
+from jitreplay.engine.pacing import RateLimit
+from jitreplay.fields.declaring import complete, declare
+from jitreplay.fields.specs import Ends
 from jitreplay.samplers import Epochs, Prioritized, Ranked, Sampler, Uniform
+from jitreplay.table.ring import MAX_ENVS
+from jitreplay.utils.checks import check_float, check_instance, check_int, set_frozen
 
 # An id is a shard's own, under the shard's number in bits 48 to 53 and its restores in bits 54 to 58.
 SHARD_SHIFT, RESTORES_SHIFT, ID_BITS = 48, 54, 59
@@ -37,19 +38,21 @@ class Spec:
     def __post_init__(self) -> None:
         check_sampler(self.sampler)
         if self.rate_limit is not None:
-            require("rate_limit", self.rate_limit, RateLimit, "RateLimit(8, 1000, 2000)")
+            check_instance("rate_limit", self.rate_limit, RateLimit, "RateLimit(8, 1000, 2000)")
         if not (fields := complete(declare({} if self.fields is None else self.fields))):
             raise ValueError("other processes need to know the fields: declare all of them with fields= or from_env()")
-        settle(self, fields=fields, num_envs=whole("num_envs", self.num_envs, 1, MAX_ENVS))
-        settle(self, num_shards=whole("num_shards", self.num_shards, 1, MAX_SHARDS))
+        set_frozen(self, fields=fields, num_envs=check_int("num_envs", self.num_envs, 1, MAX_ENVS))
+        set_frozen(self, num_shards=check_int("num_shards", self.num_shards, 1, MAX_SHARDS))
         if self.num_shards > self.num_envs:
             raise ValueError(
                 f"each env's ring lives on one shard, so num_shards={self.num_shards} needs at least as many envs, "
                 f"not num_envs={self.num_envs}"
             )
-        settle(self, capacity=-(-whole("capacity", self.capacity, 1, 2**62) // self.num_envs) * self.num_envs)
-        settle(
-            self, block=whole("block", self.block), flush_after=real("flush_after", self.flush_after, 1e-3, LEASE / 2)
+        set_frozen(self, capacity=-(-check_int("capacity", self.capacity, 1, 2**62) // self.num_envs) * self.num_envs)
+        set_frozen(
+            self,
+            block=check_int("block", self.block),
+            flush_after=check_float("flush_after", self.flush_after, 1e-3, LEASE / 2),
         )
 
     def envs_on(self, shard: int) -> int:
@@ -68,7 +71,7 @@ class Spec:
 
 
 def check_sampler(sampler: Any) -> None:
-    require("sampler", sampler, Sampler, "Prioritized()")
+    check_instance("sampler", sampler, Sampler, "Prioritized()")
     if type(sampler) is Uniform or (type(sampler) is Prioritized and sampler.replace):
         return
     reasons: dict[type, str] = {

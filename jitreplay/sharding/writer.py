@@ -9,23 +9,24 @@ import weakref
 from typing import Any, NoReturn
 
 import numpy as np
-from numpy.typing import NDArray
 
-from jitreplay import nests
-from jitreplay.calls import CLOSED, Writing
-from jitreplay.fields import Layout, plain_field
+from jitreplay.buffer.calls import CLOSED, WriteCalls
+from jitreplay.engine.lease import RingLease
+from jitreplay.engine.pacing import RateLimit, RateLimitError, hold_back, peer_gone_error
+from jitreplay.engine.writer import Writer
+from jitreplay.fields.layout import Layout
+from jitreplay.fields.specs import plain_field
 from jitreplay.kernels.ring import CUT, HAS_PRIORITY
-from jitreplay.pacing import RateLimit, RateLimitError, abandoned, hold_back
-from jitreplay.ring import Ids, id_ranges
 from jitreplay.sharding import cluster
-from jitreplay.sharding.blocks import Block, share_frames
+from jitreplay.sharding.blocks import StepBlock, share_frames
 from jitreplay.sharding.cluster import Address
-from jitreplay.sharding.links import Link, new_holder
+from jitreplay.sharding.links import Link, new_writer_id
 from jitreplay.sharding.spec import HEARTBEAT, PAUSES, Spec
 from jitreplay.storage import Heap
-from jitreplay.table import Table
-from jitreplay.tenure import Tenure
-from jitreplay.writer import Writer
+from jitreplay.table.ring import id_ranges
+from jitreplay.table.table import Table
+from jitreplay.utils import nests
+from jitreplay.utils.arrays import Floats, Ids
 
 _BLOCK_BYTES = 2**23  # before frames are shared
 
@@ -40,8 +41,8 @@ class _Sender(Writer):
         self._depth = max(min(spec.block, _BLOCK_BYTES // max(plain.width, 1)) // count, 1)
         table = Table(Heap().open(), self._depth * count, count, plain.nest, spec.ends, priorities=True, bookkeeping=9)
         table.allocate(plain)
-        tenure = Tenure(table, np.arange(count, dtype=np.int64), is_own=True)
-        super().__init__(tenure, envs.ndim == 1, spec.largest_priority, lambda layout: None, lambda: None)
+        lease = RingLease(table, np.arange(count, dtype=np.int64), is_own=True)
+        super().__init__(lease, envs.ndim == 1, spec.largest_priority, lambda layout: None, lambda: None)
         self._stored = [table.column(leaf) for leaf in plain.leaves.values()]
         self._sent = table.ring.ends.copy()
         self._unsent = 0  # at most, of one env
@@ -78,11 +79,11 @@ class _Sender(Writer):
 
     def _has_room(self, limit: RateLimit) -> bool:
         if self.stopping.is_set():
-            raise abandoned("add", limit)
+            raise peer_gone_error("add", limit)
         self.flush()
         return self._room >= 0
 
-    def _append(self, steps: int, lanes: Ids, priorities: NDArray[np.float64]) -> None:
+    def _append(self, steps: int, lanes: Ids, priorities: Floats) -> None:
         if not self.links:
             self._open()
         width = len(lanes)
@@ -99,10 +100,10 @@ class _Sender(Writer):
 
     def _open(self) -> None:
         cluster.join(self._address)
-        holder, links, shards = new_holder(), {}, self._envs % self._spec.num_shards
+        writer_id, links, shards = new_writer_id(), {}, self._envs % self._spec.num_shards
         for shard in np.unique(shards).tolist():
             lanes = np.flatnonzero(shards == shard)
-            link = Link(self._address, shard, (self._envs[lanes] // self._spec.num_shards).tolist(), holder)
+            link = Link(self._address, shard, (self._envs[lanes] // self._spec.num_shards).tolist(), writer_id)
             links[link] = lanes
             if other := link.claim():
                 for each in links:
@@ -170,12 +171,12 @@ class _Sender(Writer):
         except Exception as error:
             self._fault = error
 
-    def _block(self, envs: list[int], lanes: Ids, starts: Ids) -> Block:
+    def _block(self, envs: list[int], lanes: Ids, starts: Ids) -> StepBlock:
         ring, stops = self._table.ring, starts.copy()
         stops[lanes] = self._sent[lanes]
         slots = id_ranges(starts, stops) % ring.slots
         marks, before = ring.marks[slots], ring.marks[(starts[lanes] - ring.envs) % ring.slots]
-        return Block(
+        return StepBlock(
             envs,
             ((stops - starts)[lanes] // ring.envs).tolist(),
             (before & CUT != 0).tolist(),
@@ -212,7 +213,7 @@ class _Sender(Writer):
                     self.last_fault = self._fault
 
 
-class ShardedWriter(Writing):
+class ShardedWriter(WriteCalls):
     """Adds to some rings of a `ShardedBuffer`, from any process on a node of its cluster. `writer(...)` makes one.
 
     It claims its rings at its first step, which cuts the episodes that are open there. A pickled copy starts afresh.

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from jitreplay.memory import TooLargeError, claim_memory, require_memory, show_bytes
 from jitreplay.storage.claims import Claims
+from jitreplay.utils.memory import TooLargeError, claim_memory, format_bytes, require_memory
 
 CACHE_LINE = 64
 HUGE_PAGE = 2**21
@@ -54,7 +54,7 @@ class Arrays:
         reopened: Whether the arrays come with what an earlier owner left in them.
     """
 
-    lasting = reopened = False
+    outlives_process = reopened = False
     in_memory = True
 
     def __init__(self) -> None:
@@ -92,7 +92,7 @@ class Arrays:
         try:
             return self._register(name, self._place(name, nbytes, nbytes, sparse=True, huge=huge)[0], nbytes, False)
         except (OSError, OverflowError) as error:
-            raise TooLargeError(f"{show_bytes(nbytes)} of address space can't be reserved here: {error}") from None
+            raise TooLargeError(f"{format_bytes(nbytes)} of address space can't be reserved here: {error}") from None
 
     def scratch(
         self, name: str, length: int, dtype: DTypeLike = np.int64, *, per_step: bool = False, sparse: bool = False
@@ -145,7 +145,7 @@ class Arrays:
     def note(self, description: Any) -> None:
         """Leave a description of the buffer for its next owner, if it can have one."""
 
-    def for_guests(self) -> "Storage | None":
+    def for_other_processes(self) -> "Storage | None":
         """The storage through which another process reaches these arrays, if it can."""
         return None
 

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
-from jitreplay.checks import CheckpointError
-from jitreplay.disk import open_plain
-from jitreplay.memory import TooLargeError, show_bytes
 from jitreplay.storage.arrays import Arrays, Storage, aligned_zeros
 from jitreplay.storage.claims import ALIVE, open_claims
+from jitreplay.storage.disk import open_plain
+from jitreplay.utils.arrays import Bytes
+from jitreplay.utils.memory import TooLargeError, format_bytes
+from jitreplay.utils.stored import CheckpointError
 
 LOCKS = "locks"
 SUFFIX = ".array"
@@ -35,7 +35,7 @@ class FileArrays(Arrays):
         advice: What to do if the folder's file system is too small.
     """
 
-    lasting = in_memory = True
+    outlives_process = in_memory = True
 
     def __init__(self, folder: Path, advice: str, *, create: bool = False) -> None:
         super().__init__()
@@ -43,7 +43,7 @@ class FileArrays(Arrays):
         self.claims = open_claims(folder / LOCKS, create=create)
         self.expected = not create  # whether the files must exist already
 
-    def _place(self, name: str, nbytes: int, kept: int, *, sparse: bool, huge: bool) -> tuple[NDArray[np.uint8], bool]:
+    def _place(self, name: str, nbytes: int, kept: int, *, sparse: bool, huge: bool) -> tuple[Bytes, bool]:
         if nbytes == 0:
             return aligned_zeros(0), True
         if os.getpid() != self.process:
@@ -79,8 +79,8 @@ class FileArrays(Arrays):
 
     def _no_room(self, what: str, nbytes: int) -> TooLargeError:
         return TooLargeError(
-            f"{what} needs about {show_bytes(nbytes)} ({nbytes:,} bytes), but {self.folder.parent} has only "
-            f"{show_bytes(self._free())} free. {self.advice}"
+            f"{what} needs about {format_bytes(nbytes)} ({nbytes:,} bytes), but {self.folder.parent} has only "
+            f"{format_bytes(self._free())} free. {self.advice}"
         )
 
     def _free(self) -> int:
@@ -102,7 +102,7 @@ class FileArrays(Arrays):
             with contextlib.suppress(OSError):
                 (self.folder / (name + SUFFIX)).unlink()
 
-    def for_guests(self) -> Storage:
+    def for_other_processes(self) -> Storage:
         return Guest(self.folder, self.advice, os.lstat(self.folder / LOCKS).st_ino)
 
 

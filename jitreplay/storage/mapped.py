@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from jitreplay.checks import CheckpointError, choice, settle
-from jitreplay.disk import as_path, read_document, write_document
 from jitreplay.storage.arrays import Arrays, Storage
 from jitreplay.storage.claims import OWNER
+from jitreplay.storage.disk import as_path, read_document, write_document
 from jitreplay.storage.files import LOCKS, SUFFIX, FileArrays, require_posix
+from jitreplay.utils.arrays import Bytes
+from jitreplay.utils.checks import check_choice, set_frozen
+from jitreplay.utils.stored import CheckpointError
 
 NOTE = "mapped.json"
 _ADVICE = "Use a smaller capacity, or a folder on a larger disk."
@@ -32,8 +31,8 @@ class Mapped(Storage):
     mode: str = "create"
 
     def __post_init__(self) -> None:
-        choice("mode", self.mode, "create", "open")
-        settle(self, path=os.fspath(as_path(self.path)))
+        check_choice("mode", self.mode, "create", "open")
+        set_frozen(self, path=os.fspath(as_path(self.path)))
 
     def open(self) -> Arrays:
         require_posix("Mapped storage")
@@ -70,7 +69,7 @@ class _MappedArrays(FileArrays):
             raise ValueError(f"{self.folder} is in use by another buffer or its writers. Close those first.")
         self._leave = weakref.finalize(self, self.claims.leave, OWNER, os.getpid())
 
-    def _place(self, name: str, nbytes: int, kept: int, *, sparse: bool, huge: bool) -> tuple[NDArray[np.uint8], bool]:
+    def _place(self, name: str, nbytes: int, kept: int, *, sparse: bool, huge: bool) -> tuple[Bytes, bool]:
         if self.reopened and kept and not (path := self.folder / (name + SUFFIX)).exists():
             raise CheckpointError(f"{path} is missing")
         return super()._place(name, nbytes, kept, sparse=sparse, huge=huge)

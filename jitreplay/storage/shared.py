@@ -9,12 +9,12 @@ import weakref
 from dataclasses import dataclass
 from pathlib import Path
 
-from jitreplay.checks import settle
-from jitreplay.disk import as_path
-from jitreplay.memory import require_memory
 from jitreplay.storage.arrays import Arrays, Storage
 from jitreplay.storage.claims import ALIVE, open_claims
+from jitreplay.storage.disk import as_path
 from jitreplay.storage.files import LOCKS, FileArrays, require_posix
+from jitreplay.utils.checks import set_frozen
+from jitreplay.utils.memory import require_memory
 
 _PREFIX = "jitreplay-shared-"
 _MOUNT = Path("/dev/shm")
@@ -39,7 +39,7 @@ class Shared(Storage):
 
     def __post_init__(self) -> None:
         if self.folder is not None:
-            settle(self, folder=os.fspath(as_path(self.folder)))
+            set_frozen(self, folder=os.fspath(as_path(self.folder)))
 
     def open(self) -> Arrays:
         require_posix("Shared storage")

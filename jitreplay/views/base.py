@@ -3,11 +3,13 @@
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
-from jitreplay.checks import show
-from jitreplay.fields import Ends, Field, Layout, is_flag
-from jitreplay.plan import Plan
-from jitreplay.ring import Held, Ids
-from jitreplay.table import Table
+from jitreplay.fields.layout import Layout
+from jitreplay.fields.specs import Ends, Field, is_flag
+from jitreplay.table.plan import Plan
+from jitreplay.table.snapshot import Snapshot
+from jitreplay.table.table import Table
+from jitreplay.utils.arrays import Ids
+from jitreplay.utils.messages import describe
 
 _DONE_NAMES = ("done", "dones", "terminal", "terminals", "is_terminal", "terminated")
 
@@ -41,8 +43,8 @@ class View(ABC):
         """The fields whose values it changes. It refuses a layout that lacks what it needs."""
 
     @abstractmethod
-    def start(self, held: Held, rng: Ids) -> "ViewState":
-        """Make the state for one buffer. It must follow from the rings alone, and lives in `held.derived`."""
+    def start(self, snapshot: Snapshot, rng: Ids) -> "ViewState":
+        """Make the state for one buffer. It must follow from the rings alone, and lives in `snapshot.derived`."""
 
 
 class ViewState(ABC):
@@ -61,7 +63,7 @@ def as_views(views: Any) -> tuple[View, ...]:
     """A user's view or views as a tuple, with one of each kind."""
     views = (views,) if isinstance(views, View) else views
     if not isinstance(views, tuple | list) or not all(isinstance(view, View) for view in views):
-        raise TypeError(f"views must be a list such as [NStep(3, gamma=0.99)], not {show(views)}")
+        raise TypeError(f"views must be a list such as [NStep(3, gamma=0.99)], not {describe(views)}")
     if len({type(view) for view in views}) < len(views):
         raise ValueError(f"views can hold only one of each kind, not {[type(view).__name__ for view in views]}")
     return tuple(views)

@@ -7,13 +7,17 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from jitreplay import casting, nests
-from jitreplay.checks import choice, names, real, settle, show, to_array
-from jitreplay.fields import Ends, Field, Layout
-from jitreplay.kernels.goals import STRATEGIES, Episodes, draw_goals, index_episodes
-from jitreplay.nests import Path
-from jitreplay.plan import Block, Plan, Swaps
-from jitreplay.ring import Held, Ids
+from jitreplay.fields import casting
+from jitreplay.fields.layout import Layout
+from jitreplay.fields.specs import Ends, Field
+from jitreplay.kernels.goals import STRATEGIES, EpisodeBounds, draw_goals, index_episodes
+from jitreplay.table.plan import Block, Plan, Swaps
+from jitreplay.table.snapshot import Snapshot
+from jitreplay.utils import nests
+from jitreplay.utils.arrays import Ids, to_array
+from jitreplay.utils.checks import check_choice, check_float, check_names, set_frozen
+from jitreplay.utils.messages import describe
+from jitreplay.utils.nests import Path
 from jitreplay.views.base import View, ViewState, require_real
 
 
@@ -53,14 +57,18 @@ class Hindsight(View):
 
     def __post_init__(self) -> None:
         if not callable(self.reward_fn) or not (self.terminated_fn is None or callable(self.terminated_fn)):
-            given = f"{show(self.reward_fn)} and {show(self.terminated_fn)}"
+            given = f"{describe(self.reward_fn)} and {describe(self.terminated_fn)}"
             raise TypeError(f"reward_fn must be a function, and terminated_fn a function or None, not {given}")
         if not isinstance(self.achieved, str) or not isinstance(self.desired, str) or self.achieved == self.desired:
             raise ValueError(
-                f"achieved and desired must be two names, not {show(self.achieved)} and {show(self.desired)}"
+                f"achieved and desired must be two names, not {describe(self.achieved)} and {describe(self.desired)}"
             )
-        choice("strategy", self.strategy, *STRATEGIES)
-        settle(self, ratio=real("ratio", self.ratio, 0, 1), reward_fields=names("reward_fields", self.reward_fields))
+        check_choice("strategy", self.strategy, *STRATEGIES)
+        set_frozen(
+            self,
+            ratio=check_float("ratio", self.ratio, 0, 1),
+            reward_fields=check_names("reward_fields", self.reward_fields),
+        )
 
     @property
     def adds(self) -> tuple[str, ...]:
@@ -96,18 +104,18 @@ class Hindsight(View):
             raise ValueError("terminated_fn needs a field for its result, but ends has terminated=None")
         return {"reward", *flags, *(str(path[0]) for path in goals.desired)}
 
-    def start(self, held: Held, rng: Ids) -> ViewState:
-        return _HindsightState(self, held, rng)
+    def start(self, snapshot: Snapshot, rng: Ids) -> ViewState:
+        return _HindsightState(self, snapshot, rng)
 
 
 class _HindsightState(ViewState):
-    def __init__(self, config: Hindsight, held: Held, rng: Ids) -> None:
+    def __init__(self, config: Hindsight, snapshot: Snapshot, rng: Ids) -> None:
         self._config, self._rng = config, rng
-        self._index = Episodes(
-            seen=held.seen,
-            behind=held.derived.new("episodes.behind", held.ring.slots, np.int32, per_step=True),
-            ahead=held.derived.new("episodes.ahead", held.ring.slots, np.int32, per_step=True),
-            indexed=np.zeros(held.ring.envs, np.int64),
+        self._index = EpisodeBounds(
+            cursors=snapshot.cursors,
+            behind=snapshot.derived.new("episodes.behind", snapshot.ring.slots, np.int32, per_step=True),
+            ahead=snapshot.derived.new("episodes.ahead", snapshot.ring.slots, np.int32, per_step=True),
+            indexed=np.zeros(snapshot.ring.envs, np.int64),
         )
 
     def catch_up(self) -> None:
@@ -120,11 +128,11 @@ class _HindsightState(ViewState):
 class _Relabelling:
     """Hindsight's steps in one plan: choose goals, score the steps under them, and patch the gathered batch."""
 
-    def __init__(self, config: Hindsight, index: Episodes, rng: Ids, plan: Plan) -> None:
+    def __init__(self, config: Hindsight, index: EpisodeBounds, rng: Ids, plan: Plan) -> None:
         self._config, self._index, self._rng = config, index, rng
         layout, shape = plan.layout, plan.positions.shape
         goals, chain = config._find_goals(layout), (*shape, plan.horizon)
-        self._horizon, self._positions, self._envs = plan.horizon, plan.positions, index.seen.ring.envs
+        self._horizon, self._positions, self._envs = plan.horizon, plan.positions, index.cursors.ring.envs
         self._reward = layout.leaves[("reward",)].field
         self._relabelled = plan.compute(("relabelled",), plan.shape, bool)
         self._goal_ids, self._chains = plan.part(shape, np.int64), plan.part(chain, np.int64)

@@ -6,12 +6,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from jitreplay import nests
-from jitreplay.checks import real, settle, whole
-from jitreplay.fields import Ends, Layout, Leaf, is_flag
-from jitreplay.kernels.returns import Numbers, Returns, sum_returns
-from jitreplay.plan import Block, Plan
-from jitreplay.ring import Held, Ids
+from jitreplay.fields.layout import Layout, Leaf
+from jitreplay.fields.specs import Ends, is_flag
+from jitreplay.kernels.returns import Numbers, ReturnsJob, sum_returns
+from jitreplay.table.plan import Block, Plan
+from jitreplay.table.snapshot import Snapshot
+from jitreplay.utils import nests
+from jitreplay.utils.arrays import Ids
+from jitreplay.utils.checks import check_float, check_int, set_frozen
 from jitreplay.views.base import View, ViewState, require_real
 
 _NONE = np.zeros(0, np.uint8)
@@ -32,7 +34,7 @@ class NStep(View):
     stage: ClassVar[int] = 2
 
     def __post_init__(self) -> None:
-        settle(self, n=whole("n", self.n), gamma=real("gamma", self.gamma, 0, 1))
+        set_frozen(self, n=check_int("n", self.n), gamma=check_float("gamma", self.gamma, 0, 1))
 
     @property
     def horizon(self) -> int:
@@ -46,7 +48,7 @@ class NStep(View):
             raise ValueError(f"NStep needs field 'discount' to be one number a step, not {layout.nest['discount']}")
         return {"reward", "discount", *_from_the_last_step(layout, ends)}
 
-    def start(self, held: Held, rng: Ids) -> ViewState:
+    def start(self, snapshot: Snapshot, rng: Ids) -> ViewState:
         return _NStepState(self)
 
 
@@ -85,9 +87,9 @@ class _NStepState(ViewState):
             plan.read_from(plan.lasts, _from_the_last_step(plan.layout, plan.table.ends))
         discount = plan.compute(("discount",), shape + (stored.field.shape if stored else ()), _dtype(stored, *rewards))
         jobs = [
-            Returns(
+            ReturnsJob(
                 rows=plan.table.rows,
-                seen=plan.held.seen,
+                cursors=plan.snapshot.cursors,
                 n=plan.horizon,
                 gamma=self._gamma,
                 rewards=_numbers(leaf),

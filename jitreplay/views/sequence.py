@@ -5,12 +5,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from jitreplay.checks import check_tensor, choice, names, real, settle, to_array, whole
-from jitreplay.fields import Ends, Layout
+from jitreplay.fields.layout import Layout
+from jitreplay.fields.specs import Ends
 from jitreplay.kernels.ring import ENDED
-from jitreplay.kernels.windows import Windows, expand, settle_windows
-from jitreplay.plan import Block, Plan
-from jitreplay.ring import Held, Ids
+from jitreplay.kernels.windows import Windows, decide_windows, expand
+from jitreplay.table.plan import Block, Plan
+from jitreplay.table.snapshot import Snapshot
+from jitreplay.utils.arrays import Ids, check_tensor, to_array
+from jitreplay.utils.checks import check_choice, check_float, check_int, check_names, set_frozen
 from jitreplay.views.base import View, ViewState
 
 _NONE = np.zeros(0, np.uint8)
@@ -43,9 +45,11 @@ class Sequence(View):
     stage: ClassVar[int] = 0
 
     def __post_init__(self) -> None:
-        choice("edges", self.edges, "skip", "pad", "cross")
-        settle(self, length=whole("length", self.length), stride=whole("stride", self.stride))
-        settle(self, burn_in=whole("burn_in", self.burn_in, 0), first_only=names("first_only", self.first_only))
+        check_choice("edges", self.edges, "skip", "pad", "cross")
+        set_frozen(self, length=check_int("length", self.length), stride=check_int("stride", self.stride))
+        set_frozen(
+            self, burn_in=check_int("burn_in", self.burn_in, 0), first_only=check_names("first_only", self.first_only)
+        )
 
     @property
     def adds(self) -> tuple[str, ...]:
@@ -67,31 +71,31 @@ class Sequence(View):
             raise ValueError(f"first_only names {name!r}, but the fields are {list(layout.nest)}")
         return set()
 
-    def start(self, held: Held, rng: Ids) -> ViewState:
-        return _SequenceState(self, held)
+    def start(self, snapshot: Snapshot, rng: Ids) -> ViewState:
+        return _SequenceState(self, snapshot)
 
 
 class _SequenceState(ViewState):
-    def __init__(self, config: Sequence, held: Held) -> None:
-        self._config, self._held = config, held
-        arrived, held.settled, unbroken, starts = np.zeros((4, held.ring.envs), np.int64)
-        held.servable = held.derived.new("windows.servable", held.ring.slots, np.uint8, per_step=True)
+    def __init__(self, config: Sequence, snapshot: Snapshot) -> None:
+        self._config, self._snapshot = config, snapshot
+        arrived, snapshot.decided, unbroken, starts = np.zeros((4, snapshot.ring.envs), np.int64)
+        snapshot.servable = snapshot.derived.new("windows.servable", snapshot.ring.slots, np.uint8, per_step=True)
         self._windows = Windows(
-            seen=held.seen,
+            cursors=snapshot.cursors,
             length=config.length,
             stride=config.stride,
             burn_in=config.burn_in,
             pad=config.edges == "pad",
             cross=config.edges == "cross",
-            servable=held.servable,
+            servable=snapshot.servable,
             arrived=arrived,
-            settled=held.settled,
+            decided=snapshot.decided,
             unbroken=unbroken,
             starts=starts,
         )
 
     def catch_up(self) -> None:
-        settle_windows(self._windows)
+        decide_windows(self._windows)
 
     def edit(self, plan: Plan) -> None:
         windows, shape = self._windows, (*plan.shape, self._config.burn_in + self._config.length)
@@ -111,9 +115,9 @@ class _SequenceState(ViewState):
         plan.steps.append(step)
 
     def stats(self) -> dict[str, Any]:
-        held, ring = self._held, self._held.ring
-        ids = held.ids()
-        servable, index = held.can_serve(ids), np.arange(len(ids))
+        snapshot, ring = self._snapshot, self._snapshot.ring
+        ids = snapshot.ids()
+        servable, index = snapshot.can_serve(ids), np.arange(len(ids))
         window = np.maximum.accumulate(np.where(servable, index, -self._config.length))  # the latest at or before each
         covered = index - window < self._config.length
         if self._windows.pad:
@@ -137,7 +141,7 @@ def sequence_priority(errors: Any, mask: Any = None, eta: float = 0.9) -> Any:
 
     It takes tensors or arrays, and returns the same kind, with no gradient. A window with no such step gets 0.
     """
-    eta, is_tensor = real("eta", eta, 0, 1), hasattr(errors, "detach")
+    eta, is_tensor = check_float("eta", eta, 0, 1), hasattr(errors, "detach")
     sizes = _real_numbers("errors", errors, is_tensor)
     if sizes.dtype.itemsize < 4:  # a sum of float16 overflows
         sizes = sizes.float() if is_tensor else sizes.astype(np.float32)

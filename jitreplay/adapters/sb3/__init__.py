@@ -1,6 +1,6 @@
 """A replay buffer for Stable-Baselines3's off-policy algorithms, and prioritized forms of DQN, SAC and TD3."""
 
-from jitreplay.extras import needed_by
+from jitreplay.utils.extras import needed_by
 
 with needed_by(__name__, extra="sb3"):
     import stable_baselines3  # noqa: F401

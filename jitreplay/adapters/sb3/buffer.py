@@ -13,13 +13,14 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 
 from jitreplay.adapters.sb3.returns import Returns
 from jitreplay.adapters.sb3.steps import Images, exact, fields_of, flags_of
-from jitreplay.batch import Batch, usable_device
-from jitreplay.buffer import ReplayBuffer as Buffer
-from jitreplay.cards import Adapter
-from jitreplay.checks import device_name, flag, real, require, show, whole
-from jitreplay.nests import leaves
+from jitreplay.buffer.cards import Adapter
+from jitreplay.buffer.replay import ReplayBuffer as Buffer
+from jitreplay.delivery.batch import Batch, usable_device
 from jitreplay.samplers import Sampler, Uniform
 from jitreplay.storage import Heap, Storage
+from jitreplay.utils.checks import check_bool, check_float, check_instance, check_int, device_name
+from jitreplay.utils.messages import describe
+from jitreplay.utils.nests import leaves
 from jitreplay.views import NStep
 
 _CPU = torch.device("cpu")
@@ -32,7 +33,7 @@ def _global_seed() -> int:
 
 def _check_env(env: Any) -> None:
     if env is not None and not hasattr(env, "normalize_obs"):
-        raise TypeError(f"env must be a VecNormalize or None, not {show(env)}")
+        raise TypeError(f"env must be a VecNormalize or None, not {describe(env)}")
 
 
 def _no_array(_: object) -> NoReturn:
@@ -76,26 +77,26 @@ class ReplayBuffer(buffers.ReplayBuffer, Adapter):
         seed: int | None = None,
         track_coverage: bool = False,
     ) -> None:
-        require("observation_space", observation_space, spaces.Space, "env.observation_space")
-        require("action_space", action_space, spaces.Space, "env.action_space")
+        check_instance("observation_space", observation_space, spaces.Space, "env.observation_space")
+        check_instance("action_space", action_space, spaces.Space, "env.action_space")
         if (name := device_name(device)) != "auto" and not name.startswith("cuda"):  # those fall back to the CPU
             name = usable_device(device)
-        gamma = None if gamma is None else real("gamma", gamma, 0, 1)
-        if flag("optimize_memory_usage", optimize_memory_usage):
+        gamma = None if gamma is None else check_float("gamma", gamma, 0, 1)
+        if check_bool("optimize_memory_usage", optimize_memory_usage):
             raise ValueError(
                 "leave optimize_memory_usage off, and pass replay_buffer_kwargs={'fields': {'obs': Frames(4)}}, which "
                 "keeps each frame once. Frames(1) suits observations that aren't stacked."
             )
-        if whole("n_steps", n_steps) > 1 and gamma is None:
+        if check_int("n_steps", n_steps) > 1 and gamma is None:
             raise ValueError(
                 f"n_steps={n_steps} needs the model's gamma, which the library doesn't pass on. "
                 f"Write replay_buffer_kwargs={{'n_steps': {n_steps}, 'gamma': 0.99}}."
             )
-        rows = max(whole("buffer_size", buffer_size, 1, 2**62) // whole("n_envs", n_envs), 1)
+        rows = max(check_int("buffer_size", buffer_size, 1, 2**62) // check_int("n_envs", n_envs), 1)
         # The direct parent's constructor would allocate its arrays.
         buffers.BaseBuffer.__init__(self, rows, observation_space, action_space, name, n_envs)
         self.optimize_memory_usage = False
-        self.handle_timeout_termination = flag("handle_timeout_termination", handle_timeout_termination)
+        self.handle_timeout_termination = check_bool("handle_timeout_termination", handle_timeout_termination)
         self.n_steps, self.gamma = n_steps, gamma
         views = [] if gamma is None or n_steps == 1 else [NStep(n_steps, gamma)]
         self._fields = fields_of(observation_space, action_space, fields)

@@ -9,9 +9,10 @@ from stable_baselines3.common import buffers
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from jitreplay.adapters.sb3.buffer import ReplayBuffer
-from jitreplay.buffer import ReplayBuffer as Buffer
-from jitreplay.checks import real, show
+from jitreplay.buffer.replay import ReplayBuffer as Buffer
 from jitreplay.samplers import Prioritized, Ranked
+from jitreplay.utils.checks import check_float
+from jitreplay.utils.messages import describe
 
 _DEFAULTS = (None, buffers.ReplayBuffer, buffers.DictReplayBuffer, buffers.NStepReplayBuffer)
 
@@ -50,12 +51,14 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
     def _sampler(self) -> Prioritized | Ranked:
         sampler = self.replay_buffer_kwargs.get("sampler", Prioritized())
         if not isinstance(sampler, Prioritized | Ranked):
-            raise TypeError(f"{type(self).__name__} needs the sampler Prioritized() or Ranked(), not {show(sampler)}")
+            raise TypeError(
+                f"{type(self).__name__} needs the sampler Prioritized() or Ranked(), not {describe(sampler)}"
+            )
         given: dict[str, Any] = {"alpha": self.alpha, "beta": self.beta}
         return replace(sampler, **{name: value for name, value in given.items() if value is not None})
 
     def _setup_model(self) -> None:
-        self.final_beta = real("final_beta", self.final_beta)
+        self.final_beta = check_float("final_beta", self.final_beta)
         if self.replay_buffer_class in _DEFAULTS:  # a plain model's file names the class that the library chose
             self.replay_buffer_class = ReplayBuffer
         if not issubclass(self.replay_buffer_class, ReplayBuffer):

@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jitreplay import nests
-from jitreplay.adapters.sb3.steps import Step, exact
-from jitreplay.batch import Batch
-from jitreplay.buffer import ReplayBuffer
-from jitreplay.fields import Field
+from jitreplay.adapters.sb3.steps import StepValues, exact
+from jitreplay.buffer.replay import ReplayBuffer
+from jitreplay.delivery.batch import Batch
+from jitreplay.fields.specs import Field
+from jitreplay.utils import nests
+from jitreplay.utils.arrays import Mask
 from jitreplay.views import NStep
 
 
@@ -34,7 +35,7 @@ class Returns:
         self._rewards = np.zeros((envs, view.n))  # wide, so that only the buffer refuses a value
         self._latest: list[bytes] = []  # each leaf of the newest steps' `next_obs`
 
-    def add(self, buffer: ReplayBuffer, step: Step) -> None:
+    def add(self, buffer: ReplayBuffer, step: StepValues) -> None:
         phase = self._phase
         try:
             obs, latest = self._bytes(step["obs"]), self._bytes(step["next_obs"])
@@ -58,7 +59,7 @@ class Returns:
             return [(obs if obs.dtype is self._dtype else obs.astype(self._dtype, casting="no")).tobytes()]
         return [obs[key].astype(dtype, casting="no", copy=False).tobytes() for key, dtype in self._dtypes.items()]
 
-    def _changed(self, obs: list[bytes]) -> NDArray[np.bool_]:
+    def _changed(self, obs: list[bytes]) -> Mask:
         changed = np.zeros(self._envs, bool)
         for new, old in zip(obs, self._latest, strict=False):
             changed |= (np.frombuffer(new, np.uint8) != np.frombuffer(old, np.uint8)).reshape(self._envs, -1).any(1)

@@ -8,18 +8,20 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from jitreplay import casting, nests
-from jitreplay.checks import show, to_array
-from jitreplay.fields import Field, Frames
+from jitreplay.fields import casting
+from jitreplay.fields.specs import Field, Frames
+from jitreplay.utils import nests
+from jitreplay.utils.arrays import Mask, to_array
+from jitreplay.utils.messages import describe
 
-Step = dict[str, Any]
+StepValues = dict[str, Any]
 
 
 def fields_of(observation_space: Any, action_space: Any, given: Any) -> dict[str, Any]:
     """The usual fields of a transition, with the library's dtypes: it narrows float64 actions, but not observations."""
     if not isinstance(given := {} if given is None else given, Mapping) or given.keys() - {"obs"}:
         raise ValueError(
-            f"fields can only say which observations are frames, as in {{'obs': Frames(4)}}: {show(given)}"
+            f"fields can only say which observations are frames, as in {{'obs': Frames(4)}}: {describe(given)}"
         )
     obs = _observation(observation_space, given.get("obs"), ("obs",))
     action = Field(action_space.shape, np.float32 if action_space.dtype == np.float64 else action_space.dtype)
@@ -30,18 +32,20 @@ def fields_of(observation_space: Any, action_space: Any, given: Any) -> dict[str
 def _observation(space: Any, given: Any, path: nests.Path) -> Any:
     if isinstance(space, spaces.Dict):
         if not isinstance(given := {} if given is None else given, Mapping) or given.keys() - space.keys():
-            raise ValueError(f"{nests.label(path)} needs a dict with some of {list(space.keys())}, not {show(given)}")
+            raise ValueError(
+                f"{nests.label(path)} needs a dict with some of {list(space.keys())}, not {describe(given)}"
+            )
         return {key: _observation(child, given.get(key), (*path, key)) for key, child in space.items()}
     if given is None:
         return Field(space.shape, space.dtype)
     if not isinstance(given, Frames):
-        raise TypeError(f"{nests.label(path)} follows its space, so it can only be Frames(...), not {show(given)}")
+        raise TypeError(f"{nests.label(path)} follows its space, so it can only be Frames(...), not {describe(given)}")
     if given.shape not in (None, space.shape) or np.dtype(given.dtype or space.dtype) != space.dtype:
         raise ValueError(f"{nests.label(path)} is {space.dtype}{list(space.shape)}, so it can't be {given}")
     return replace(given, shape=space.shape, dtype=space.dtype)
 
 
-def exact(fields: dict[str, Any], step: Step, envs: int) -> Step:
+def exact(fields: dict[str, Any], step: StepValues, envs: int) -> StepValues:
     """A step as checked arrays of its fields' shapes. Axes of length 1 may be missing or extra, and actions flat."""
     arrays, step = [], {name: step[name] for name in fields}
     for (path, value), (_, spec) in zip(casting.match(fields, step), nests.leaves(fields), strict=True):
@@ -79,16 +83,16 @@ class Images:
         return self._latest[key][1]
 
 
-def flags_of(done: Any, infos: Any, envs: int, timeouts: bool) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+def flags_of(done: Any, infos: Any, envs: int, timeouts: bool) -> tuple[Mask, Mask]:
     """`terminated` and `truncated`. The library's `done` is set for both, and `infos` tells them apart."""
     if not (type(done) is np.ndarray and done.dtype == bool and done.shape == (envs,)):
         done = _exact(("done",), Field((), bool), done, envs)
     truncated = np.zeros(envs, bool)
     if timeouts:
         if not isinstance(infos, list | tuple | np.ndarray) or len(infos) != envs:
-            raise ValueError(f"infos must be a list with a dict for each of {envs} envs, not {show(infos)}")
+            raise ValueError(f"infos must be a list with a dict for each of {envs} envs, not {describe(infos)}")
         for env in done.nonzero()[0].tolist():
             if not isinstance(infos[env], Mapping):
-                raise TypeError(f"infos must hold a dict for each env, not {show(infos[env])}")
+                raise TypeError(f"infos must hold a dict for each env, not {describe(infos[env])}")
             truncated[env] = infos[env].get("TimeLimit.truncated", False)
     return done ^ truncated, truncated

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from jitreplay import nests
 from jitreplay.adapters.torchrl.keys import STEPS, Key, key_of
-from jitreplay.batch import Batch
+from jitreplay.delivery.batch import Batch
+from jitreplay.utils import nests
 
 
 def to_tensordict(

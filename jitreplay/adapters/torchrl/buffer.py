@@ -10,15 +10,17 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from jitreplay import buffer as core
-from jitreplay import casting, nests
 from jitreplay.adapters.torchrl import batches, keys, losses, priorities, trajectories, views
 from jitreplay.adapters.torchrl.keys import MASK, REWARD, Columns, Key
-from jitreplay.cards import Adapter
-from jitreplay.checks import batch_shape, choice, flag, names, show, whole
-from jitreplay.extras import needed_by
-from jitreplay.fields import Field, Frames
+from jitreplay.buffer import replay as core
+from jitreplay.buffer.cards import Adapter
+from jitreplay.fields import casting
+from jitreplay.fields.specs import Field, Frames
 from jitreplay.storage import Heap
+from jitreplay.utils import nests
+from jitreplay.utils.checks import batch_shape, check_bool, check_choice, check_int, check_names
+from jitreplay.utils.extras import needed_by
+from jitreplay.utils.messages import describe
 from jitreplay.views import NStep, Sequence
 
 
@@ -59,7 +61,7 @@ class ReplayBuffer(Adapter):
         if batch_size is not None:
             batch_shape(batch_size)
         if td_error is not None:
-            choice("td_error", td_error, "squared", "absolute")
+            check_choice("td_error", td_error, "squared", "absolute")
         if loss is not None:
             losses.check(loss)
             td_error = td_error or losses.td_error_of(loss)
@@ -211,7 +213,7 @@ class ReplayBuffer(Adapter):
 
     def sample(self, batch_size: int | None = None, return_info: bool = False) -> Any:
         """A TensorDict of steps, with their ids in `index`, and `priority_weight` if the sampler has priorities."""
-        return_info = flag("return_info", return_info)
+        return_info = check_bool("return_info", return_info)
         if (size := self.batch_size if batch_size is None else batch_size) is None:
             raise ValueError("no batch size is known: pass batch_size= to the buffer or to sample()")
         if self.buffer.views is not self._views:
@@ -271,14 +273,14 @@ class ReplayBuffer(Adapter):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace the steps, the priorities and the random stream. The buffer keeps its own arguments."""
         if not isinstance(state, Mapping) or state.keys() != {"buffer", "time", "tails", "axes"}:
-            raise TypeError(f"the result of this adapter's state_dict() is needed, not {show(state)}")
-        tails, axes = list(names("the state's tails", state["tails"])), state["axes"]
+            raise TypeError(f"the result of this adapter's state_dict() is needed, not {describe(state)}")
+        tails, axes = list(check_names("the state's tails", state["tails"])), state["axes"]
         if len(tails) != self._rings:
             raise ValueError(f"the state was saved with num_envs={len(tails)}, but this buffer has {self._rings}")
         if not isinstance(axes, list) or not all(isinstance(each, list) and each for each in axes):
-            raise TypeError(f"the state's axes must be a list of lists, not {show(axes)}")
-        axes = {keys.as_key(tuple(key)): whole("a count of axes", n) for *key, n in axes}
-        own = whole("the state's time", state["time"], 0, 2**62), tails, axes
+            raise TypeError(f"the state's axes must be a list of lists, not {describe(axes)}")
+        axes = {keys.as_key(tuple(key)): check_int("a count of axes", n) for *key, n in axes}
+        own = check_int("the state's time", state["time"], 0, 2**62), tails, axes
         with self._lock:
             self.buffer.load_state_dict(state["buffer"])
             self._time, self._tails, self._axes = own
@@ -295,7 +297,7 @@ def _tensordict(data: Any) -> Any:
     from tensordict import TensorDictBase
 
     if not isinstance(data, TensorDictBase):
-        raise TypeError(f"this buffer takes a TensorDict, not {show(data)}")
+        raise TypeError(f"this buffer takes a TensorDict, not {describe(data)}")
     return data
 
 

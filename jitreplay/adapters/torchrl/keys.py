@@ -4,9 +4,10 @@ import functools
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from jitreplay import nests
-from jitreplay.checks import show, to_array
-from jitreplay.fields import RESERVED_NAMES
+from jitreplay.fields.declaring import RESERVED_NAMES
+from jitreplay.utils import nests
+from jitreplay.utils.arrays import to_array
+from jitreplay.utils.messages import describe
 
 Key = tuple[str, ...]
 Columns = dict[Key, Any]
@@ -22,7 +23,7 @@ _OWN = frozenset("terminated truncated ring_time next_ring_time discount mask st
 def as_key(key: Any) -> Key:
     parts = (key,) if isinstance(key, str) else key
     if not (isinstance(parts, tuple) and parts and all(isinstance(part, str) for part in parts)):
-        raise TypeError(f"a key is a string or a tuple of strings, not {show(key)}")
+        raise TypeError(f"a key is a string or a tuple of strings, not {describe(key)}")
     return parts
 
 
@@ -81,7 +82,7 @@ def nest_of(values: Iterable[tuple[Key, Any]]) -> dict[str, Any]:
 def declared(fields: Any) -> dict[Key, Any]:
     """A user's `fields`, which may nest or have tuples for keys."""
     if not isinstance(fields, Mapping):
-        raise TypeError(f"fields must be a dict, not {show(fields)}. For example: fields={{'pixels': Frames(4)}}")
+        raise TypeError(f"fields must be a dict, not {describe(fields)}. For example: fields={{'pixels': Frames(4)}}")
     return {tuple(part for key in path for part in as_key(key)): spec for path, spec in nests.leaves(fields)}
 
 

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from jitreplay.adapters.torchrl.keys import STEPS
-from jitreplay.checks import show
+from jitreplay.utils.messages import describe
 from jitreplay.views import NStep, Sequence, View
 
 # Whether each loss writes the square of its error. A subclass may write anything, so names must match exactly.
@@ -21,7 +21,7 @@ _TAKE_RETURNS = (*_SQUARED, "SACLoss", "CQLLoss", "DiscreteCQLLoss", "CrossQLoss
 
 def check(loss: Any) -> None:
     if not hasattr(loss, "tensor_keys"):
-        raise TypeError(f"loss must be a TorchRL loss, such as a DQNLoss, not {show(loss)}")
+        raise TypeError(f"loss must be a TorchRL loss, such as a DQNLoss, not {describe(loss)}")
 
 
 def _name(part: Any) -> str:

@@ -2,14 +2,15 @@
 
 from typing import Any
 
-from jitreplay.checks import check_tensor, show
+from jitreplay.utils.arrays import check_tensor
+from jitreplay.utils.messages import describe
 from jitreplay.views import sequence_priority
 
 
 def sizes(index: Any, errors: Any, squared: bool) -> Any:
     """The largest error of each step."""
     if not (hasattr(index, "numel") and hasattr(errors, "numel")):
-        raise TypeError(f"ids and errors must be tensors, not {show(index)} and {show(errors)}")
+        raise TypeError(f"ids and errors must be tensors, not {describe(index)} and {describe(errors)}")
     check_tensor("ids", index)
     check_tensor("errors", errors)
     if squared:

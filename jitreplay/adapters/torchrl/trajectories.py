@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitreplay.adapters.torchrl.keys import FLAGS, TRAJECTORY, Columns, Key, carried
+from jitreplay.utils.arrays import Bytes, Mask
 
 
 @dataclass(frozen=True)
@@ -22,8 +23,8 @@ class Links:
         breaker: A key that broke most links which the trajectory ids allowed.
     """
 
-    terminated: NDArray[np.bool_]
-    truncated: NDArray[np.bool_]
+    terminated: Mask
+    truncated: Mask
     heads: list[str]
     tails: list[str]
     breaker: Key | None
@@ -67,5 +68,5 @@ def link(columns: Columns, rows: NDArray[np.int64] | None, rings: int) -> Links:
     return Links(terminated, ended & ~terminated, heads, tails, breaker)
 
 
-def _digests(parts: list[NDArray[np.uint8]]) -> list[str]:
+def _digests(parts: list[Bytes]) -> list[str]:
     return [hashlib.blake2b(row.tobytes(), digest_size=16).hexdigest() for row in np.concatenate(parts, axis=1)]

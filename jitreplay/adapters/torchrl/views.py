@@ -3,14 +3,14 @@
 from collections.abc import Collection, Iterable
 
 from jitreplay.adapters.torchrl.keys import REWARD, STEPS, TRAJECTORY, Key, carried, label
-from jitreplay.checks import show
+from jitreplay.utils.messages import describe
 from jitreplay.views import NStep, Sequence, View
 
 
 def check(views: Iterable[View]) -> None:
     for view in views:
         if not (isinstance(view, NStep) or (isinstance(view, Sequence) and not view.first_only)):
-            raise ValueError(f"this buffer takes NStep, and Sequence without first_only, not {show(view)}")
+            raise ValueError(f"this buffer takes NStep, and Sequence without first_only, not {describe(view)}")
 
 
 def check_keys(views: Collection[View], keys: Collection[Key], timed: bool) -> None:

@@ -1,0 +1,56 @@
+"""Generalised advantage estimation over arrays or tensors."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from jitreplay.kernels.advantages import float32_advantages, float64_advantages
+from jitreplay.utils.arrays import Bytes, to_array
+from jitreplay.utils.checks import check_float
+
+
+def gae(
+    rewards: Any, values: Any, next_values: Any, terminated: Any, truncated: Any, *, gamma: float, lam: float
+) -> tuple[Any, Any]:
+    """Generalised advantage estimates (Schulman et al. 2016), and the returns `advantages + values`.
+
+    All five have one shape, (T, envs) or any other that starts with time; the flags may lack trailing axes.
+    `next_values[t]` is the value of step t's true next observation. It is bootstrapped at a truncation and at the last
+    step, and ignored where the step terminated. The results are float32, or float64 if `values` is, and are tensors on
+    its device, with no gradient, if it is one.
+    """
+    gamma, lam = check_float("gamma", gamma, 0, 1), check_float("lam", lam, 0, 1)
+    given = {"rewards": rewards, "values": values, "next_values": next_values}
+    arrays = {name: to_array(name, value) for name, value in given.items()}
+    shape = arrays["rewards"].shape
+    dtype = np.float64 if arrays["values"].dtype == np.float64 else np.float32
+    for name, array in arrays.items():
+        if array.shape != shape or not shape:
+            raise ValueError(f"{name} has shape {array.shape}, but all need one shape (T, envs), like rewards' {shape}")
+        if array.dtype.kind not in "biuf":
+            raise TypeError(f"{name} must be real numbers, not {array.dtype} values")
+    r, v, following = (np.require(array, dtype, ["C", "A"]).ravel() for array in arrays.values())
+    flags = _flags("terminated", terminated, shape), _flags("truncated", truncated, shape)
+    out = np.empty(r.size, dtype)
+    estimate = float32_advantages if dtype is np.float32 else float64_advantages
+    estimate(r, v, following, *flags, r.size // max(shape[0], 1), gamma, lam, out)
+    results = out.reshape(shape), (out + v).reshape(shape)
+    torch = sys.modules.get("torch")
+    tensor = next((value for value in (values, rewards) if torch and isinstance(value, torch.Tensor)), None)
+    if torch is None or tensor is None:
+        return results
+    return torch.from_numpy(results[0]).to(tensor.device), torch.from_numpy(results[1]).to(tensor.device)
+
+
+def _flags(name: str, value: Any, shape: tuple[int, ...]) -> Bytes:
+    array = to_array(name, value)
+    if array.shape != shape[: max(array.ndim, min(2, len(shape)))]:
+        raise ValueError(f"{name} has shape {array.shape}, but rewards has shape {shape}")
+    if array.dtype != bool:
+        if array.dtype.kind not in "iuf" or not ((array == 0) | (array == 1)).all():
+            raise ValueError(f"{name} must hold bools, or 0 and 1")
+        array = array != 0
+    if array.shape != shape:
+        array = np.broadcast_to(array.reshape(array.shape + (1,) * (len(shape) - array.ndim)), shape)
+    return np.ascontiguousarray(array).view(np.uint8).ravel()

@@ -1,0 +1,196 @@
+"""The calls that a buffer has in common with its handles."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitreplay.buffer.cards import HasCard, buffer_card, closed_card
+from jitreplay.delivery.batch import Batch
+from jitreplay.engine.config import Config
+from jitreplay.engine.prefetching import Batches
+from jitreplay.engine.reader import Reader
+from jitreplay.engine.writer import Writer, merge_values
+from jitreplay.fields.specs import Ends
+from jitreplay.samplers import Sampler
+from jitreplay.table.ring import filled_share, steps_added, steps_held
+from jitreplay.table.table import Table
+from jitreplay.utils import nests
+from jitreplay.utils.checks import check_bool
+from jitreplay.views import View
+
+_S = TypeVar("_S", bound="CommonCalls")
+
+
+class _Closed:
+    def __getattr__(self, name: str) -> NoReturn:
+        raise ValueError("the buffer is closed")
+
+
+CLOSED: Any = _Closed()
+
+
+class CommonCalls:
+    _config: Config
+    _table: Table
+
+    def __len__(self) -> int:
+        return steps_held(self._table.ring)
+
+    @property
+    def capacity(self) -> int:
+        return self._config.capacity
+
+    @property
+    def num_envs(self) -> int | None:
+        return self._config.num_envs
+
+    @property
+    def ends(self) -> Ends:
+        return self._config.ends
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """A copy of the nest of fields: those declared, and after the first add, all of them."""
+        return dict(nests.map_leaves(lambda field: field, self._table.nest))
+
+    def close(self) -> None:
+        self._table = CLOSED
+
+    def __enter__(self: _S) -> _S:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class WriteCalls(CommonCalls):
+    _writer: Writer
+
+    def add(
+        self,
+        values: Mapping[str, Any] | None = None,
+        /,
+        *,
+        where: Any = None,
+        envs: Any = None,
+        priority: Any = None,
+        **named: Any,
+    ) -> None:
+        """Add one step, or with `num_envs` one for each env. The values are copied.
+
+        Args:
+            values: The fields as a mapping, instead of keywords or beside them.
+            where: A mask over the envs. The values are full length, and those of the other envs are ignored.
+            envs: The numbers of the envs that the values belong to.
+            priority: The step's priority, before alpha: one number, or one for each env.
+        """
+        self._writer.add(named if values is None else merge_values("add", values, named), where, envs, priority)
+
+    def extend(
+        self, columns: Mapping[str, Any] | None = None, /, *, envs: Any = None, priority: Any = None, **named: Any
+    ) -> None:
+        """Add many steps. Each value has a leading time axis, before the env axis, which may exceed the capacity."""
+        self._writer.extend(named if columns is None else merge_values("extend", columns, named), envs, priority)
+
+    def end_episode(self, envs: Any = None) -> None:
+        """Say that these envs (numbers or a mask; by default all) were reset with no flag set, as at a truncation."""
+        self._writer.end_episode(envs)
+
+    def append(self, *_: object, **__: object) -> NoReturn:
+        """Not offered: use `add`."""
+        raise TypeError(
+            "a ReplayBuffer takes values by name: use add(obs=obs, action=action, ...). "
+            "For a buffer of plain tuples, see jitreplay.classic."
+        )
+
+    push = store = append
+
+
+class ReadCalls(CommonCalls, HasCard):
+    _reader: Reader
+
+    def _repr_html_(self) -> str:
+        title = type(self).__name__
+        return closed_card(title, self.capacity) if self._table is CLOSED else buffer_card(title, self)
+
+    def sample(self, n: int | tuple[int, int], beta: float | None = None) -> Batch:
+        """Draw a batch of `n` rows in random order, or with `(k, n)`, k independent batches along a leading axis.
+
+        `beta` overrides the sampler's exponent for the weights.
+        """
+        return self._reader.sample(n, beta)
+
+    def batches(
+        self, size: int | tuple[int, int], *, count: int | None = None, prefetch: int = 0, beta: float | None = None
+    ) -> Batches:
+        """An iterator over `count` samples, or endless ones. With `prefetch`, a thread keeps that many drawn ahead.
+
+        Batch `i + prefetch` is drawn from the state at the moment batch `i` is handed out, so a seed repeats a run.
+        """
+        return Batches(lambda: self._reader, size, count, prefetch, beta)
+
+    def update_priorities(self, ids: Any, errors: Any) -> None:
+        """Set each step's priority to `abs(error)`. `errors` is shaped like `ids`, or has one more axis of 1.
+
+        Among equal ids the last wins. -1 is skipped, and so are ids that have left the buffer, which `stats()`
+        counts. A sampler without priorities checks the arguments and ignores them.
+        """
+        self._reader.update(ids, errors)
+
+    def masses(self, ids: Any) -> NDArray[np.float64]:
+        """What each step is drawn in proportion to, after eps, floor and alpha. It is 0 if the step can't be drawn."""
+        return self._reader.masses(ids)
+
+    def ids(self, grid: bool = False) -> NDArray[np.int64]:
+        """The held ids, env by env and oldest first; or with `grid`, shaped (T, num_envs), if all envs hold T."""
+        return self._reader.ids(check_bool("grid", grid))
+
+    def get(self, ids: Any) -> Batch:
+        """The steps with these ids, of any shape, as they were added. All must still be held."""
+        return self._reader.get(ids)
+
+    def episodes(self) -> NDArray[Any]:
+        """A structured array with a row for each held episode, env by env and oldest first.
+
+        Its columns are `env`, `length` and `return` (of the held steps), `end` (`"terminated"`, `"truncated"`,
+        `"cut"` or `"open"`), `whole` (whether its first step is still held) and `first_id`.
+        """
+        return self._reader.episodes()
+
+    def episode(self, i: int) -> Batch:
+        """The held steps of row `i` of `episodes()`, in order and without views."""
+        return self._reader.episode(i)
+
+    def sample_counts(self, ids: Any) -> NDArray[np.int64]:
+        """How often samples have shown each step, or 0 if it has left. It needs `track_coverage=True`."""
+        return self._reader.sample_counts(ids)
+
+    def stats(self) -> dict[str, Any]:
+        """Counts of steps held, added and sampled, of updates to stale ids, and the figures of the other parts."""
+        added = steps_added(self._table.ring)
+        return {
+            "size": len(self),
+            "capacity": self.capacity,
+            "added": added,
+            "nbytes": self.nbytes,
+        } | self._reader.stats()
+
+    @property
+    def sampler(self) -> Sampler:
+        return self._config.sampler
+
+    @property
+    def views(self) -> tuple[View, ...]:
+        return self._reader.views
+
+    @views.setter
+    def views(self, views: Sequence[View]) -> None:
+        self._reader.set_views(views)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the steps written so far take, with the sampler's share."""
+        reader, filled = self._reader, filled_share(self._table.ring)
+        return self._table.nbytes(filled) + reader.arrays.nbytes(filled) + reader.snapshot.derived.nbytes(filled)

@@ -1,0 +1,120 @@
+"""Handles on a buffer's steps, for other threads and processes: writers of some rings, and further readers."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jitreplay.buffer.calls import CLOSED, ReadCalls, WriteCalls
+from jitreplay.engine.config import Config
+from jitreplay.engine.lease import RingLease
+from jitreplay.engine.parts import Parts, new_reader, new_table, new_writer, register_reader, stop_waiting
+from jitreplay.engine.reader import Reader
+from jitreplay.engine.writer import env_numbers
+from jitreplay.fields.layout import Layout
+from jitreplay.storage import Arrays
+from jitreplay.table.table import Table
+from jitreplay.utils.arrays import Ids
+from jitreplay.utils.checks import check_choice
+from jitreplay.utils.memory import require_memory
+
+_READER_OPTIONS = ("sampler", "views", "device", "transfer", "output", "track_coverage", "seed")
+
+
+class BufferWriter(WriteCalls):
+    """Adds to some rings of a buffer, as the buffer itself would. `buffer.writer(...)` makes one.
+
+    It claims its rings at its first write, which cuts the episodes that are open there, and holds them until it is
+    closed or its process ends. `where=` and `envs=` choose among its own envs, by position.
+    """
+
+    def __init__(self, config: Config, table: Table, envs: Ids, own_reader: Reader | None = None) -> None:
+        self._config, self._table, self._envs = config, table, envs
+        lease = RingLease(table, envs.ravel(), is_own=False)
+        self._writer = new_writer(config, lease, envs.ndim == 1, own_reader if table.layout is None else None)
+
+    @property
+    def envs(self) -> tuple[int, ...]:
+        """The buffer's envs that it writes to."""
+        return tuple(self._envs.ravel().tolist())
+
+    @property
+    def num_envs(self) -> int | None:
+        """The length of its values' env axis, if they have one."""
+        return len(self._envs) if self._envs.ndim else None
+
+    def close(self) -> None:
+        """Free its rings for another writer."""
+        if self._writer is not CLOSED:
+            stop_waiting(self._writer)
+            self._writer.lease.release()
+        self._table = self._writer = CLOSED
+
+    def __reduce__(self) -> Any:
+        return _reopen_writer, (_for_other_processes(self._config, self._table), self._envs)
+
+    def __repr__(self) -> str:
+        return f"<BufferWriter of {f'{len(self._envs):,} envs' if self._envs.ndim else f'env {self._envs}'}>"
+
+
+class BufferReader(ReadCalls):
+    """Samples a buffer's steps, with priorities and a random stream of its own. `buffer.reader(...)` makes one.
+
+    A pickled copy starts afresh, from the same seed.
+    """
+
+    def __init__(self, config: Config, table: Table, owner: Config) -> None:
+        self._config, self._table, self._owner = config, table, owner
+        require_memory("a reader", table.ring.slots * config.sampler.step_bytes, "Use sampler=Uniform().")
+        self._reader = new_reader(config, table, Arrays())
+        self._leave = register_reader(self._reader)
+
+    def close(self) -> None:
+        stop_waiting(self._reader)
+        self._leave()
+        self._table = self._reader = CLOSED
+
+    def __reduce__(self) -> Any:
+        options = {name: getattr(self._config, name) for name in _READER_OPTIONS} | {"views": self.views}
+        return _reopen_reader, (_for_other_processes(self._owner, self._table), options)
+
+    def __repr__(self) -> str:
+        return f"<BufferReader of {self.capacity:,} steps, with {self.sampler}>"
+
+
+def lend_writer(parts: Parts, envs: Any) -> BufferWriter:
+    count, every = parts.config.envs, np.arange(parts.config.envs, dtype=np.int64)
+    chosen = env_numbers(envs, count) if envs is not None else every if parts.config.num_envs else every.reshape(())
+    if not chosen.size:
+        raise ValueError("a writer needs at least one env")
+    return BufferWriter(parts.lend(chosen.ravel()), parts.table, chosen, parts.reader)
+
+
+def lend_reader(parts: Parts, options: dict[str, Any]) -> BufferReader:
+    for name in options.keys() - set(_READER_OPTIONS):
+        raise TypeError(f"reader() has no argument {name!r}. It takes {', '.join(_READER_OPTIONS)}.")
+    if "output" in options and check_choice("output", options["output"], "torch", "numpy") == "numpy":
+        options = {"device": "cpu", "transfer": "auto"} | options
+    owner = parts.lend()
+    return BufferReader(replace(owner, **options), parts.table, owner)
+
+
+def _for_other_processes(config: Config, table: Table) -> Config:
+    """What another process needs to reach the table. The buffer's views stay behind, since they may not pickle."""
+    if (storage := table.arrays.for_other_processes()) is None:
+        raise TypeError("a buffer on the heap can't be reached from another process: make it with storage=Shared()")
+    return replace(config, storage=storage, views=(), device="cpu")
+
+
+def _visit(config: Config) -> Table:
+    table = new_table(config, config.storage.open())
+    table.allocate(Layout(config.fields))
+    return table
+
+
+def _reopen_writer(config: Config, envs: Ids) -> BufferWriter:
+    return BufferWriter(config, _visit(config), envs)
+
+
+def _reopen_reader(owner: Config, options: dict[str, Any]) -> BufferReader:
+    return BufferReader(replace(owner, **options), _visit(owner), owner)

@@ -1,0 +1,214 @@
+"""`ReplayBuffer`, which only wires its parts together, and `load`."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, TypeVar
+
+import numpy as np
+
+from jitreplay import checkpoint
+from jitreplay.buffer.calls import CLOSED, ReadCalls, WriteCalls
+from jitreplay.buffer.handles import BufferReader, BufferWriter, lend_reader, lend_writer
+from jitreplay.delivery.batch import describe_leaves
+from jitreplay.engine import editing
+from jitreplay.engine.config import Config
+from jitreplay.engine.pacing import RateLimit
+from jitreplay.engine.parts import Parts, open_parts
+from jitreplay.engine.writer import merge_values
+from jitreplay.fields.spaces import env_count, fields_of
+from jitreplay.fields.specs import Ends
+from jitreplay.samplers import Sampler, Uniform
+from jitreplay.storage import Heap, Storage
+from jitreplay.storage.disk import as_path
+from jitreplay.utils.checks import check_instance
+from jitreplay.utils.memory import format_bytes
+from jitreplay.utils.progress import Progress
+from jitreplay.views import View
+
+_B = TypeVar("_B", bound="ReplayBuffer")
+_WIRES = ("_parts", "_config", "_table", "_reader", "_writer")
+
+
+class ReplayBuffer(ReadCalls, WriteCalls):
+    """A store of the latest `capacity` steps. Any call is safe from any thread, and a refused call changes nothing.
+
+    Args:
+        capacity: Steps over all envs, rounded up to a multiple of `num_envs`.
+        fields: A `Field` for each name, in dicts and tuples that may nest. The first add infers the rest.
+        num_envs: If given, each added value has a leading axis of envs, and each env has a ring of its own.
+        sampler: Which steps are drawn.
+        views: What is read around them. They can be changed at any time, and their order doesn't matter.
+        ends: The names of the fields that end an episode.
+        storage: Where the bytes live.
+        device: Where batches arrive.
+        transfer: How they get to a GPU.
+        output: `"torch"` for tensors, or `"numpy"`, which never imports torch.
+        seed: Repeats a run, given the same calls in the same order.
+        track_coverage: Count how often each step is sampled, for `sample_counts` and `stats`.
+        rate_limit: Holds samples and adds, from all threads and processes, to a ratio.
+    """
+
+    def __init__(
+        self,
+        capacity: int | float,
+        fields: Mapping[str, Any] | None = None,
+        *,
+        num_envs: int | None = None,
+        sampler: Sampler = Uniform(),
+        views: Sequence[View] = (),
+        ends: Ends = Ends(),
+        storage: Storage = Heap(),
+        device: Any = "cpu",
+        transfer: str = "auto",
+        output: str = "torch",
+        seed: int | None = None,
+        track_coverage: bool = False,
+        rate_limit: RateLimit | None = None,
+    ) -> None:
+        config = Config(
+            capacity,
+            fields,
+            num_envs,
+            sampler,
+            views,
+            ends,
+            storage,
+            device,
+            transfer,
+            output,
+            seed,
+            track_coverage,
+            rate_limit,
+        )
+        self._wire(open_parts(config))
+
+    def _wire(self, parts: Parts) -> None:
+        self._parts, self._config = parts, parts.config
+        self._table, self._reader, self._writer = parts.table, parts.reader, parts.writer
+
+    @classmethod
+    def from_env(
+        cls: type[_B], env: Any, capacity: int | float, fields: Mapping[str, Any] | None = None, **options: Any
+    ) -> _B:
+        """A buffer for a Gymnasium env's `obs`, `action`, `reward`, `next_obs` and flags. A vector env sets `num_envs`.
+
+        `fields` overrides those or adds more, as in `{"obs": Frames()}`. As when inferring, float64 becomes float32.
+        """
+        check_instance("ends", ends := options.get("ends", Ends()), Ends, "Ends()")
+        options.setdefault("num_envs", env_count(env))
+        return cls(capacity, fields_of(env, fields, ends), **options)
+
+    def assign(self, ids: Any, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
+        """Overwrite fields of these steps, skipping -1 and ids that have left. Among equal ids the last wins."""
+        editing.assign(self._reader, ids, named if values is None else merge_values("assign", values, named))
+
+    def clear(self) -> None:
+        """Drop every step. The fields stay, and no id is ever issued again."""
+        editing.clear(self._reader)
+
+    def writer(self, envs: Any = None) -> BufferWriter:
+        """A handle that adds to one env's ring, to a list of them, or to all. It pickles, unless the storage is `Heap`.
+
+        For one env's number its values have no env axis, and for a list they have one of that length.
+        """
+        return lend_writer(self._parts, envs)
+
+    def reader(self, *, seed: int | None = None, **overrides: Any) -> BufferReader:
+        """A second learner on the same steps, with its own priorities. It pickles, unless the storage is `Heap`.
+
+        It takes `sampler`, `views`, `device`, `transfer`, `output` and `track_coverage`, which default to the buffer's.
+        """
+        return lend_reader(self._parts, overrides | {"seed": seed})
+
+    def dataset(self, batch_size: int | tuple[int, int], *, count: int | None = None, beta: float | None = None) -> Any:
+        """A torch `IterableDataset` of `count` batches, or endless ones, for `DataLoader(dataset, batch_size=None)`.
+
+        Each of the loader's workers draws batches of its own, and they share the count.
+        """
+        from jitreplay.buffer.dataset import BufferDataset
+
+        return BufferDataset(self, batch_size, count, beta)
+
+    def save(self, path: str | os.PathLike[str], *, progress: bool | Callable[[int, int], Any] = True) -> None:
+        """Write a checkpoint into the folder `path`, whole or not at all. Saving there again writes only what changed.
+
+        Args:
+            progress: Whether a long save shows its progress, or a function of the bytes done and the bytes in all.
+        """
+        folder = as_path(path)
+        with Progress(f"Saving {path}", progress) as shown:
+            checkpoint.save(self._parts, folder, shown)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A checkpoint in memory, which `torch.save` can write and `torch.load` reads with its defaults."""
+        return checkpoint.capture(self._parts, self._reader.delivery.wrap_bytes)
+
+    def load_state_dict(self, state: Mapping[str, Any], *, open_episodes: str = "continue") -> None:
+        """Replace the steps, the priorities and the random stream. The buffer keeps its own arguments."""
+        try:
+            self._wire(checkpoint.replace_content(self._parts, checkpoint.StateDictSource(state), open_episodes))
+        finally:
+            if self._parts.closed:  # a mapped folder was emptied, and then couldn't be filled
+                self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        code = {"fields": self.fields, "sampler": self.sampler, "views": self.views}
+        extra = {name: value for name, value in vars(self).items() if name not in _WIRES}
+        return {"state": checkpoint.capture(self._parts, np.ndarray.tobytes), "overrides": code, "attributes": extra}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        source = checkpoint.StateDictSource(state["state"])
+        self._wire(checkpoint.restore(source, state["overrides"], Progress(), mmap=False, open_episodes="continue"))
+        vars(self).update(state["attributes"])
+
+    def close(self) -> None:
+        """Free the memory. Batches stay valid, closing again does nothing, and any other use raises."""
+        if self._parts is not CLOSED:
+            self._parts.close()
+        self._parts = self._table = self._reader = self._writer = CLOSED
+
+    def __repr__(self) -> str:
+        if self._table is CLOSED:
+            return f"<ReplayBuffer of {self.capacity:,} steps, closed>"
+        envs = "" if self.num_envs is None else f" in {self.num_envs:,} envs"
+        lines = [f"<ReplayBuffer: {len(self):,} of {self.capacity:,} steps{envs}, {format_bytes(self.nbytes)}"]
+        lines += [f"sampler: {self.sampler}", *(f"view: {view}" for view in self.views)]
+        lines += [f"fields: {', '.join(describe_leaves(self.fields)) or 'set by the first add'}"]
+        return "\n  ".join(lines) + ">"
+
+
+def _send(buffer: ReplayBuffer) -> Any:
+    if buffer._table.arrays.outlives_process:
+        raise TypeError(
+            "another process would get only a copy of this buffer. Pass it buffer.writer(env) or buffer.reader()."
+        )
+    return buffer.__reduce_ex__(4)
+
+
+ForkingPickler.register(ReplayBuffer, _send)
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    mmap: bool = False,
+    open_episodes: str = "auto",
+    progress: bool | Callable[[int, int], Any] = True,
+    **overrides: Any,
+) -> ReplayBuffer:
+    """The buffer that `save` wrote into the folder `path`, which continues bit for bit. No code is run from it.
+
+    Args:
+        mmap: Leave the steps in the files, where all processes share one copy. Changes stay in this process.
+        open_episodes: `"continue"` if the envs go on where they were, `"cut"` if they were reset, or `"auto"`: an
+            env's next step continues its episode only if its `obs` equals the saved `next_obs`.
+        progress: As in `save`.
+        overrides: Arguments of `ReplayBuffer` to change. `storage` is `Heap()` unless it is given.
+    """
+    folder = as_path(path)
+    with Progress(f"Loading {path}", progress) as shown, checkpoint.open_folder(folder) as source:
+        parts = checkpoint.restore(source, overrides, shown, mmap=mmap, open_episodes=open_episodes)
+    buffer = ReplayBuffer.__new__(ReplayBuffer)
+    buffer._wire(parts)
+    return buffer

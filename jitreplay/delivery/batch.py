@@ -1,0 +1,220 @@
+"""A batch of steps, as the user receives it."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jitreplay.utils import nests
+from jitreplay.utils.arrays import check_item_count, check_tensor, to_array
+from jitreplay.utils.checks import check_bool, device_name
+from jitreplay.utils.extras import needed_by
+from jitreplay.utils.markup import batch_card
+from jitreplay.utils.messages import describe
+
+_is_a_pytree = False
+_registering = threading.Lock()
+
+
+class Batch(Mapping[str, Any]):
+    """A mapping from field names to tensors or arrays, which are attributes too.
+
+    `len` and iteration are over the names. `batch[i]`, slices, index arrays and masks select rows. The buffer never
+    touches a batch's memory while anything refers to it.
+    """
+
+    # The fields are the instance's `__dict__`, so reading one costs a plain attribute look-up. Many loops never read
+    # `ids` or `weights`, so these stay numpy arrays, or None for all ones, until `_convert` is needed.
+    __slots__ = ("__dict__", "__weakref__", "_convert", "_ids", "_raw_ids", "_raw_weights", "_weights")
+
+    def __init__(self, fields: Mapping[str, Any], ids: Any, weights: Any) -> None:
+        if not isinstance(fields, dict | Mapping):
+            raise TypeError(f"a batch's fields must be a dict of arrays or tensors, not {describe(fields)}")
+        self.__dict__ = dict(fields)
+        self._ids = self._raw_ids = ids
+        self._weights = weights
+        if not _is_a_pytree and "torch" in sys.modules:
+            register_pytree()
+
+    _convert: Callable[[Any], Any]
+    _raw_weights: Any
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+    @property
+    def ids(self) -> Any:
+        """Each row's id, for `update_priorities`, `get` and `assign`."""
+        if self._ids is None:
+            self._ids = self._convert(self._raw_ids)
+        return self._ids
+
+    @property
+    def weights(self) -> Any:
+        """Each row's float32 importance weight: all ones unless the sampler has priorities."""
+        if self._weights is None:
+            raw = self._raw_weights
+            self._weights = self._convert(np.ones(self._raw_ids.shape, np.float32) if raw is None else raw)
+        return self._weights
+
+    @property
+    def batch_size(self) -> int | tuple[int, ...]:
+        """The number of rows, or their shape where they don't lie along exactly one axis."""
+        shape = tuple(self._raw_ids.shape)
+        return shape[0] if len(shape) == 1 else shape
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str):
+            try:
+                return self.__dict__[key]
+            except KeyError:
+                hint = f"; it is the attribute batch.{key}" if key in ("ids", "weights", "batch_size") else ""
+                raise KeyError(f"{key!r} is not among the batch's fields {list(self)}{hint}") from None
+        if key is None or key is Ellipsis or (isinstance(key, tuple) and any(part is Ellipsis for part in key)):
+            raise TypeError(f"a batch takes a field's name or an index of rows, not {describe(key)}")
+        if isinstance(self.ids, np.ndarray) and hasattr(key, "numpy"):
+            key = to_array("an index", key)
+        for part in key if isinstance(key, tuple) else (key,):
+            if not isinstance(part, slice):  # torch.compile can't look for a slice's attributes
+                (check_tensor if hasattr(part, "is_meta") else check_item_count)("an index", part)
+        try:
+            self.ids[key]  # an index with more axes than the rows would cut into the fields
+        except (IndexError, TypeError, ValueError, RuntimeError, OverflowError, MemoryError) as error:
+            raise IndexError(f"{describe(key)} selects no rows of a batch of {self.batch_size}: {error}") from None
+        return self._map(lambda value: value[key])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.__dict__)
+
+    def __len__(self) -> int:
+        return len(self.__dict__)
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and name in self.__dict__
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def __reduce__(self) -> Any:
+        own = self._map(_with_own_memory)
+        return Batch, (own.__dict__, own.ids, own.weights)
+
+    def __repr__(self) -> str:
+        return f"Batch({', '.join([f'batch_size={self.batch_size}', *describe_leaves(self.__dict__)])})"
+
+    def _repr_html_(self) -> str:
+        return batch_card(self)
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return list(self)
+
+    def unpack(self, *names: str) -> tuple[Any, ...]:
+        """The named fields in that order, or all of them. `"ids"` and `"weights"` may be among the names."""
+        for name in names:
+            if not isinstance(name, str):
+                raise TypeError(f"unpack() takes names, as in unpack('obs', 'action'), not {describe(name)}")
+        return tuple(getattr(self, name) if name in ("ids", "weights") else self[name] for name in names or self)
+
+    def numpy(self) -> "Batch":
+        """The same batch as numpy arrays, which share the memory of tensors on the CPU."""
+        return self._map(lambda value: to_array("a batch's field", value))
+
+    def to(self, device: Any, *, non_blocking: bool = False) -> "Batch":
+        """The same batch as tensors on a device. Dtypes never change."""
+        import torch
+
+        device, non_blocking = usable_device(device), check_bool("non_blocking", non_blocking)
+        return self._map(lambda value: torch.as_tensor(value).to(device, non_blocking=non_blocking))
+
+    def to_tensordict(self) -> Any:
+        """The same batch as a `TensorDict`, with `ids` and `weights` among its keys. A tuple becomes a dict."""
+        with needed_by("to_tensordict()", extra="torchrl"):
+            from tensordict import TensorDict
+        batch = self.to("cpu") if isinstance(self.ids, np.ndarray) else self
+        content = _with_text_keys({**batch, "ids": batch.ids, "weights": batch.weights})
+        return TensorDict(content, batch_size=batch.ids.shape, device=batch.ids.device)
+
+    def _map(self, function: Callable[[Any], Any]) -> "Batch":
+        return Batch(nests.map_leaves(function, self.__dict__), function(self.ids), function(self.weights))
+
+
+def usable_device(device: Any) -> Any:
+    """A user's device as a `torch.device`, if this machine has it."""
+    import torch
+
+    name = device_name(device)
+    try:
+        return torch.empty(0, device=device if isinstance(device, int) else name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise ValueError(f"device={describe(device)} can't be used here: {str(error).splitlines()[0]}") from None
+
+
+def _with_text_keys(nest: Any) -> Any:
+    if not nests.is_container(nest):
+        return nest
+    keys = getattr(nest, "_fields", None) or [str(key) for key, _ in nests.children(nest)]
+    if len(set(keys)) < len(keys):
+        raise ValueError(f"a TensorDict's keys are strings, so it can't tell {describe(list(nest))} apart")
+    return {key: _with_text_keys(child) for key, (_, child) in zip(keys, nests.children(nest), strict=True)}
+
+
+def _with_own_memory(value: Any) -> Any:
+    """A tensor is pickled with all of its storage, which on a device the fields share."""
+    return (
+        value.clone()
+        if hasattr(value, "untyped_storage") and value.untyped_storage().nbytes() > value.nbytes
+        else value
+    )
+
+
+def register_pytree() -> None:
+    """Tell torch how to take a batch apart, once it has been imported."""
+    global _is_a_pytree
+    with _registering:
+        if not _is_a_pytree and "torch" in sys.modules:
+            register_pytree_of(Batch)
+            _is_a_pytree = True
+
+
+def register_pytree_of(kind: type[Batch]) -> None:
+    from torch.utils import _pytree
+
+    def flatten(batch: Batch) -> tuple[list[Any], list[str]]:
+        return [*vars(batch).values(), batch.ids, batch.weights], list(batch)
+
+    def flatten_with_keys(batch: Batch) -> tuple[list[tuple[Any, Any]], list[str]]:
+        values, names = flatten(batch)
+        return list(zip(map(_pytree.GetAttrKey, [*names, "ids", "weights"]), values, strict=True)), names
+
+    def unflatten(values: Iterable[Any], names: list[str]) -> Batch:
+        *fields, ids, weights = values
+        return Batch(dict(zip(names, fields, strict=True)), ids, weights)
+
+    name = f"jitreplay.{kind.__name__}"
+    _pytree.register_pytree_node(
+        kind, flatten, unflatten, serialized_type_name=name, flatten_with_keys_fn=flatten_with_keys
+    )
+
+
+def describe_leaves(nest: Any) -> list[str]:
+    """`name: dtype[shape]` for each leaf of a nest of fields, arrays or tensors."""
+    return [
+        f"{nests.dotted(path)}: {str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}"
+        if getattr(leaf, "dtype", None) is not None and leaf.shape is not None
+        else f"{nests.dotted(path)}: {describe(leaf)}"
+        for path, leaf in nests.leaves(nest)
+    ]
+
+
+def lazy_batch(fields: dict[str, Any], ids: Any, weights: Any, convert: Callable[[Any], Any]) -> Batch:
+    """A batch that owns `fields`, and converts the numpy `ids` and `weights` when they are first read."""
+    batch = object.__new__(Batch)
+    batch.__dict__ = fields
+    batch._ids = batch._weights = None
+    batch._raw_ids = ids
+    batch._raw_weights = weights
+    batch._convert = convert
+    return batch

@@ -1,0 +1,1 @@
+"""Look for faults in a buffer's steps, and into its checkpoints."""

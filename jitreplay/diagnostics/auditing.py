@@ -1,0 +1,178 @@
+"""A scan of a buffer's steps for the usual mistakes in collecting them. It uses a buffer's public calls alone."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitreplay.diagnostics.findings import WORDS, Audit, Finding
+from jitreplay.fields.specs import is_flag, plain_field, twin_of
+from jitreplay.utils import nests
+from jitreplay.utils.arrays import Ids, Mask
+from jitreplay.utils.comparing import any_in_step, differ
+from jitreplay.utils.messages import count_of, describe
+from jitreplay.utils.nests import Path, dotted
+
+Leaves = dict[Path, NDArray[Any]]
+
+_CHUNK_BYTES = 2**23
+_CHUNK_STEPS = 2**16
+_EXAMPLES = 5
+_STUCK_STEPS = 8  # a shorter episode may well stand still by chance
+
+
+def audit(buffer: Any) -> Audit:
+    """Look through the held steps for NaNs, infinities, broken `next_*` fields, unset flags and constant fields.
+
+    It reads a chunk at a time, draws nothing and changes nothing. Writers may go on meanwhile.
+    """
+    if not all(hasattr(buffer, name) for name in ("ids", "get", "episodes", "fields", "ends")):
+        raise TypeError(f"audit() takes a ReplayBuffer, not {describe(buffer)}")
+    # In this order, any of `ids` that can still be read afterwards is in `episodes`, however writers go on.
+    ids = buffer.ids()
+    if not len(ids):
+        return Audit(0, 0, ())
+    starts = np.flatnonzero(np.isin(ids, buffer.episodes()["first_id"]))
+    fields, ends = buffer.fields, buffer.ends
+    step_bytes = sum(_nbytes(spec) for _, spec in nests.leaves(fields))
+    size = max(1, min(_CHUNK_STEPS, _CHUNK_BYTES // max(step_bytes, 1)))
+
+    flags = [name for name in (ends.terminated, ends.truncated) if name is not None]
+    scan = _Scan(ids, starts, flags)
+    for start in range(0, len(ids), size):
+        # Each chunk reads the step before it again, to compare across the seam.
+        places, columns = _read(buffer, ids, np.arange(max(start - 1, 0), min(start + size, len(ids))))
+        if len(places):
+            scan.take(places, columns, places >= start)
+    findings = list(scan.findings())
+    if scan.all.count and not any(is_flag(fields.get(name)) for name in flags):
+        findings += [scan.finding("no_flag", (name,), scan.all, False) for name in flags[:1]]
+    findings.sort(key=lambda finding: (not finding.fault, list(WORDS).index(finding.kind)))
+    return Audit(scan.all.count, len(ids) - scan.all.count, tuple(findings))
+
+
+@dataclass
+class _Tally:
+    count: int = 0
+    ids: tuple[int, ...] = ()
+
+    def add(self, ids: Ids) -> None:
+        self.count += len(ids)
+        self.ids += tuple(ids[: _EXAMPLES - len(self.ids)].tolist())
+
+
+class _Scan:
+    """What the chunks have shown so far. A step's place is its position in `ids`, and episodes begin at `starts`."""
+
+    def __init__(self, ids: Ids, starts: Ids, flags: list[str]) -> None:
+        self._ids, self._starts, self._flags = ids, starts, flags
+        self.all = _Tally()
+        self._found: dict[tuple[str, Path], _Tally] = defaultdict(_Tally)
+        self._firsts: Leaves = {}
+        self._varied: set[Path] = set()
+        self._compared: dict[Path, bool] = {}  # for each `next_` leaf, whether it ever differed from its twin
+        self._lengths = np.zeros(len(starts), np.int64)
+        self._moved: dict[str | int, Mask] = defaultdict(lambda: np.zeros(len(starts), bool))
+
+    def take(self, places: Ids, columns: Leaves, is_new: Mask) -> None:
+        ids, episodes = self._ids[places], np.searchsorted(self._starts, places, "right") - 1
+        follows = (np.diff(places) == 1) & (np.diff(episodes) == 0)
+        self.all.add(ids[is_new])
+        np.add.at(self._lengths, episodes[is_new], 1)
+        for path, column in columns.items():
+            if column.dtype.kind in "fc" and not np.isfinite(column).all():
+                self._found["nan", path].add(ids[any_in_step(np.isnan(column)) & is_new])
+                self._found["inf", path].add(ids[any_in_step(np.isinf(column)) & is_new])
+            if path not in self._firsts:
+                self._firsts[path] = column[:1].copy()
+            if path not in self._varied and differ(column, self._firsts[path]).any():
+                self._varied.add(path)
+            if (later := columns.get(twin := twin_of(path))) is None:
+                continue
+            if (column.dtype, column.shape) != (later.dtype, later.shape):
+                self._found["unlike", twin].add(ids[is_new])
+            if _are_comparable(column, later):
+                self._found["mismatch", twin].add(ids[:-1][follows & differ(column[1:], later[:-1])])
+                moved = differ(column, later)
+                self._compared[twin] = self._compared.get(twin, False) or bool(moved.any())
+                self._moved[twin[0]][episodes[moved]] = True
+
+    def findings(self) -> Iterator[Finding]:
+        for (kind, path), tally in self._found.items():
+            if tally.count:
+                yield self.finding(kind, path, tally, kind != "unlike")
+        several = self.all.count > 1
+        for path, first in self._firsts.items():
+            if path in self._varied:
+                continue
+            if path[0] in self._flags and first.dtype.kind in "biuf" and not first.any():
+                yield self.finding("never_set", path, self.all, False)
+            elif several:
+                value = f" at {first.flat[0]!s}" if first.size == 1 else ""
+                yield self.finding("constant", path, self.all, path in (("obs",), ("next_obs",)), value)
+        for name, moved in self._moved.items() if several else ():
+            # Other pairs, and single entries of an observation, may be goals, which rightly stay as they are.
+            is_observation = name == "next_obs" or (len(self._moved) == 1 and "goal" not in str(name))
+            if not moved.any():
+                yield self.finding("unchanged", (name,), self.all, is_observation)
+                continue
+            for path, differed in self._compared.items():
+                if path[0] == name and not differed:
+                    yield self.finding("unchanged", path, self.all, False)
+            if is_observation and (stuck := ~moved & (self._lengths >= _STUCK_STEPS)).any():
+                examples = tuple(self._ids[self._starts[stuck][:_EXAMPLES]].tolist())
+                yield self.finding("stuck", (name,), _Tally(int(self._lengths[stuck].sum()), examples), False)
+
+    def finding(self, kind: str, path: Path, tally: _Tally, fault: bool, detail: str = "") -> Finding:
+        (found, cause), name, steps = WORDS[kind], dotted(path), self.all.count
+        where = f"all {steps:,} steps" if tally.count == steps > 1 else f"{tally.count:,} of {count_of(steps, 'step')}"
+        found = found.format(twin=name.removeprefix("next_")) + detail
+        message = f"{name} {found}" if kind in ("unlike", "no_flag") else f"{name} {found} ({where})"
+        return Finding(kind, name, tally.count, tally.ids, fault, message, cause)
+
+
+def _read(buffer: Any, ids: Ids, places: Ids) -> tuple[Ids, Leaves]:
+    """The places whose steps are still held, and those steps."""
+    try:
+        return places, _columns(buffer.get(ids[places]))
+    except ValueError:
+        held = np.isin(ids[places], buffer.ids())
+        if held.all():
+            raise
+    # A writer may evict more before each new try, so this halves what fails, and needs no luck to end.
+    pieces, waiting = [], [places[held]]
+    while waiting:
+        if len(piece := waiting.pop()):
+            try:
+                pieces.append((piece, _columns(buffer.get(ids[piece]))))
+            except ValueError:
+                waiting += reversed(np.array_split(piece, 2)) if len(piece) > 1 else []
+    if not pieces:
+        return places[:0], {}
+    columns = {path: np.concatenate([read[path] for _, read in pieces]) for path in pieces[0][1]}
+    return np.concatenate([piece for piece, _ in pieces]), columns
+
+
+def _columns(batch: Any) -> Leaves:
+    """Each array that holds anything, with each member of a structured dtype as an array of its own."""
+    columns, waiting = {}, list(nests.leaves(dict(batch.numpy())))
+    while waiting:
+        path, array = waiting.pop(0)
+        if array.dtype.names:
+            waiting[:0] = [((*path, name), array[name]) for name in array.dtype.names]
+        elif array.size:
+            columns[path] = array
+    return columns
+
+
+def _nbytes(spec: Any) -> int:
+    field = plain_field(spec)
+    return 0 if field is None else field.nbytes
+
+
+def _are_comparable(a: NDArray[Any], b: NDArray[Any]) -> bool:
+    kinds = {a.dtype.kind, b.dtype.kind}
+    return a.shape == b.shape and (a.dtype == b.dtype or kinds <= set("biufc") or kinds in ({"U"}, {"S"}))

@@ -1,0 +1,136 @@
+"""A buffer's arguments as JSON values, and back. Only jitreplay's own classes are ever made from them."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from jitreplay.engine.config import Config
+from jitreplay.engine.pacing import RateLimit
+from jitreplay.fields.layout import Layout
+from jitreplay.fields.serializing import read_nest, write_nest
+from jitreplay.fields.specs import Ends, Frames
+from jitreplay.samplers import Epochs, Prioritized, Ranked, Sampler, Uniform
+from jitreplay.storage import Heap
+from jitreplay.table.ring import MAX_CAPACITY
+from jitreplay.table.table import Table
+from jitreplay.utils import nests
+from jitreplay.utils.checks import check_bool, check_choice, check_int
+from jitreplay.utils.messages import describe
+from jitreplay.utils.stored import check_list, check_short_name
+from jitreplay.views import NStep, Sequence, View
+
+_SAMPLERS = (Uniform, Prioritized, Ranked, Epochs)
+_VIEWS = (NStep, Sequence)
+
+
+@dataclass(frozen=True)
+class CodeStandIn(Sampler):
+    """Stands in for a sampler or a view that holds code, so that only its class's name was stored."""
+
+    kind: str
+    had_priorities: bool = False
+
+    def start(self, *_: Any) -> Any:
+        raise ValueError(
+            f"the buffer was saved with a sampler of its own, which is code: pass sampler={self.kind}(...)"
+        )
+
+    def __repr__(self) -> str:
+        return f"{self.kind}(...)"
+
+
+@dataclass(frozen=True)
+class Description:
+    """A stored buffer's arguments, and whether its first add has completed the fields."""
+
+    config: Config
+    complete: bool
+
+    def is_continued_by(self, sampler: Sampler) -> bool:
+        saved = self.config.sampler
+        if isinstance(saved, CodeStandIn):
+            return _options(sampler, _SAMPLERS) == _options(saved, _SAMPLERS)
+        return sampler.continues(saved)
+
+    def draws_like(self, sampler: Sampler, views: tuple[View, ...]) -> bool:
+        """Whether these are the stored sampler and views, as far as their options were stored."""
+        both = (self.config.sampler, *self.config.views), (sampler, *views)
+        saved, given = (sorted(str(_options(part, _SAMPLERS + _VIEWS)) for part in each) for each in both)
+        return saved == given
+
+    def fields_under(self, given: dict[str, Any]) -> dict[str, Any]:
+        """The stored fields, in the classes of named tuples that are `given`, which must agree with them."""
+        return _agree(self.config.fields, given, ())
+
+
+def write_description(config: Config, table: Table, views: tuple[View, ...]) -> dict[str, Any]:
+    return {
+        "capacity": config.capacity,
+        "num_envs": config.num_envs,
+        "fields": write_nest(table.nest),
+        "complete": table.layout is not None,
+        "sampler": _options(config.sampler, _SAMPLERS),
+        "views": [_options(view, _VIEWS) for view in views],
+        "ends": dataclasses.asdict(config.ends),
+        "device": str(config.device or "cpu") if type(config.device) is not int else f"cuda:{config.device}",
+        "transfer": config.transfer,
+        "output": config.output,
+        "track_coverage": config.track_coverage,
+        "rate_limit": config.rate_limit and dataclasses.asdict(config.rate_limit),
+    }
+
+
+def read_description(stored: Any) -> Description:
+    config = Config(
+        capacity=check_int("capacity", stored["capacity"], 1, MAX_CAPACITY),
+        fields=read_nest(stored["fields"], 0),
+        num_envs=stored["num_envs"],
+        sampler=_choice(stored["sampler"], _SAMPLERS),
+        views=tuple(_choice(view, _VIEWS) for view in check_list(stored["views"], 16)),
+        ends=Ends(**stored["ends"]),
+        storage=Heap(),
+        device=check_short_name(stored["device"]),
+        transfer=check_short_name(stored["transfer"]),
+        output=check_choice("output", stored["output"], "torch", "numpy"),
+        seed=None,
+        track_coverage=stored["track_coverage"],
+        rate_limit=None if stored["rate_limit"] is None else RateLimit(**stored["rate_limit"]),
+    )
+    layout, complete = Layout(config.fields), check_bool("complete", stored["complete"])
+    if config.capacity != stored["capacity"]:
+        raise ValueError("its capacity is no multiple of num_envs")
+    if complete and not 0 < len(layout.leaves) == len(list(nests.leaves(config.fields))):
+        raise ValueError("its fields are incomplete")
+    return Description(config, complete)
+
+
+def _options(value: Any, kinds: tuple[type, ...]) -> dict[str, Any]:
+    if type(value) in kinds:
+        return {"kind": type(value).__name__, "options": dataclasses.asdict(value)}
+    if not isinstance(value, CodeStandIn):
+        value = CodeStandIn(type(value).__name__, isinstance(value, Sampler) and value.prioritized)
+    return {"kind": value.kind, "options": None} | ({"prioritized": True} if value.had_priorities else {})
+
+
+def _choice(stored: Any, kinds: tuple[type, ...]) -> Any:
+    if stored["options"] is None:
+        return CodeStandIn(
+            check_short_name(stored["kind"]), check_bool("prioritized", stored.get("prioritized", False))
+        )
+    known = {kind.__name__: kind for kind in kinds}
+    return known[check_choice("kind", stored["kind"], *known)](**stored["options"])
+
+
+def _agree(stored: Any, given: Any, path: nests.Path) -> Any:
+    if isinstance(given, Frames) and isinstance(stored, Frames):
+        given = dataclasses.replace(given, shape=given.shape or stored.shape, dtype=given.dtype or stored.dtype)
+    if isinstance(given, dict) and isinstance(stored, dict) and given.keys() <= stored.keys():
+        return {
+            key: _agree(child, given[key], (*path, key)) if key in given else child for key, child in stored.items()
+        }
+    if isinstance(given, tuple) and isinstance(stored, tuple) and len(given) == len(stored):
+        return nests.like(given, [_agree(child, given[i], (*path, i)) for i, child in enumerate(stored)])
+    if nests.is_container(given) or given != stored:
+        what = nests.label(path) if path else "fields"
+        raise ValueError(f"{what} is stored as {describe(stored)}, so it can't be {describe(given)}")
+    return stored

@@ -1,0 +1,42 @@
+"""Changes to steps that are already held. No other process may write meanwhile."""
+
+from typing import Any
+
+import numpy as np
+
+from jitreplay.engine.reader import Reader
+from jitreplay.fields import casting
+from jitreplay.kernels.ring import atomic_add
+from jitreplay.utils.arrays import Ids
+from jitreplay.utils.nests import label
+
+
+def assign(reader: Reader, ids: Any, values: dict[str, Any]) -> None:
+    table = reader.table
+    with reader.lock, table.arrays.claims.alone("assign()", table.ring.envs):
+        reader.catch_up()
+        ids = reader.snapshot.issued(ids)
+        if table.layout is None:
+            raise ValueError("the buffer is empty: there is nothing to assign to")
+        for name in (table.ends.terminated, table.ends.truncated):
+            if name in values and name in table.layout.nest:
+                raise ValueError(f"field {name!r} is an episode flag, which can't be assigned. See end_episode().")
+        held, leaves = np.asarray(reader.snapshot.holds(ids)), table.layout.leaves
+        found = casting.match(table.layout.nest, values, partial=True)
+        for path, _ in found:
+            if leaves[path].frames:
+                raise ValueError(f"{label(path)} is Frames, whose frames other steps share, so it can't be assigned")
+        arrays = [casting.cast(path, leaves[path].field, value, ids.shape, held) for path, value in found]
+        slots, last = np.unique(ids[held][::-1] % table.ring.slots, return_index=True)
+        with table.editing(slots):
+            for (path, _), array in zip(found, arrays, strict=True):
+                table.column(leaves[path])[slots] = array[::-1][last]
+
+
+def clear(reader: Reader, floors: Ids | None = None) -> None:
+    """Drop every step, or those before each env's id in `floors`."""
+    ring = reader.table.ring
+    with reader.lock, reader.table.arrays.claims.alone("clear()", ring.envs):
+        ring.floors[:] = ring.origins[:] = ring.ends if floors is None else floors
+        atomic_add(ring.version, 0, 1)
+        reader.after_clear()

@@ -1,0 +1,132 @@
+"""A writer's hold on its rings, and whether its first step in each goes on with the episode that is open there."""
+
+import os
+import weakref
+from typing import Any
+
+import numpy as np
+
+from jitreplay.kernels.intrinsics.primitives import bytes_at
+from jitreplay.kernels.ring import atomic_add, cut_episodes
+from jitreplay.storage.claims import WRITERS, Claims
+from jitreplay.table.plan import read_steps
+from jitreplay.table.ring import oldest_ids
+from jitreplay.table.table import HANDLES, Table
+from jitreplay.utils.arrays import Ids, Mask
+from jitreplay.utils.comparing import differ
+
+
+class RingLease:
+    """A ring is claimed at the first write to it, and until the lease is released or collected, or its process dies.
+
+    Args:
+        is_own: Whether it is the buffer's own, which claims only the rings that it writes to, and goes on with
+            their episodes unless another writer has added to them. A handle claims all of its rings, and cuts.
+
+    Attributes:
+        settled: Whether nothing is left to do before a write.
+    """
+
+    def __init__(self, table: Table, envs: Ids, *, is_own: bool) -> None:
+        self.table, self.envs, self.is_own = table, envs, is_own
+        self.is_ready = False
+        self._claims = table.arrays.claims
+        self._held = np.zeros(table.ring.envs, bool)
+        self._left = table.ring.ends.copy() if is_own else np.full_like(table.ring.ends, -1)
+        self._knows_frames = is_own and not table.arrays.outlives_process
+        self._release: Any = None
+        self._claims.watchers.add(self)
+
+    def claim(self, lanes: Ids) -> None:
+        """Claim the rings of these lanes, of which -1 is none."""
+        wanted = lanes[lanes >= 0] if self.is_own else self.envs
+        if not len(new := wanted[~self._held[wanted]]):
+            return
+        table = self.table
+        if not (self.is_own or table.arrays.outlives_process or table.arrays.process == os.getpid()):
+            raise ValueError(
+                "this process has only a copy of the buffer, so its steps would be lost. Use storage=Shared()."
+            )
+        self._claims.take(new)
+        try:
+            foreign = new[table.ring.ends[new] != self._left[new]]
+            if len(foreign):  # their writer may have died between evicting a step and saying so, and `recount` wipes it
+                atomic_add(table.ring.version, 0, 1)
+            for pool in table.pools if table.restored or not self._knows_frames else ():
+                pool.recount(new)
+            if len(foreign):
+                cut_episodes(table.ring, foreign)
+                table.unverified[foreign] = 0
+            self.register_alive()
+        except BaseException:
+            self._claims.release(new)
+            raise
+        self._held[new] = True
+
+    def register_alive(self) -> None:
+        """Count as a live writer, for readers that a rate limit holds back."""
+        with self.table.lock:
+            if self._release is None:
+                self._claims.join(WRITERS)
+                self._release = weakref.finalize(self, _release, self._claims, self._held, os.getpid())
+                if not self.is_own:
+                    self.table.pace[HANDLES] = 1
+
+    def prepare_write(self, lanes: Ids, sources: Ids) -> None:
+        """Prepare to write steps, whose values for each field lie at the addresses `sources`, lane by lane."""
+        self.claim(lanes)
+        table = self.table
+        if len(asked := np.flatnonzero((lanes >= 0) & (table.unverified[lanes] != 0))):
+            cut_episodes(table.ring, lanes[asked[~_continue_episodes(table, lanes, asked, sources)]])
+            table.unverified[lanes[asked]] = 0
+        self.is_ready = bool(self._held[self.envs].all() and not table.unverified[self.envs].any())
+
+    def resume(self) -> None:
+        """Go on with the episodes that are open now."""
+        self._left[:] = self.table.ring.ends
+        self.is_ready = False
+
+    def release(self) -> None:
+        with self.table.lock:
+            if self.is_own:
+                self._left[self._held] = self.table.ring.ends[self._held]
+            if self._release is not None:
+                self._release()
+            self._forget()
+
+    def _forget(self) -> None:
+        self._held = np.zeros(len(self._held), bool)
+        self._release = None
+        self.is_ready = self._knows_frames = False
+
+    def after_fork(self) -> None:
+        if self.table.arrays.outlives_process or not self.is_own:
+            self._left[:] = -1
+            self._forget()
+
+
+def _release(claims: Claims, held: Mask, process: int) -> None:
+    if process == os.getpid():
+        claims.release(np.flatnonzero(held))
+        claims.leave(WRITERS, process)
+
+
+def _continue_episodes(table: Table, lanes: Ids, asked: Ids, sources: Ids) -> Mask:
+    """For the lanes at positions `asked`: whether the new `obs` is the `next_obs` of that env's newest step."""
+    assert table.layout is not None
+    leaves, ring, envs = table.layout.leaves, table.ring, lanes[asked]
+    ours = {path[1:]: (leaf, int(sources[i])) for i, (path, leaf) in enumerate(leaves.items()) if path[0] == "obs"}
+    theirs = {path[1:]: leaf for path, leaf in leaves.items() if path[0] == "next_obs"}
+    if not ours or ours.keys() != theirs.keys():
+        return np.zeros(len(asked), bool)
+    same = ring.ends[envs] > oldest_ids(ring)[envs]
+    newest = np.where(same, ring.ends[envs] - ring.envs, -1)
+    for key, stored in zip(theirs, read_steps(table, list(theirs.values()), newest), strict=True):
+        field, address = ours[key][0].field, ours[key][1]
+        if field.shape != stored.shape[1:] or not np.can_cast(field.dtype, stored.dtype, "same_kind"):
+            return np.zeros(len(asked), bool)
+        if field.nbytes:
+            given = bytes_at(address, len(lanes) * field.nbytes).view(field.dtype).reshape(-1, *field.shape)[asked]
+            with np.errstate(all="ignore"):
+                same &= ~differ(given.astype(stored.dtype), stored)
+    return same

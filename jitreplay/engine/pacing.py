@@ -1,0 +1,177 @@
+"""Hold samples and adds to a ratio, across threads and processes."""
+
+import math
+import os
+import time
+import weakref
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from jitreplay.delivery.batch import Batch
+from jitreplay.engine.reader import Reader
+from jitreplay.engine.writer import Writer
+from jitreplay.kernels.ring import atomic_add, count_added
+from jitreplay.storage.claims import LEARNERS, READERS, WRITERS
+from jitreplay.table.table import HANDLES, LEARNING, SAMPLED, Table
+from jitreplay.utils.checks import check_float, check_int, set_frozen
+
+_PAUSES = 5e-5, 2e-3  # seconds
+
+
+@dataclass(frozen=True)
+class RateLimit:
+    """Holds back whichever side runs ahead, so that `samples_per_insert` rows are sampled for each step added.
+
+    A call waits only while its side is already past the tolerance, so the two sides never both wait.
+
+    Args:
+        samples_per_insert: Counted over all readers and writers, from `min_size` steps on.
+        min_size: The steps to add before the first sample.
+        tolerance: The sampled rows by which either side may be ahead.
+        timeout: The seconds after which a waiting call raises `RateLimitError`, or None for no limit.
+    """
+
+    samples_per_insert: float
+    min_size: int
+    tolerance: float
+    _: KW_ONLY
+    timeout: float | None = 60.0
+
+    def __post_init__(self) -> None:
+        set_frozen(self, samples_per_insert=check_float("samples_per_insert", self.samples_per_insert, 1e-9, 1e4))
+        set_frozen(
+            self, min_size=check_int("min_size", self.min_size), tolerance=check_float("tolerance", self.tolerance)
+        )
+        if self.timeout is not None:
+            set_frozen(self, timeout=check_float("timeout", self.timeout))
+
+
+class RateLimitError(TimeoutError):
+    """A call was held back for too long, or the other side is gone, as `peer_gone` says. Nothing has changed."""
+
+    def __init__(self, message: str, peer_gone: bool = False) -> None:
+        super().__init__(message)
+        self.peer_gone = peer_gone
+
+
+def writers_lead(limit: RateLimit, added: int, sampled: int) -> float:
+    """By how many sampled rows the writers are ahead."""
+    over = added - limit.min_size
+    return over * limit.samples_per_insert - sampled if over >= 0 else -math.inf
+
+
+def hold_back(call: str, peer: str, limit: RateLimit, is_free: Callable[[], bool], pauses: tuple[float, float]) -> None:
+    """Wait until `is_free()`, which raises if it never will be. Pauses double, between the two given."""
+    began, (pause, longest) = time.monotonic(), pauses
+    while not is_free():
+        if limit.timeout is not None and time.monotonic() - began >= limit.timeout:
+            raise RateLimitError(f"{call}() waited {limit.timeout:g} s for a {peer} to catch up, under {limit}")
+        time.sleep(pause)
+        pause = min(2 * pause, longest)
+
+
+def peer_gone_error(call: str, limit: RateLimit, peer: str | None = None) -> RateLimitError:
+    """The error for a held call once every `peer` is gone, or with None, once its own side is closed."""
+    why = "it was closed" if peer is None else f"every {peer} has closed or died"
+    return RateLimitError(f"{call}() is held back by {limit}, and {why}", True)
+
+
+class Pace:
+    """One reader's or writer's part in the rate limit of a table, whose `pace` holds the counts that all share."""
+
+    def __init__(self, table: Table, limit: RateLimit) -> None:
+        self._table, self._limit = table, limit
+        self._claims = table.arrays.claims
+        self._words = table.pace.data
+        self._closed = False
+        self._leave: Any = None
+        self._claims.watchers.add(self)
+
+    def after_fork(self) -> None:
+        self._leave = None
+
+    def close(self) -> None:
+        self._closed = True
+        if self._leave is not None:
+            self._leave()
+
+    def mark_paid(self) -> None:
+        """Count the steps added so far as paid for."""
+        owed = (count_added(self._table.ring) - self._limit.min_size) * self._limit.samples_per_insert
+        self._words[SAMPLED] = max(math.ceil(owed), 0)
+
+    def before_add(self) -> None:
+        if not self._may_add_now():
+            self._wait("add", "reader", self._may_add_now, self._has_reader)
+
+    def _may_add_now(self) -> bool:
+        return writers_lead(self._limit, count_added(self._table.ring), self._words[SAMPLED]) <= self._limit.tolerance
+
+    def before_sample(self) -> None:
+        if self._leave is None:
+            with self._claims.lock:
+                if self._leave is None:
+                    self._claims.join(LEARNERS)
+                    self._leave = weakref.finalize(self, self._claims.leave, LEARNERS, os.getpid())
+                    self._words[LEARNING] = 1
+        if not self.may_sample_now():
+            self._wait("sample", "writer", self.may_sample_now, self._has_writer)
+
+    def may_sample_now(self) -> bool:
+        return writers_lead(self._limit, count_added(self._table.ring), self._words[SAMPLED]) >= -self._limit.tolerance
+
+    def _has_reader(self) -> bool:
+        """Once sampling has begun, a reader that never sampled, such as an owner that only looks on, doesn't count."""
+        return self._claims.anyone(LEARNERS if self._words[LEARNING] else READERS)
+
+    def _has_writer(self) -> bool:
+        return not self._words[HANDLES] or self._claims.anyone(WRITERS)
+
+    def count(self, batch: Batch) -> None:
+        atomic_add(self._table.pace, SAMPLED, batch._raw_ids.size)
+
+    def _wait(self, call: str, peer: str, is_free: Callable[[], bool], peer_lives: Callable[[], bool]) -> None:
+        def look() -> bool:
+            is_gone = self._closed or not peer_lives()  # first, since a peer's last call may free this side
+            if not (free := is_free()) and is_gone:
+                raise peer_gone_error(call, self._limit, None if self._closed else peer)
+            return free
+
+        hold_back(call, peer, self._limit, look, _PAUSES)
+
+
+class PacedReader(Reader):
+    def __init__(self, pace: Pace, *arguments: Any) -> None:
+        self.pace = pace
+        super().__init__(*arguments)
+
+    def sample(self, n: Any, beta: Any) -> Batch:
+        self.pace.before_sample()
+        batch = super().sample(n, beta)
+        self.pace.count(batch)
+        return batch
+
+    def after_clear(self) -> None:
+        """The steps that are gone can't be paid for any more."""
+        super().after_clear()
+        self.pace.mark_paid()
+
+
+class PacedWriter(Writer):
+    def __init__(self, pace: Pace, *arguments: Any) -> None:
+        self.pace = pace
+        super().__init__(*arguments)
+
+    def add(self, values: dict[str, Any], where: Any, envs: Any, priority: Any) -> None:
+        self._wait()
+        super().add(values, where, envs, priority)
+
+    def extend(self, columns: dict[str, Any], envs: Any, priority: Any) -> None:
+        self._wait()
+        super().extend(columns, envs, priority)
+
+    def _wait(self) -> None:
+        if not self.lease.is_ready:
+            self.lease.register_alive()
+        self.pace.before_add()

@@ -1,0 +1,186 @@
+"""Put a buffer's parts together: a table, and the readers and writers around it."""
+
+import contextlib
+import functools
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jitreplay.delivery import new_delivery
+from jitreplay.engine import coverage
+from jitreplay.engine.config import Config
+from jitreplay.engine.description import Description, read_description, write_description
+from jitreplay.engine.lease import RingLease
+from jitreplay.engine.pacing import Pace, PacedReader, PacedWriter
+from jitreplay.engine.reader import Reader
+from jitreplay.engine.writer import Writer
+from jitreplay.fields.declaring import complete
+from jitreplay.fields.layout import Layout
+from jitreplay.kernels.ring import cut_episodes
+from jitreplay.storage import Arrays
+from jitreplay.storage.claims import READERS
+from jitreplay.table.ring import MAX_CAPACITY
+from jitreplay.table.table import Table, step_bytes
+from jitreplay.utils.arrays import Ids
+from jitreplay.utils.checks import check_int
+from jitreplay.utils.progress import Progress
+from jitreplay.utils.stored import as_checkpoint_error
+
+
+def new_table(config: Config, arrays: Arrays) -> Table:
+    slots = config.capacity + config.envs
+    bookkeeping = 1 + config.sampler.step_bytes + coverage.STEP_BYTES * config.track_coverage
+    what = f"a buffer of {config.capacity:,} steps"
+    arrays.require(what, slots * step_bytes(Layout(config.fields)), slots * bookkeeping)
+    check_int("capacity", config.capacity, 1, MAX_CAPACITY)
+    priorities = config.sampler.prioritized
+    return Table(
+        arrays, config.capacity, config.envs, config.fields, config.ends, priorities=priorities, bookkeeping=bookkeeping
+    )
+
+
+def new_reader(config: Config, table: Table, arrays: Arrays) -> Reader:
+    delivery = new_delivery(table, config.output, config.device, config.transfer)
+    delivery.accept(table.layout or Layout(table.declared))
+    arguments = table, arrays, config.sampler, config.views, delivery, config.seed, config.track_coverage
+    return Reader(*arguments) if config.rate_limit is None else PacedReader(Pace(table, config.rate_limit), *arguments)
+
+
+def new_writer(config: Config, lease: RingLease, batched: bool, reader: Reader | None) -> Writer:
+    """`reader` is the buffer's own, which has a say in the fields, if they may still be open."""
+    table = lease.table
+    accept = (lambda layout: None) if reader is None else reader.accept
+    announce = functools.partial(_note_description, config, table)
+    arguments = lease, batched, config.sampler.largest_priority(config.capacity), accept, announce
+    return Writer(*arguments) if config.rate_limit is None else PacedWriter(Pace(table, config.rate_limit), *arguments)
+
+
+def _note_description(config: Config, table: Table) -> None:
+    table.arrays.note(write_description(config, table, ()))
+
+
+def register_reader(reader: Reader) -> Any:
+    """Count as a live reader, until the result is called or the reader is collected."""
+    claims = reader.table.arrays.claims
+    claims.join(READERS)
+    return weakref.finalize(reader, claims.leave, READERS, os.getpid())
+
+
+def stop_waiting(part: object) -> None:
+    if isinstance(part, PacedReader | PacedWriter):
+        part.pace.close()
+
+
+class Parts:
+    """An empty buffer's parts, or those of a reopened one before it is checked.
+
+    Attributes:
+        journals: What the latest saves wrote, by folder.
+        saving: The folders that it is being saved to.
+        check_source: Checks the files of a mapped load, if that hasn't been done.
+        lent: Whether a handle has been made.
+    """
+
+    def __init__(self, config: Config, arrays: Arrays, *, is_complete: bool) -> None:
+        self.config = config
+        self.table = table = new_table(config, arrays)
+        if is_complete:
+            table.allocate(Layout(config.fields))
+        self.reader = new_reader(config, table, arrays.for_reader())
+        lease = RingLease(table, np.arange(config.envs, dtype=np.int64), is_own=True)
+        self.writer = new_writer(config, lease, config.num_envs is not None, self.reader)
+        self.last_saves: dict[Any, Any] = {}
+        self.saving: set[Any] = set()
+        self.check_source: Callable[[Progress], None] | None = None
+        self.lent = self.closed = False
+        self._leave = register_reader(self.reader)
+
+    @property
+    def kept(self) -> dict[str, Any]:
+        return self.table.arrays.kept | self.reader.arrays.kept
+
+    def begin(self, open_episodes: str = "continue") -> "Parts":
+        """Start work on the steps that are held now."""
+        table = self.table
+        if open_episodes == "cut":
+            cut_episodes(table.ring, self.writer.lease.envs)
+            table.unverified[:] = 0
+        elif open_episodes == "auto":
+            table.unverified[:] = table.ring.ends > table.ring.floors
+        self.writer.lease.resume()
+        if isinstance(self.reader, PacedReader):
+            self.reader.pace.mark_paid()
+        _note_description(self.config, table)
+        return self
+
+    def lend(self, envs: Ids | None = None) -> Config:
+        """Prepare for a handle, which writes to these envs or reads. Returns what it needs to know."""
+        table = self.table
+        with table.lock:
+            if table.layout is None and table.arrays.outlives_process:
+                if not table.declared:
+                    raise ValueError(
+                        "other processes need to know the fields: declare all of them with fields= or from_env(), "
+                        "or add a first step"
+                    )
+                self.reader.accept(layout := Layout(complete(table.declared)))
+                self.writer.allocate(layout, 0)
+            if envs is not None:
+                self.writer.lease.release()
+                table.arrays.claims.take(envs, probe=True)
+            self.lent = True
+            return replace(self.config, fields=table.nest, views=self.reader.views)
+
+    def close(self) -> None:
+        self.closed = True
+        stop_waiting(self.reader)
+        stop_waiting(self.writer)
+        self.writer.lease.release()
+        self._leave()
+        self.table.arrays.close()
+
+
+@contextlib.contextmanager
+def opening(config: Config) -> Iterator[Arrays]:
+    """A storage's arrays, of which nothing new is left if the block fails."""
+    arrays = config.storage.open()
+    try:
+        yield arrays
+    except BaseException:
+        arrays.abandon()
+        raise
+
+
+def open_parts(config: Config) -> Parts:
+    """The parts of a new buffer, or of the one that the storage holds."""
+    with opening(config) as arrays:
+        if not arrays.reopened:
+            return Parts(config, arrays, is_complete=False).begin()
+        where = getattr(config.storage, "path", config.storage)
+        with as_checkpoint_error(where):
+            stored = read_description(arrays.recall())
+        _require_the_same(stored, config, where)
+        fields = stored.fields_under(config.fields) if stored.complete else stored.config.fields | config.fields
+        parts = Parts(replace(config, fields=fields), arrays, is_complete=stored.complete)
+        with as_checkpoint_error(where):
+            parts.table.restore()
+            parts.reader.restore(sampler=True, exact=False)
+        for each in (arrays, parts.reader.arrays):
+            each.finish_reopening()
+        return parts.begin("cut")
+
+
+def _require_the_same(stored: Description, config: Config, where: object) -> None:
+    differing = [] if stored.is_continued_by(config.sampler) else ["sampler"]
+    differing += [
+        n for n in ("capacity", "num_envs", "ends", "track_coverage") if vars(stored.config)[n] != vars(config)[n]
+    ]
+    for name in differing:
+        raise ValueError(
+            f"{where} holds a buffer with {name}={vars(stored.config)[name]!r}, so it can't be opened with "
+            f"{vars(config)[name]!r}. To change that, open it as it is, save it, and load it with overrides."
+        )

@@ -1,0 +1,83 @@
+"""Replace the rows of a batch that a writer overwrote, or an edit changed, while they were being gathered."""
+
+from typing import Protocol
+
+import numpy as np
+
+from jitreplay.delivery import BlockPool
+from jitreplay.samplers import Sampler, SamplerState
+from jitreplay.table.plan import Block, Plan
+from jitreplay.utils.arrays import Floats, Ids
+
+MAX_REDRAWS = 64
+
+
+class Drawer(Protocol):
+    sampler: Sampler
+    state: SamplerState
+
+    def catch_up(self) -> None: ...
+
+    def host_pool(self, shape: tuple[int, ...]) -> BlockPool: ...
+
+
+def move_to(pool: BlockPool, drawn: Block) -> tuple[Plan, Block]:
+    """A block of that pool, with as many of the drawn ids as it takes."""
+    block = pool.take()
+    block.ids[:], block.masses[:] = drawn.ids[: len(block.ids)], drawn.masses[: len(block.ids)]
+    return pool.plan, block
+
+
+def redraw(reader: Drawer, plan: Plan, block: Block, edits: int) -> tuple[Plan, Block]:
+    """A whole batch, which the host has filled. Edits and this process's writers wait meanwhile.
+
+    `edits` is the count of edits from before the gather.
+    """
+    with plan.table.arrays.claims.editing(shared=True):
+        if plan.deferred or plan.table.ring.version[1] != edits & -2:
+            plan, block = move_to(reader.host_pool(plan.shape), block)
+            plan.fill(block)
+        in_use = block.shown_ids  # noqa: F841 (so that no pool hands out this block as a patch)
+        reader.catch_up()
+        rows = np.flatnonzero(plan.overwritten(block))
+        for _ in range(MAX_REDRAWS):
+            if not len(rows):
+                break
+            rows = _patch(reader, block, rows, plan.shape[-1])
+    if len(rows):
+        raise RuntimeError(f"writers overwrote the drawn steps {MAX_REDRAWS} times in a row. Use a larger capacity.")
+    return plan, block
+
+
+def _patch(reader: Drawer, block: Block, rows: Ids, batch_size: int) -> Ids:
+    """Draw some or all of these rows again. Returns those that are still to do."""
+    size = min(4 ** -(-(len(rows) - 1).bit_length() // 2), len(block.ids))  # few sizes, so few plans
+    pool = reader.host_pool((size,))
+    patch = pool.take()
+    reader.catch_up()
+    ids, masses = _replacements(reader, block.ids, rows, batch_size)
+    count = len(ids)
+    patch.ids[:count], patch.ids[count:], patch.masses[:count] = ids, ids[0], masses
+    again = np.zeros(count, bool)
+    if pool.plan.fill(patch):
+        reader.catch_up()
+        again = pool.plan.overwritten(patch)[:count]
+    for whole_part, patch_part in zip(block.flat, patch.flat, strict=True):
+        whole_part.reshape(len(block.ids), -1)[rows[:count]] = patch_part.reshape(size, -1)[:count]
+    return np.concatenate([rows[:count][again], rows[count:]])
+
+
+def _replacements(reader: Drawer, drawn: Ids, rows: Ids, size: int) -> tuple[Ids, Floats]:
+    """New ids and their masses for the first of `rows`, or for all of them."""
+    if not reader.sampler.distinct:
+        count = min(len(rows), size) if reader.sampler.exclusive else len(rows)
+        ids, masses = np.empty(count, np.int64), np.empty(count)
+        count = reader.state.draw(ids, masses, count)
+        return ids[:count], masses[:count]
+    ids, masses = np.empty(size, np.int64), np.empty(size)
+    reader.state.draw(ids, masses, size)
+    found = []
+    for start in np.unique(rows // size * size):
+        here = rows[(rows >= start) & (rows < start + size)] - start
+        found.append(np.flatnonzero(~np.isin(ids, np.delete(drawn[start : start + size], here)))[: len(here)])
+    return ids[np.concatenate(found)], masses[np.concatenate(found)]

@@ -1,0 +1,276 @@
+"""Check steps, write them into their rings, and publish them. A writer never touches a sampler."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jitreplay.delivery.fetching import is_remote, to_host
+from jitreplay.engine.lease import RingLease
+from jitreplay.fields import casting
+from jitreplay.fields.declaring import infer
+from jitreplay.fields.intake import address, new_intake
+from jitreplay.fields.layout import Layout
+from jitreplay.fields.specs import is_flag
+from jitreplay.kernels import intake, ring
+from jitreplay.kernels.compiler.decorators import preload
+from jitreplay.kernels.intake import Intake, collect
+from jitreplay.kernels.rows import Flags, append
+from jitreplay.table.table import Table, columns_of
+from jitreplay.utils import nests
+from jitreplay.utils.arrays import Floats, Ids, Mask, shape_of, to_array, to_float_array, to_int_array
+from jitreplay.utils.messages import describe
+from jitreplay.utils.priorities import check_priorities
+
+_NO_PRIORITIES = np.zeros(0)
+_FLOATS = frozenset({float, np.float32, np.float64})
+
+
+class Writer:
+    """Adds to some of a table's rings.
+
+    Args:
+        lease: Its hold on them. `where=` and `envs=` choose among the lease's envs, by position.
+        batched: Whether values have an axis for envs.
+        largest_priority: Larger ones are refused.
+        accept: Raises if the rest of the buffer can't work with the fields that the first add brings.
+        announce: Is called once those fields are fixed.
+    """
+
+    def __init__(
+        self,
+        lease: RingLease,
+        batched: bool,
+        largest_priority: float,
+        accept: Callable[[Layout], None],
+        announce: Callable[[], None],
+    ) -> None:
+        self.lease = lease
+        self._table = table = lease.table
+        self._lock, self._reads = table.lock, table.reads
+        self._every_env = lease.envs
+        self._lead: tuple[int, ...] = (len(lease.envs),) if batched else ()
+        self._largest_priority = largest_priority
+        self._same_priority = np.zeros(len(lease.envs) if len(table.ring.priorities) else 0)
+        self._version = table.ring.version.data
+        self._accept, self._announce = accept, announce
+        self._intake: Intake | None = None
+
+    def add(self, values: dict[str, Any], where: Any, envs: Any, priority: Any) -> None:
+        with self._lock:
+            if where is None and envs is None and priority is None:
+                lanes, lead, priorities = self._every_env, self._lead, _NO_PRIORITIES
+            elif (
+                where is None
+                and envs is None
+                and type(priority) in _FLOATS
+                and 0 <= float(priority) <= self._largest_priority
+            ):
+                lanes, lead, priorities = self._every_env, self._lead, self._same_priority
+                priorities.fill(priority)
+            else:
+                if is_remote(where) or is_remote(envs) or is_remote(priority):
+                    values, where, envs, priority = to_host(values, where, envs, priority)
+                lanes, lead = self.choose(envs, where)
+                priorities = self._priorities(priority, lead, None if where is None else lanes >= 0)
+            if self._intake is not None and collect(self._intake, values, lead[0] if lead else -1):
+                self._append(1, lanes, priorities)
+            else:
+                self._cast_and_append(to_host(values)[0], 1, lanes, lead, priorities)
+
+    def extend(self, columns: dict[str, Any], envs: Any, priority: Any) -> None:
+        columns, envs, priority = to_host(columns, envs, priority)
+        with self._lock:
+            lanes, lead = self._choose(envs)
+            steps = self._count_steps(columns)
+            self._cast_and_append(
+                columns, steps, lanes, (steps, *lead), self._priorities(priority, (steps, *lead), None)
+            )
+
+    def end_episode(self, envs: Any) -> None:
+        with self._lock:
+            if envs is not None and self._lead and to_array("envs", envs).dtype == bool:
+                envs = np.flatnonzero(self._mask(envs, None))  # type: ignore[arg-type]
+            lanes = self._choose(envs)[0]
+            self._table.finish_reads()
+            self.lease.claim(lanes)
+            ring.cut_episodes(self._table.ring, lanes)
+
+    def _append(self, steps: int, lanes: Ids, priorities: Floats) -> None:
+        """Write the checked steps that `_columns` points at. Every add ends here, so a subclass can write in parts."""
+        if self._reads:
+            self._table.finish_reads()
+        if self._pools:
+            self._append_with_frames(steps, lanes, priorities)
+            return
+        if not self.lease.is_ready and steps:
+            self.lease.prepare_write(lanes, self._columns.places)
+        if not append(self._rows, self._columns, self._flags, steps, lanes, priorities):
+            raise _out_of_ids()
+
+    def _skip(self, count: int) -> None:
+        """Point `_columns` past this many of each field's values."""
+        self._columns.places[:] += count * self._item_bytes
+
+    def _append_with_frames(self, steps: int, lanes: Ids, priorities: Floats) -> None:
+        """A step's frames go into its spare row before the rest does, so this takes one step at a time."""
+        # `append` checks this too, but only once frames are stored, and after the steps before it are published.
+        if (self._version[0] + steps + 1) * self._table.ring.envs > ring.ID_LIMIT:
+            raise _out_of_ids()
+        sources, width = self._columns.places, len(lanes)
+        for pool, _ in self._pools:
+            pool.require_room(steps * width)
+        if not self.lease.is_ready and steps:
+            self.lease.prepare_write(lanes, sources)
+        for step in range(steps):
+            if step:
+                self._skip(width)
+            for pool, leaves in self._pools:
+                pool.store(sources[leaves], lanes)
+            append(self._rows, self._columns, self._flags, 1, lanes, priorities[step * width : (step + 1) * width])
+        for pool, _ in self._pools:
+            pool.warn_once_if_nothing_overlaps()
+
+    def _cast_and_append(
+        self, values: dict[str, Any], steps: int, lanes: Ids, lead: tuple[int, ...], priorities: Floats
+    ) -> None:
+        if self._table.layout is None and values and not (steps and (lanes >= 0).any()):
+            return  # no step says what the fields are
+        layout = self._table.layout or self._infer_layout(values, len(lead))
+        keep = lanes >= 0 if lanes is not self._every_env and (lanes < 0).any() else None
+        arrays = [
+            casting.cast(path, layout.leaves[path].field, value, lead, keep)
+            for path, value in casting.match(layout.nest, values)
+        ]
+        if self._table.layout is None:
+            self.allocate(layout, steps * len(lanes))
+        if self._intake is None:
+            self._bind(layout)
+        if keep is not None:
+            lanes, priorities = lanes[keep], priorities[keep] if len(priorities) else priorities
+        self._columns.places[:] = [address(array) for array in arrays]
+        self._append(steps, lanes, priorities)
+
+    def _infer_layout(self, values: dict[str, Any], lead: int) -> Layout:
+        layout = Layout(infer(self._table.declared, values, lead))
+        casting.match(layout.nest, values)  # a `Frames` that got no value has no leaf, so refuse that first
+        if not layout.leaves:
+            raise ValueError("a step needs at least one field, as in add(obs=obs, reward=reward)")
+        self._accept(layout)
+        return layout
+
+    def allocate(self, layout: Layout, steps: int) -> None:
+        try:
+            self._table.allocate(layout)
+            for pool in self._table.pools:
+                pool.require_room(steps)
+            self._announce()
+        except BaseException:
+            self._table.discard()
+            raise
+
+    def _bind(self, layout: Layout) -> None:
+        checker = new_intake(layout, len(self._every_env))
+        self._rows = self._table.rows
+        self._columns = columns_of(list(layout.leaves.values()), checker.sources)
+        self._item_bytes = np.array([leaf.field.nbytes for leaf in layout.leaves.values()], np.int64)
+        numbers = {path: number for number, path in enumerate(layout.leaves)}
+        self._pools = [(pool, np.array([numbers[leaf.path] for leaf in pool.leaves])) for pool in self._table.pools]
+        self._flags = _flags_of(layout, self._table)
+        if intake.AVAILABLE:
+            preload(collect)
+            self._intake = checker
+
+    def _count_steps(self, columns: dict[str, Any]) -> int:
+        """The length of the time axis, read off the first field."""
+        layout = self._table.layout
+        nest = self._table.nest
+        known = {name: value for name, value in columns.items() if name in nest}
+        for path, value in casting.match(nest, known, partial=True) if layout and known else nests.leaves(columns):
+            shape = shape_of(nests.label(path), value)
+            if not shape:
+                raise ValueError(
+                    f"extend() needs a leading time axis, but {nests.label(path)} is a scalar. "
+                    + ("A tuple nests fields, so pass a column as a list or an array." if path[1:] else "Use add().")
+                )
+            return int(shape[0])
+        return 0
+
+    def choose(self, envs: Any, where: Any) -> tuple[Ids, tuple[int, ...]]:
+        """The env of each lane, or -1 where it is masked, and the leading shape of values for them."""
+        lanes, lead = self._choose(envs)
+        keep = self._mask(where, envs)
+        return lanes if keep is None else np.where(keep, lanes, -1), lead
+
+    def _choose(self, envs: Any) -> tuple[Ids, tuple[int, ...]]:
+        if envs is None:
+            return self._every_env, self._lead
+        if not self._lead:
+            raise ValueError("envs= needs a buffer made with num_envs=")
+        chosen = env_numbers(envs, len(self._every_env))
+        return self._every_env[chosen.ravel()], chosen.shape
+
+    def _mask(self, where: Any, envs: Any) -> Mask | None:
+        if where is None:
+            return None
+        if not self._lead:
+            raise ValueError("where= needs a buffer made with num_envs=")
+        if envs is not None:
+            raise ValueError("pass either where= (a mask over all envs) or envs= (their numbers), not both")
+        mask = to_array("where", where)
+        if mask.dtype != bool:
+            raise TypeError(f"where= takes a mask of bools, not {describe(where)}. For the numbers of envs, use envs=.")
+        if mask.shape != self._lead:
+            raise ValueError(f"where has shape {mask.shape}, but there are {self._lead[0]} envs")
+        return mask
+
+    def _priorities(self, priority: Any, lead: tuple[int, ...], keep: Mask | None) -> Floats:
+        if priority is None:
+            return _NO_PRIORITIES
+        given = to_float_array("priority", priority)
+        if given.shape not in ((), lead, (*lead, 1)):
+            raise ValueError(f"priority has shape {given.shape}, but this call needs one number or shape {lead}")
+        given = given.ravel() if given.ndim else np.full(lead, given).ravel()
+        check_priorities("priority", given if keep is None else given[keep], self._largest_priority)
+        return given if len(self._table.ring.priorities) else _NO_PRIORITIES
+
+
+def env_numbers(envs: Any, count: int) -> Ids:
+    """One of `count` envs, or a list of distinct ones."""
+    if to_array("envs", envs).dtype == bool:
+        raise TypeError(f"envs= takes the numbers of envs, not {describe(envs)}. For a mask, use add(..., where=).")
+    chosen = to_int_array("envs", envs).copy()
+    if chosen.ndim > 1 or (chosen.size and not 0 <= chosen.min() <= chosen.max() < count):
+        raise ValueError(f"envs must list numbers from 0 to {count - 1}, not {describe(envs)}")
+    if len(set(chosen.ravel().tolist())) < chosen.size:
+        raise ValueError(f"envs names an env twice: {describe(envs)}. A mask must hold bools.")
+    return chosen
+
+
+def _out_of_ids() -> OverflowError:
+    return OverflowError(f"this buffer has run out of ids: it can issue {ring.ID_LIMIT:,}")
+
+
+def merge_values(call: str, mapping: Any, named: dict[str, Any]) -> dict[str, Any]:
+    """The values of a call that takes a mapping, keywords or both."""
+    if not isinstance(mapping, Mapping):
+        raise TypeError(
+            f"{call}() takes values by name, as in {call}(obs=..., reward=...) or a dict, not {describe(mapping)}"
+        )
+    if not named:
+        return mapping if type(mapping) is dict else dict(mapping)
+    for name in named.keys() & mapping.keys():
+        raise TypeError(f"{call}() got field {name!r} twice")
+    return {**mapping, **named}
+
+
+def _flags_of(layout: Layout, table: Table) -> Flags:
+    """Which bytes of a row make a flag true: any bit, except a float's sign."""
+    found = []
+    for name, mark in ((table.ends.terminated, ring.TERMINATED), (table.ends.truncated, ring.TRUNCATED)):
+        if name is not None and is_flag(layout.nest.get(name)):
+            leaf = layout.leaves[(name,)]
+            sign = np.array([-0.0]).astype(leaf.field.dtype).view(np.uint8).tolist()
+            found += [(leaf.offset + i, 0xFF & ~bits, mark) for i, bits in enumerate(sign)]
+    offsets, masks, marks = np.array(found, np.int64).reshape(-1, 3).T.copy()
+    return Flags(offsets=offsets, masks=masks, marks=marks)

@@ -1,0 +1,138 @@
+"""The kinds of field that a step can have, and the names of its episode flags."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from jitreplay.utils.arrays import check_item_count
+from jitreplay.utils.checks import check_bool, check_int, set_frozen
+from jitreplay.utils.messages import describe
+from jitreplay.utils.nests import Path
+
+MAX_RANK = 24
+MAX_STACK = 256
+
+
+@dataclass(frozen=True, init=False)
+class Field:
+    """The shape and dtype of one value of one step. The dtype may be given in numpy's terms or torch's."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def __init__(self, shape: Any = (), dtype: DTypeLike | Any = "float32") -> None:
+        set_frozen(self, shape=check_shape(shape), dtype=check_dtype(dtype))
+
+    def __repr__(self) -> str:
+        return f"Field({self.shape}, {str(self.dtype)!r})"
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Frames:
+    """A field of stacked frames, each of which is kept once. It covers the field's `next_` twin too.
+
+    Steps are added whole, as to any buffer. A frame is shared where its bytes repeat within a step or from that env's
+    previous step, so data that doesn't overlap costs memory, never correctness.
+
+    Args:
+        stack: The number of equal frames that `axis` is cut into. 1 is a single image.
+        axis: The axis of one step's value along which they are stacked.
+        compress: Keep the frames compressed, losslessly.
+        shape: Of the whole stack. The first add infers it otherwise.
+        dtype: The first add infers it otherwise.
+    """
+
+    stack: int = 4
+    axis: int = 0
+    compress: bool = False
+    shape: tuple[int, ...] | None = None
+    dtype: Any = None
+
+    def __post_init__(self) -> None:
+        set_frozen(
+            self,
+            stack=check_int("stack", self.stack, 1, MAX_STACK),
+            axis=check_int("axis", self.axis, -MAX_RANK, MAX_RANK),
+        )
+        set_frozen(
+            self,
+            compress=check_bool("compress", self.compress),
+            dtype=None if self.dtype is None else check_dtype(self.dtype),
+        )
+        if self.shape is None:
+            return
+        set_frozen(self, shape=(shape := check_shape(self.shape)))
+        if not -len(shape) <= self.axis < len(shape) or shape[self.axis] % self.stack or 0 in shape:
+            raise ValueError(f"shape {shape} can't be cut into stack={self.stack} equal frames along axis={self.axis}")
+        if math.prod(shape) * (self.dtype.itemsize if self.dtype else 1) >= 2**30:
+            raise ValueError(f"a stack of frames must be under 1 GiB, but has shape {shape}")
+
+    @property
+    def field(self) -> Field | None:
+        """The whole stack's shape and dtype, once both are known."""
+        return None if self.shape is None or self.dtype is None else Field(self.shape, self.dtype)
+
+
+def plain_field(spec: Any) -> Any:
+    """A field as batches show it, whether or not it is kept as `Frames`."""
+    return spec.field if isinstance(spec, Frames) else spec
+
+
+def twin_of(path: Path) -> Path:
+    return (f"next_{path[0]}", *path[1:])
+
+
+def check_shape(shape: Any) -> tuple[int, ...]:
+    sizes = shape if isinstance(shape, tuple | list) else (shape,)
+    if len(sizes) > MAX_RANK:
+        raise ValueError(f"a field can have at most {MAX_RANK} axes, not {len(sizes)}")
+    return tuple(check_int("each size in a field's shape", size, 0) for size in sizes)
+
+
+def check_dtype(given: Any) -> np.dtype[Any]:
+    name = str(given).removeprefix("torch.") if type(given).__module__ == "torch" else given
+    try:
+        if isinstance(name, list | tuple):
+            check_item_count("a field's dtype", name)  # numpy would put the whole of it into its own error
+        dtype = np.dtype(name)
+    except (TypeError, ValueError, SyntaxError, OverflowError, RuntimeError):
+        raise TypeError(
+            f"a field's dtype must be one that numpy has, such as 'float32', not {describe(given)}"
+        ) from None
+    if given is None or dtype.hasobject or dtype.itemsize == 0 or dtype.subdtype:
+        raise TypeError(f"a field's dtype must be of a fixed size and hold no objects, not {describe(given)}")
+    if dtype.kind in "iu":  # `long long` equals int64, but is a type of its own, which torch may not know
+        return np.dtype(f"{dtype.kind}{dtype.itemsize}")
+    return dtype.newbyteorder("=") if not dtype.isnative else dtype
+
+
+@dataclass(frozen=True)
+class Ends:
+    """The names of the two fields that end an episode. `None` says that the data has no such flag.
+
+    After `terminated` nothing follows, so nothing is bootstrapped. After `truncated` the episode was only cut short.
+    """
+
+    terminated: str | None = "terminated"
+    truncated: str | None = "truncated"
+
+    def __post_init__(self) -> None:
+        for name in (self.terminated, self.truncated):
+            if name is not None and not isinstance(name, str):
+                raise TypeError(f"Ends takes the names of fields, or None, not {describe(name)}")
+        if self.terminated is not None and self.terminated == self.truncated:
+            raise ValueError(
+                f"{self.terminated!r} can't be both flags. Write Ends(terminated={self.terminated!r}, truncated=None)."
+            )
+
+
+def is_flag(spec: object) -> bool:
+    """Whether a field is one number a step, as an episode flag must be."""
+    return isinstance(spec, Field) and math.prod(spec.shape) == 1 and spec.dtype.kind in "biuf" and spec.nbytes <= 8

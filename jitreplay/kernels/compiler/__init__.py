@@ -1,0 +1,1 @@
+"""How a Python function becomes a kernel, and what it can take. This is where private parts of Numba are used."""

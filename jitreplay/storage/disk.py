@@ -1,0 +1,115 @@
+"""Files that are replaced whole or not at all, and read with no trust in them."""
+
+import contextlib
+import json
+import os
+import re
+import stat
+import sys
+import zlib
+from io import FileIO
+from pathlib import Path
+from typing import Any
+
+from jitreplay.utils.messages import describe
+from jitreplay.utils.stored import CheckpointError
+
+FORMAT = 1
+MAX_DOCUMENT = 2**26  # bytes
+DOCUMENT_DRAFT = "draft.tmp"
+_LONGEST_PATH = 2**15 - 1  # characters, on the system that allows the most
+
+SEAL = re.compile(rb'\{"format":(\d{1,9}),"checksum":"([0-9a-f]{8})",')
+
+
+def as_path(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike) or not isinstance(os.fspath(path), str) or not os.fspath(path):
+        raise TypeError(f"the path of a folder or file is needed, not {describe(path)}")
+    if "\0" in (text := os.fspath(path)) or len(text) > _LONGEST_PATH:
+        raise ValueError(f"a path can have up to {_LONGEST_PATH:,} characters and no NUL, so {describe(text)} is none")
+    return Path(os.path.expanduser(path)).absolute()  # Path's own raises for a name such as ~draft
+
+
+def open_plain(path: Path, mode: str = "rb") -> FileIO:
+    """Open a regular file. A pipe or a device could block for ever, and a link could have another file overwritten."""
+    extra = getattr(os, "O_NONBLOCK", 0) | (0 if mode == "rb" else getattr(os, "O_NOFOLLOW", 0))
+    if path.exists() and not (path.is_file() and (mode == "rb" or not path.is_symlink())):
+        raise CheckpointError(f"{path} isn't a regular file")
+    file = FileIO(path, mode, opener=lambda name, flags: os.open(name, flags | extra, 0o666))
+    if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+        file.close()
+        raise CheckpointError(f"{path} isn't a regular file")
+    return file
+
+
+def write_all(file: FileIO, data: Any) -> None:
+    rest = memoryview(data)
+    while len(rest):
+        rest = rest[file.write(rest) :]
+
+
+def sync(descriptor: int) -> None:
+    if sys.platform == "darwin":  # where fsync leaves the data in the drive's cache
+        import fcntl
+
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)
+
+
+def sync_folder(folder: Path) -> None:
+    """Make the names in a folder last, where the file system has a way to."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            sync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def seal(content: dict[str, Any]) -> bytes:
+    """A JSON object as one line, led by the format's number and the CRC-32 of all that follows those two."""
+    body = json.dumps(content, separators=(",", ":"), allow_nan=False).encode()[1:]
+    if len(body) > MAX_DOCUMENT - 64:
+        raise ValueError(f"a manifest can take {MAX_DOCUMENT:,} bytes, but this one needs {len(body):,}")
+    return b'{"format":%d,"checksum":"%08x",%s' % (FORMAT, zlib.crc32(body), body)
+
+
+def unseal(text: bytes, name: object) -> dict[str, Any]:
+    if len(text) > MAX_DOCUMENT:
+        raise CheckpointError(f"{name} is larger than the limit of {MAX_DOCUMENT:,} bytes")
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{name} is damaged or cut short: it isn't JSON ({error})") from None
+    version = content.get("format") if isinstance(content, dict) else None
+    if type(version) is not int or version < 1:
+        raise CheckpointError(f"{name} is damaged, or wasn't written by jitreplay: it has no format number")
+    if version > FORMAT:
+        raise CheckpointError(
+            f"{name} is of format {describe(version)}, newer than this version reads ({FORMAT}). Upgrade jitreplay."
+        )
+    if not (head := SEAL.match(text)) or int(head[2], 16) != zlib.crc32(text[head.end() :]):
+        raise CheckpointError(f"{name} is damaged or was edited: its checksum doesn't match")
+    return content
+
+
+def read_document(path: Path) -> tuple[dict[str, Any], bytes]:
+    """A sealed file's content, and its bytes."""
+    with open_plain(path) as file:
+        text = file.readall() if os.fstat(file.fileno()).st_size <= MAX_DOCUMENT else file.read(MAX_DOCUMENT + 1)
+    return unseal(text, path), text
+
+
+def write_document(path: Path, content: dict[str, Any]) -> bytes:
+    """Seal, sync and put in place, in one step as far as any reader can tell. Returns the bytes."""
+    text, draft = seal(content), path.with_name(DOCUMENT_DRAFT)
+    draft.unlink(missing_ok=True)
+    with open_plain(draft, "xb") as file:
+        write_all(file, text)
+        sync(file.fileno())
+    sync_folder(path.parent)  # the files that it names must be there before it is
+    draft.replace(path)
+    sync_folder(path.parent)
+    return text

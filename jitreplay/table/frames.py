@@ -1,0 +1,154 @@
+"""The pool behind a `Frames` field and its `next_` twin."""
+
+import inspect
+import math
+import warnings
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitreplay.fields.layout import Leaf
+from jitreplay.kernels import frames as kernels
+from jitreplay.kernels.codec import HASH_BITS, SLACK
+from jitreplay.kernels.frames import FOLLOWING, HEADER, STATE_WORDS, TOUCHED, UNSHARED, PoolMemory, Scratch, Stacks
+from jitreplay.kernels.rows import Rows
+from jitreplay.kernels.threads import run_on_two_threads
+from jitreplay.storage import Arrays, aligned_zeros
+from jitreplay.utils.nests import label
+from jitreplay.utils.stored import CheckpointError, check_stored
+
+_GRANT = 2**25  # bytes that a pool may grow by between two looks at the free memory
+_LARGE_GATHER = 2**20  # bytes; below this, waking a second thread costs more than it saves
+_UNCACHED = 2**23  # bytes; below this, writing past the caches only slows the batch's first use
+_PIECE = 2**19  # the most bytes that a thread gathers at a time
+_PIECES = 12  # the fewest that a shared gather is cut into, so that neither thread waits long for the other
+_HUGE_RING = 2**27  # from here, the huge page that each ring leaves half used is under 2%
+
+
+def expected_bytes(leaves: list[Leaf]) -> int:
+    """What the check that a buffer fits counts for each step: one frame, or none if it is compressed."""
+    frames = leaves[0].frames
+    return 0 if frames is None or frames.compress else leaves[0].field.nbytes // frames.stack
+
+
+class FramePool:
+    """Reserves address space for frames that never repeat. Only the chunks in use take memory, and nothing moves."""
+
+    def __init__(self, arrays: Arrays, name: str, rows: Rows, leaves: list[Leaf]) -> None:
+        frames, field, envs = leaves[0].frames, leaves[0].field, rows.ring.envs
+        assert frames is not None
+        self.name, self.leaves, self._grant = name, leaves, arrays.grant
+        self.is_compressed = frames.compress
+        self._count = count = len(leaves) * frames.stack
+        size, runs = field.nbytes // frames.stack, math.prod(field.shape[: frames.axis]) if frames.stack > 1 else 1
+        # Each reference of a ring's rows, and of the step being written, may pin a chunk of its own.
+        chunks = (rows.ring.slots // envs + 1) * count + 1
+        chunk = 2 * (size + HEADER) if frames.compress else size
+        is_huge = expected_bytes(leaves) * rows.ring.slots // envs >= _HUGE_RING
+        self.memory = PoolMemory(
+            rows=rows,
+            offsets=np.array([leaf.offset for leaf in leaves], np.int64),
+            stack=frames.stack,
+            runs=runs,
+            piece=size // runs,
+            size=size,
+            chunk=chunk,
+            chunks=chunks,
+            data=arrays.reserve(f"{name}.data", envs * chunks * chunk + size + 2 * SLACK, huge=is_huge),
+            used=arrays.new(f"{name}.used", envs),
+            users=arrays.scratch(f"{name}.users", envs * chunks, sparse=True),
+            free=arrays.scratch(f"{name}.free", envs * chunks, sparse=True),
+            state=arrays.scratch(f"{name}.state", envs * STATE_WORDS),
+            previous=arrays.scratch(f"{name}.previous", envs * count),
+            recent=arrays.scratch(f"{name}.recent", envs * (count + 1) * (size + SLACK) * frames.compress, np.uint8),
+            zeros=aligned_zeros(size + SLACK),
+            totals=arrays.scratch(f"{name}.totals", 3),
+        )
+        self._totals = self.memory.totals.data
+        self._scratch = self._new_scratch(count + 1)
+        self._store = kernels.store_compressed if frames.compress else kernels.store_plain
+        self._granted = 0
+        self._warned = count == 1
+
+    def _new_scratch(self, frames: int) -> Scratch:
+        return Scratch(
+            refs=np.zeros(2 * self._count + 1, np.int64),
+            frames=aligned_zeros(frames * (self.memory.size + SLACK)),
+            labels=np.zeros(frames, np.int64),
+            table=np.zeros(2**HASH_BITS, np.int32),
+        )
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.memory.used.sum()) * (self.memory.chunk + 8)
+
+    def require_room(self, steps: int) -> None:
+        """Refuse these steps if there might not be the memory for their frames."""
+        touched = self._totals[TOUCHED]
+        most = touched + steps * self._count * (self.memory.size + HEADER) + self.memory.chunk
+        if most > self._granted:
+            needed = min(most, len(self.memory.data)) - touched
+            self._granted = most + self._grant(f"adding to {label(self.leaves[0].path)}", needed, _GRANT)
+
+    def check(self) -> None:
+        """Refuse counts, from a file, that would lead outside the pool."""
+        check_stored(f"{self.name}.used", self.memory.used, 0, self.memory.chunks - 1)
+
+    def recount(self, envs: NDArray[np.int64]) -> None:
+        """Take over these rings' chunks from whoever wrote them."""
+        for env in envs.tolist():
+            if not kernels.recount(self.memory, env):
+                raise CheckpointError(f"a step of env {env} refers to a frame that '{self.name}.data' doesn't hold")
+
+    def chunks_of(self, slots: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The chunks that these rows refer to, in order. A row that is being overwritten may add others."""
+        pool, rows = self.memory, self.memory.rows
+        shape, strides = (rows.ring.slots, pool.stack), (rows.width, 8)
+        refs = [np.ndarray(shape, np.int64, rows.data, leaf.offset, strides)[slots] for leaf in self.leaves]
+        chunks = np.sort(np.concatenate(refs, axis=1) // pool.chunk, axis=None)
+        return chunks[(np.diff(chunks, prepend=0) > 0) & (chunks > 0) & (chunks < len(pool.users))]
+
+    def store(self, stacks: NDArray[np.int64], envs: NDArray[np.int64]) -> None:
+        self._store(self.memory, self._scratch, stacks, envs)
+
+    def warn_once_if_nothing_overlaps(self) -> None:
+        unshared = self._totals[UNSHARED]
+        if unshared >= 8 and not self._warned and unshared > 0.6 * self._totals[FOLLOWING]:
+            self._warned = True
+            warnings.warn(
+                f"the frames of {label(self.leaves[0].path)} don't overlap from one step to the next, so they take "
+                f"up to {self._count} times the memory. Check stack= and axis=, and add each env's steps in order.",
+                stacklevel=_outside_the_package(),
+            )
+
+    def gatherer(self, places: NDArray[np.int64], count: int, nbytes: int) -> Callable[[int], int]:
+        """What gathers `count` items into the block of `nbytes` at an address. `places` is `Stacks`' three arrays."""
+        pool, (offsets, ids, outs) = self.memory, places
+        item_bytes = len(offsets) * pool.stack * pool.size
+        gather = kernels.gather_compressed if self.is_compressed else kernels.gather_plain
+        own, other = (
+            Stacks(
+                pool=pool,
+                scratch=self._new_scratch(2 * pool.stack + self._count + 2 if self.is_compressed else 0),
+                offsets=offsets,
+                ids=ids,
+                outs=outs,
+                count=count,
+                nbytes=nbytes,
+                streaming=count * item_bytes >= _UNCACHED,
+            )
+            for _ in range(2)
+        )
+        if count * item_bytes >= _LARGE_GATHER:
+            piece = min(-(-_PIECE // item_bytes), -(-count // _PIECES))
+            return lambda block: run_on_two_threads(gather, own, other, block, count, piece)
+        return lambda block: gather(own, block, 0, count)
+
+
+def _outside_the_package() -> int:
+    """The stack level of the user's call."""
+    frame, level = inspect.currentframe(), 0
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("jitreplay."):
+        frame, level = frame.f_back, level + 1
+    return level

@@ -1,0 +1,86 @@
+"""What has been written: one ring per env."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jitreplay.kernels.ring import ID_LIMIT, Ring
+from jitreplay.storage import Arrays
+from jitreplay.utils.arrays import Ids
+from jitreplay.utils.stored import CheckpointError, check_stored
+
+MAX_ENVS = 2**20
+MAX_CAPACITY = 2**31 - 1
+
+
+def new_ring(arrays: Arrays, capacity: int, envs: int, *, priorities: bool) -> Ring:
+    """Empty rings that hold `capacity` steps in all, a multiple of `envs`."""
+    slots = capacity + envs
+    return Ring(
+        envs=envs,
+        slots=slots,
+        per_env=1 / envs,
+        per_slot=1 / slots,
+        version=arrays.new("ring.version", 2, kept=0),
+        ends=arrays.new("ring.ends", envs, fill=np.arange(envs)),
+        floors=arrays.new("ring.floors", envs, fill=np.arange(envs)),
+        origins=arrays.new("ring.origins", envs, fill=np.arange(envs)),
+        marks=arrays.new("ring.marks", slots, np.uint8, per_step=True),
+        priorities=arrays.new("ring.priorities", slots if priorities else 0, np.float64, per_step=True),
+    )
+
+
+def check_cursors(name: str, cursors: Ids, highest: Any, *, or_zero: bool = False) -> None:
+    """Refuse a stored array unless it holds, for each env, one of that env's ids up to `highest`."""
+    check_stored(name, cursors, 0, highest)
+    wrong = cursors % len(cursors) != np.arange(len(cursors))
+    for env in np.flatnonzero(wrong & (cursors != 0) if or_zero else wrong)[:1]:
+        raise CheckpointError(f"the array {name!r} holds {cursors[env]}, which is no id of env {env}")
+
+
+def restore_ring(ring: Ring) -> None:
+    """Check cursors that came from a file, and complete what follows from them."""
+    check_cursors("ring.ends", ring.ends, ID_LIMIT - 1)
+    check_cursors("ring.floors", ring.floors, ring.ends)
+    check_cursors("ring.origins", ring.origins, ring.ends)
+    np.maximum(ring.floors, ring.origins, out=ring.floors, where=ring.origins > oldest_ids(ring))
+    ring.version[:] = ring.ends.max() // ring.envs + 1, 0
+
+
+def oldest_ids(ring: Ring, ends: Ids | None = None) -> Ids:
+    """Each env's oldest id, right now or when it had these ends."""
+    return np.maximum(ring.floors, (ring.ends if ends is None else ends) - (ring.slots - ring.envs))
+
+
+def steps_added(ring: Ring) -> int:
+    return int((ring.ends // ring.envs).sum())
+
+
+def steps_held(ring: Ring) -> int:
+    ends = ring.ends.copy()
+    return int(np.maximum(ends - oldest_ids(ring, ends), 0).sum()) // ring.envs
+
+
+def filled_share(ring: Ring) -> float:
+    """The share of slots that have ever been written, counting each ring's spare row."""
+    return float(np.minimum(ring.ends // ring.envs + 1, ring.slots // ring.envs).sum() / ring.slots)
+
+
+def id_ranges(starts: Ids, stops: Ids) -> Ids:
+    """Every id from each env's start to its stop, env by env."""
+    envs = len(starts)
+    if envs == 1:
+        return np.arange(starts[0], stops[0], dtype=np.int64)
+    counts = np.maximum(stops - starts, 0) // envs
+    return np.repeat(starts - (np.cumsum(counts) - counts) * envs, counts) + np.arange(counts.sum()) * envs
+
+
+def id_slices(starts: Ids, stops: Ids, most: int, step: int | None = None) -> Iterator[Ids]:
+    """The same ids, at most `most` at a time. With `step`, the ranges are of any numbers that lie so far apart."""
+    envs = step or len(starts)
+    before = np.concatenate([[0], np.cumsum(np.maximum(stops - starts, 0) // envs)])
+    for first in range(0, int(before[-1]), most):
+        positions = np.arange(first, min(first + most, before[-1]))
+        env = np.searchsorted(before, positions, "right") - 1
+        yield starts[env] + (positions - before[env]) * envs

@@ -1,0 +1,142 @@
+"""The steps themselves: the rings, and their rows once the first add has completed the fields."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitreplay.fields.layout import Layout, Leaf
+from jitreplay.fields.specs import Ends
+from jitreplay.kernels.ring import atomic_add
+from jitreplay.kernels.rows import RowColumns, Rows
+from jitreplay.storage import Arrays
+from jitreplay.table.frames import FramePool, expected_bytes
+from jitreplay.table.ring import new_ring, restore_ring
+from jitreplay.utils.arrays import Ids
+
+# The words of `Table.pace`: the rows sampled, whether a handle has ever added, and whether anyone has ever sampled.
+SAMPLED, HANDLES, LEARNING = range(3)
+
+_EDIT_BYTES = 2**14  # of rows, that share one stamp of their last edit
+_MOST_STAMPS = 2**20
+
+
+class Table:
+    """What a buffer's writers and readers share. Whoever changes rows or cursors in this process holds `lock`.
+
+    Args:
+        bookkeeping: The bytes that a step takes beside its values, for the check that the buffer fits.
+
+    Attributes:
+        doubted: For each env, whether its next step continues its episode only if the observations match.
+        restored: Whether its steps came from a file.
+        reads: For each GPU that may still be reading rows in place, the event that ends its reads.
+    """
+
+    def __init__(
+        self,
+        arrays: Arrays,
+        capacity: int,
+        envs: int,
+        declared: dict[str, Any],
+        ends: Ends,
+        *,
+        priorities: bool,
+        bookkeeping: int,
+    ) -> None:
+        self.arrays = arrays
+        self.capacity = capacity
+        self.declared = declared
+        self.ends = ends
+        self.ring = new_ring(arrays, capacity, envs, priorities=priorities)
+        self.unverified = arrays.new("ring.doubted", envs, np.uint8)
+        self.pace = arrays.new("pace", 3, kept=0)
+        self.lock = arrays.claims.lock
+        self.layout: Layout | None = None
+        self.pools: list[FramePool] = []
+        self.restored = False
+        self.reads: dict[object, Any] = {}
+        self._bookkeeping = bookkeeping
+
+    rows: Rows
+
+    @property
+    def nest(self) -> dict[str, Any]:
+        return self.declared if self.layout is None else self.layout.nest
+
+    def allocate(self, layout: Layout) -> None:
+        each, slots, width = step_bytes(layout), self.ring.slots, layout.width
+        what = f"a buffer of {self.capacity:,} steps of {each:,} bytes"
+        self.arrays.require(what, slots * each, slots * self._bookkeeping)
+        data = self.arrays.new("rows", (slots + 1) * width + 8, np.uint8, per_step=True, kept=slots * width)
+        self.rows = Rows(ring=self.ring, data=data, width=width)
+        self._group = max(_EDIT_BYTES // (width + 1), slots // _MOST_STAMPS) + 1
+        self._stamps = self.arrays.new("rows.stamps", -(-slots // self._group), kept=0)
+        self.pools = [FramePool(self.arrays, f"frames.{i}", self.rows, leaves) for i, leaves in enumerate(layout.pools)]
+        self.layout = layout
+
+    def discard(self) -> None:
+        """Undo `allocate`, for a first add that was refused after all."""
+        self.layout, self.pools = None, []
+        for name in [name for name in self.arrays.named if name.split(".")[0] in ("rows", "frames")]:
+            self.arrays.drop(name)
+
+    def restore(self) -> None:
+        """Check what came from a file, except the rows' references to frames, which their first writer checks."""
+        restore_ring(self.ring)
+        if self.layout is None and (self.ring.ends > self.ring.floors).any():
+            raise ValueError("it has steps, but no fields")
+        for pool in self.pools:
+            pool.check()
+        self.restored = True
+
+    def finish_reads(self) -> None:
+        for event in self.reads.values():
+            event.synchronize()
+        self.reads.clear()
+
+    @contextlib.contextmanager
+    def editing(self, slots: Ids) -> Iterator[None]:
+        """Overwrite these held rows in such a way that other readers and the next save notice."""
+        self.finish_reads()
+        version = self.ring.version
+        atomic_add(version, 1, 1 + int(version[1]) % 2)
+        self._stamps[slots // self._group] = version[1]
+        try:
+            yield
+        finally:
+            atomic_add(version, 1, 1)
+
+    def edited_since(self, edits: int) -> tuple[Ids, Ids]:
+        """The starts and stops of ranges of slots, which hold all that were edited since the count was `edits`."""
+        starts = np.flatnonzero(self._stamps > edits) * self._group
+        return starts, np.minimum(starts + self._group, self.ring.slots)
+
+    def nbytes(self, filled: float) -> int:
+        return self.arrays.nbytes(filled) + sum(pool.nbytes for pool in self.pools)
+
+    def column(self, leaf: Leaf) -> NDArray[Any]:
+        """One field of every slot, as a strided view of the rows."""
+        field = leaf.field
+        if field.nbytes == 0:
+            return np.empty((self.ring.slots, *field.shape), field.dtype)
+        strides = (self.rows.width, *np.empty(field.shape, field.dtype).strides)
+        return np.ndarray((self.ring.slots, *field.shape), field.dtype, self.rows.data, leaf.offset, strides)
+
+
+def step_bytes(layout: Layout) -> int:
+    """What a step is expected to take."""
+    return layout.width + sum(map(expected_bytes, layout.pools))
+
+
+def columns_of(leaves: list[Leaf], places: NDArray[np.int64]) -> RowColumns:
+    """The columns that `append` or `gather` copies. Those of `Frames` are empty, since their pool sees to them."""
+    return RowColumns(
+        offsets=np.array([leaf.offset for leaf in leaves], np.int64),
+        sizes=np.array([0 if leaf.frames else leaf.size for leaf in leaves], np.int64),
+        places=places,
+        start=min((leaf.offset for leaf in leaves), default=0),
+        stop=max((leaf.offset + leaf.size for leaf in leaves), default=0),
+    )

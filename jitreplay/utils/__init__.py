@@ -1,0 +1,1 @@
+"""Checks and small tools that know nothing of buffers."""

@@ -1,0 +1,44 @@
+"""Values and counts as the words of a message."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+_SHOWN = 80  # characters
+_BRACKETS: dict[type, str] = {list: "[]", tuple: "()", dict: "{}"}
+
+
+def describe(value: object) -> str:
+    """A short form of a value, for an error message."""
+    if isinstance(value, np.generic):
+        value = value if value.dtype.kind in "mM" else value.item()
+    text = ""
+    for piece in _pieces(value):
+        if len(text := text + piece) > _SHOWN:
+            return text[: _SHOWN - 3] + "..."
+    return text
+
+
+def _pieces(value: Any) -> Iterator[str]:
+    """A `repr` bit by bit, since the whole of a container may be endless."""
+    if isinstance(value, int) and value.bit_length() > 256:
+        yield f"an integer of {value.bit_length()} bits"
+    elif brackets := _BRACKETS.get(type(value)):
+        yield brackets[0]
+        for position, item in enumerate(value):
+            yield ", " if position else ""
+            yield from _pieces(item)
+            if type(value) is dict:
+                yield ": "
+                yield from _pieces(value[item])
+        yield ",)" if type(value) is tuple and len(value) == 1 else brackets[1]
+    else:
+        try:
+            yield repr(value)
+        except Exception:
+            yield f"a {type(value).__name__}"
+
+
+def count_of(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,130 @@
+"""One soak: the trees, and then rounds of games and races until the time is up."""
+
+import contextlib
+import gc
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from pathlib import Path
+from typing import Any, NoReturn
+
+import pytest
+
+import jitreplay as jr
+from tests.buffer.test_model import WrongValues
+from tests.soak import children, drift, games, race
+from tests.soak.gauges import LEAST_READINGS, Gauges
+
+LONG_GAMES = [
+    (jr.Prioritized(normalize="buffer"), jr.Shared, "torch"),
+    (jr.Ranked(), jr.Mapped, "numpy"),
+    (jr.Uniform(), jr.Heap, "torch"),
+    (jr.Epochs(drop_last=True), jr.Shared, "numpy"),
+]
+OPERATIONS = games.OPERATIONS + race.OPERATIONS
+_LONG_MOVES, _SHORT_MOVES, _RACE_TURNS = 12, 40, 12  # in a round
+_PATIENCE = 900  # seconds for a round, of which the first may have to compile every kernel
+_SCRATCH = "jitreplay-soak-"
+
+
+class Soak:
+    """A run and its results. It stops at the first check that fails, and `failures` then says why."""
+
+    def __init__(self, seed: int) -> None:
+        self.seed, self.rounds, self.wrong_values, self.seconds = seed, 0, 0, 0.0
+        self.failures: list[str] = []
+        self.totals: list[list[str]] = []
+        self.laps: dict[str, int] = {}
+        self._playing: Any = None
+
+    @property
+    def is_judged(self) -> bool:
+        """Whether it ran for long enough to judge its memory, and to expect every operation."""
+        return self.rounds >= LEAST_READINGS
+
+    def run(self, minutes: float, updates: int) -> None:
+        start = time.monotonic()
+        with contextlib.ExitStack() as stack:
+            disk, memory = (
+                Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=parent)))
+                for parent in (None, "/dev/shm")
+            )
+            stack.callback(children.kill_all)
+            stack.callback(signal.alarm, 0)
+            signal.signal(signal.SIGALRM, _give_up)
+            self.venue, self.gauges = games.Venue(disk, memory), Gauges(disk, memory)
+            try:
+                self.totals = drift.run(updates, self.seed)
+                self._play(stack, start, 60 * minutes)
+            except (Exception, pytest.fail.Exception) as error:
+                self.wrong_values = getattr(error, "count", int(isinstance(error, AssertionError)))
+                self.failures.append(self._explain(error))
+        self.seconds = time.monotonic() - start
+        if self.is_judged and not self.failures:
+            self.failures += self.gauges.rising()
+            self.failures += [f"no {name}" for name in OPERATIONS + games.FEATURES if not self.venue.counts[name]]
+
+    def _play(self, stack: contextlib.ExitStack, start: float, seconds: float) -> None:
+        lasting = {
+            f"`{type(sampler).__name__}` on `{storage.__name__}`": self._open(
+                stack, games.LongGame(self.venue, f"{self.seed} long {number}", sampler, storage, output)
+            )
+            for number, (sampler, storage, output) in enumerate(LONG_GAMES)
+        }
+        racing = self._open(stack, race.Race(self.venue, f"{self.seed} race"))
+        gc.collect()
+        gc.freeze()  # so that the collection before each reading doesn't walk the imported modules
+        shown = 0
+        while not self.rounds or time.monotonic() - start < seconds:
+            signal.alarm(_PATIENCE)
+            for game in lasting.values():
+                self._turn_to(game).run_laps()
+                game.play(_LONG_MOVES)
+                game.let_go()
+                game.change_views()  # which frees the memory kept for batches, so that readings are alike
+            self._turn_to(racing).play(_RACE_TURNS)
+            self._play_short_game(stack)
+            self.laps = {name: game.laps() for name, game in (lasting | {"the race's": racing}).items()}
+            self.gauges.read()
+            self.rounds += 1
+            if (minute := int(time.monotonic() - start) // 60) > shown:
+                shown, memory = minute, self.gauges.readings["Resident memory, MiB"][-1]
+                print(f"Minute {minute}: round {self.rounds:,}, {memory:,.0f} MiB resident", file=sys.stderr)
+
+    def _play_short_game(self, stack: contextlib.ExitStack) -> None:
+        game = self._turn_to(games.Game(self.venue, f"{self.seed} short {self.rounds}"))
+        try:
+            game.open()
+            game.play(_SHORT_MOVES)
+        except BaseException:
+            stack.callback(game.close)  # once it has been described
+            raise
+        game.close()
+        game.let_go()
+        self._playing = None
+
+    def _open(self, stack: contextlib.ExitStack, game: Any) -> Any:
+        stack.callback(game.close)
+        self._turn_to(game).open()
+        return game
+
+    def _turn_to(self, game: Any) -> Any:
+        self._playing = game
+        self.venue.log.clear()
+        return game
+
+    def _explain(self, error: BaseException) -> str:
+        """Where it happened, the latest moves, the traceback, and the variables that a bare assert doesn't show."""
+        lines = [f"Round {self.rounds}, in {self._playing.describe() if self._playing else 'no game'}"]
+        lines += [f"  {move}" for move in self.venue.log]
+        lines += traceback.format_exception(error)
+        if isinstance(error, AssertionError) and not isinstance(error, WrongValues):
+            frame = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1]
+            lines += [f"  {name} = {value!r:.600}" for name, value in frame.f_locals.items() if name != "self"]
+        return "\n".join(line.rstrip("\n") for line in lines)
+
+
+def _give_up(*_: object) -> NoReturn:
+    raise RuntimeError(f"a round has taken {_PATIENCE} s, so a call must be hanging")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jitreplay.buffer.calls import ReadCalls
+from jitreplay.buffer.calls import ReadCalls, reader_of
 from jitreplay.buffer.cards import Adapter
 from jitreplay.delivery.batch import Batch
 from jitreplay.fields.specs import Field, Frames
@@ -57,7 +57,7 @@ def coverage(buffer: ReadCalls | Adapter, *, ax: "Axes | None" = None) -> "Axes"
     """How often the held steps have been sampled. It needs `track_coverage=True`."""
     buffer = _filled("coverage", buffer)
     ids = buffer.ids()
-    if buffer._reader.coverage is None:
+    if reader_of(buffer).coverage is None:
         raise ValueError("coverage() needs a buffer made with track_coverage=True")
     counts = buffer.sample_counts(ids)
     ax = _axes(ax)
@@ -88,12 +88,12 @@ def ages(buffer: ReadCalls | Adapter, samples: Any = None, *, ax: "Axes | None" 
     if samples is None:
         drawn, weights = ids, _masses("ages", buffer, ids)
     else:
-        drawn = buffer._reader.snapshot.issued(_ids_of("samples", samples))
+        drawn = reader_of(buffer).snapshot.issued(_ids_of("samples", samples))
         if not len(drawn := drawn[drawn >= 0]):
             raise ValueError("ages() was given no samples. Leave them out to see what the masses imply.")
         weights = np.ones(len(drawn))
     ax = _axes(ax)
-    ends, weights = buffer._table.ring.ends.copy(), weights / weights.sum()
+    ends, weights = reader_of(buffer).table.ring.ends.copy(), weights / weights.sum()
     held, shown = ((ends[each % len(ends)] - each) // len(ends) - 1 for each in (ids, drawn))
     count = int(max(held.max(), shown.max())) + 1
     width = -(-count // _BINS)

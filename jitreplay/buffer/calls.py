@@ -113,7 +113,11 @@ class ReadCalls(CommonCalls, HasCard):
 
     def _repr_html_(self) -> str:
         title = type(self).__name__
-        return closed_card(title, self.capacity) if self._table is CLOSED else buffer_card(title, self)
+        return (
+            closed_card(title, self.capacity)
+            if self._table is CLOSED
+            else buffer_card(title, self, self._reader, self._config)
+        )
 
     def sample(self, n: int | tuple[int, int], beta: float | None = None) -> Batch:
         """Draw a batch of `n` rows in random order, or with `(k, n)`, k independent batches along a leading axis.
@@ -194,3 +198,8 @@ class ReadCalls(CommonCalls, HasCard):
         """The memory that the steps written so far take, with the sampler's share."""
         reader, filled = self._reader, filled_share(self._table.ring)
         return self._table.nbytes(filled) + reader.arrays.nbytes(filled) + reader.snapshot.derived.nbytes(filled)
+
+
+def reader_of(buffer: ReadCalls) -> Reader:
+    """The door for the rest of the package to what lies beneath a buffer or a handle. The reader leads to the table."""
+    return buffer._reader

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from jitreplay.engine.config import Config
+from jitreplay.engine.reader import Reader
 from jitreplay.fields.specs import Field, Frames
 from jitreplay.table.episodes import episode_table
 from jitreplay.table.ring import steps_added
@@ -40,14 +42,13 @@ def closed_card(title: str, capacity: int) -> str:
     return markup.card(title, f"of {count_of(capacity, 'step')}, closed")
 
 
-def buffer_card(title: str, buffer: Any) -> str:
+def buffer_card(title: str, buffer: Any, reader: Reader, config: Config) -> str:
     """The card of an open `ReplayBuffer` or `BufferReader`."""
-    table, config, size = buffer._table, buffer._config, len(buffer)
+    table, size = reader.table, len(buffer)
     envs = "" if buffer.num_envs is None else f" in {count_of(buffer.num_envs, 'env')}"
-    sampled = int(buffer._reader.arrays.kept["reader.sampled"][0])
     rows = [
         ("memory", f"{format_bytes(buffer.nbytes)}, in {type(config.storage).__name__} storage"),
-        ("traffic", f"{count_of(steps_added(table.ring), 'step')} added, {count_of(sampled, 'row')} sampled"),
+        ("traffic", f"{count_of(steps_added(table.ring), 'step')} added, {count_of(reader.sampled, 'row')} sampled"),
         ("sampler", str(buffer.sampler)),
         *(("view", str(view)) for view in buffer.views),
         *(_episodes(table, size) if size else ()),

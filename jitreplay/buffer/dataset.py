@@ -11,12 +11,13 @@ import numpy as np
 from torch.utils.data import IterableDataset, default_convert, get_worker_info
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from jitreplay.buffer.calls import ReadCalls
+from jitreplay.buffer.calls import ReadCalls, reader_of
 from jitreplay.buffer.handles import BufferReader
-from jitreplay.checkpoint.moving import inherit_priorities
+from jitreplay.buffer.replay import parts_of
 from jitreplay.delivery.batch import Batch, register_pytree_of
 from jitreplay.samplers import Epochs
-from jitreplay.utils.checks import batch_shape, check_float, check_int
+from jitreplay.utils.checks import batch_shape, check_int
+from jitreplay.utils.priorities import check_beta
 
 
 class _LoadedBatch(Batch):
@@ -54,13 +55,13 @@ class BufferDataset(IterableDataset[Batch]):
     def __init__(self, buffer: Any, batch_size: Any, count: Any, beta: Any) -> None:
         self._shape = batch_shape(batch_size)
         self._size: Any = self._shape if len(self._shape) > 1 else self._shape[0]
-        buffer._reader.state.check_shape(self._shape)
+        reader_of(buffer).state.check_shape(self._shape)
         self._buffer = buffer
         self._count = None if count is None else check_int("count", count, 0, 2**62)
-        self._beta = None if beta is None else check_float("beta", beta)
+        self._beta = check_beta(beta)
         self._own: BufferReader | None = None
-        if buffer._table.arrays.outlives_process and buffer.fields:
-            buffer._parts.lend()  # a forked worker can't fix the fields
+        if reader_of(buffer).table.arrays.outlives_process and buffer.fields:
+            parts_of(buffer).lend()  # a forked worker can't fix the fields
 
     def __len__(self) -> int:
         if self._count is None:
@@ -68,7 +69,7 @@ class BufferDataset(IterableDataset[Batch]):
         return self._count
 
     def __getstate__(self) -> dict[str, Any]:
-        if get_spawning_popen() is not None and self._buffer._table.arrays.outlives_process:
+        if get_spawning_popen() is not None and reader_of(self._buffer).table.arrays.outlives_process:
             return vars(self) | {"_buffer": self._buffer.reader(device="cpu", transfer="auto")}
         return vars(self)
 
@@ -91,11 +92,11 @@ class BufferDataset(IterableDataset[Batch]):
             seed = worker.seed - worker.id if isinstance(buffer.sampler, Epochs) else worker.seed
             if isinstance(buffer, BufferReader):
                 self._own = buffer
-                buffer._reader.reseed(seed)
+                reader_of(buffer).reseed(seed)
             else:
                 self._own = buffer.reader(seed=seed, device="cpu", transfer="auto")
-                if not buffer._reader.arrays.outlives_process:  # otherwise its state is still the parent's
-                    inherit_priorities(buffer._reader, self._own._reader)
+                if not reader_of(buffer).arrays.outlives_process:  # otherwise its state is still the parent's
+                    reader_of(self._own).inherit_priorities(reader_of(buffer))
             if buffer.sampler.prioritized and worker.id == 0:
                 warnings.warn(
                     "a DataLoader's workers keep priorities of their own, which update_priorities() doesn't reach. "
@@ -106,7 +107,7 @@ class BufferDataset(IterableDataset[Batch]):
 
     def _skip(self, source: ReadCalls) -> None:
         """Pass over another worker's batch, without gathering it."""
-        reader, rows = source._reader, math.prod(self._shape)
+        reader, rows = reader_of(source), math.prod(self._shape)
         with reader.lock:
             reader.catch_up()
             reader.state.draw(np.empty(rows, np.int64), np.empty(rows), self._shape[-1])

@@ -8,7 +8,7 @@ import numpy as np
 from jitreplay.buffer.calls import CLOSED, ReadCalls, WriteCalls
 from jitreplay.engine.config import Config
 from jitreplay.engine.lease import RingLease
-from jitreplay.engine.parts import Parts, new_reader, new_table, new_writer, register_reader, stop_waiting
+from jitreplay.engine.parts import Parts, new_reader, new_table, new_writer, register_reader
 from jitreplay.engine.reader import Reader
 from jitreplay.engine.writer import env_numbers
 from jitreplay.fields.layout import Layout
@@ -46,7 +46,7 @@ class BufferWriter(WriteCalls):
     def close(self) -> None:
         """Free its rings for another writer."""
         if self._writer is not CLOSED:
-            stop_waiting(self._writer)
+            self._writer.pace.close()
             self._writer.lease.release()
         self._table = self._writer = CLOSED
 
@@ -70,7 +70,8 @@ class BufferReader(ReadCalls):
         self._leave = register_reader(self._reader)
 
     def close(self) -> None:
-        stop_waiting(self._reader)
+        if self._reader is not CLOSED:
+            self._reader.pace.close()
         self._leave()
         self._table = self._reader = CLOSED
 

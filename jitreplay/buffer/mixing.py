@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from jitreplay.delivery.batch import Batch
+from jitreplay.delivery.batch import Batch, host_ids
 from jitreplay.delivery.joining import WEIGHTS, SourceRows, device_of, join
 from jitreplay.kernels.uniform import permute
 from jitreplay.samplers import Sampler
 from jitreplay.utils import nests
-from jitreplay.utils.arrays import Ids, to_float_array, to_int_array
+from jitreplay.utils.arrays import Ids, to_int_array
 from jitreplay.utils.checks import batch_shape, check_float, check_int, check_names, first_rng_state
 from jitreplay.utils.memory import require_memory
 from jitreplay.utils.messages import describe
 from jitreplay.utils.nests import Path, label
-from jitreplay.utils.priorities import check_errors, check_one_error_each
+from jitreplay.utils.priorities import check_errors, to_update_arrays
 
 MAX_SOURCES = 16
 
@@ -123,7 +123,7 @@ class Mix:
         if not isinstance(batch, Batch):
             raise TypeError(f"source {name!r} must give a jitreplay.Batch, not {describe(batch)}")
         _refuse_source_field(name, vars(batch))
-        ids = to_int_array("ids", batch._raw_ids)  # `batch.ids` would go to the device and back
+        ids = to_int_array("ids", host_ids(batch))  # `batch.ids` would go to the device and back
         if ids.shape != shape and not (ids.ndim == len(shape) == 1 and 0 < len(ids) < shape[0]):
             raise ValueError(f"source {name!r} was asked for a batch of {n}, but gave one of {batch.batch_size}")
         if (ids + 1).view(np.uint64).max() > 2**_SHIFT:
@@ -161,9 +161,7 @@ class Mix:
 
     def update_priorities(self, ids: Any, errors: Any) -> None:
         """Hand each error to the source that its id came from. A refused call changes no buffer."""
-        ids, errors = self._checked_ids(ids), to_float_array("errors", errors)
-        check_one_error_each(ids, errors)
-        ids, errors = ids.ravel(), errors.ravel()
+        ids, errors = to_update_arrays(self._checked_ids(ids), errors)
         check_errors(errors, sys.float_info.max)
         positions, own = ids >> _SHIFT, ids & _OWN_BITS
         updates = [

@@ -178,8 +178,13 @@ class ReplayBuffer(ReadCalls, WriteCalls):
         return "\n  ".join(lines) + ">"
 
 
+def parts_of(buffer: ReplayBuffer) -> Parts:
+    """As `reader_of`, for those that need the writer too."""
+    return buffer._parts
+
+
 def _send(buffer: ReplayBuffer) -> Any:
-    if buffer._table.arrays.outlives_process:
+    if parts_of(buffer).table.arrays.outlives_process:
         raise TypeError(
             "another process would get only a copy of this buffer. Pass it buffer.writer(env) or buffer.reader()."
         )

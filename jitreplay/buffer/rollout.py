@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from jitreplay.buffer.advantages import gae
 from jitreplay.buffer.cards import HasCard, buffer_card
-from jitreplay.buffer.replay import ReplayBuffer
+from jitreplay.buffer.replay import ReplayBuffer, parts_of
 from jitreplay.delivery.batch import Batch
 from jitreplay.engine import editing
 from jitreplay.engine.writer import merge_values
@@ -48,7 +48,7 @@ class RolloutBuffer(HasCard):
         capacity = self.steps * (1 if num_envs is None else check_int("num_envs", num_envs))
         options = {"ends": ends, "device": device, "output": output, "seed": seed}
         self._buffer = ReplayBuffer(capacity, fields, num_envs=num_envs, sampler=Epochs(), **options)
-        self._parts = self._buffer._parts  # for what its calls don't offer: cursors, marks and single columns
+        self._parts = parts_of(self._buffer)  # for what its calls don't offer: cursors, marks and single columns
         self._table, self._ring = self._parts.table, self._parts.table.ring
         self._lock = threading.RLock()
         self._finished = False
@@ -75,7 +75,7 @@ class RolloutBuffer(HasCard):
         return f"<RolloutBuffer: {len(self):,} of {self._buffer.capacity:,} steps, {state}>"
 
     def _repr_html_(self) -> str:
-        return buffer_card(type(self).__name__, self._buffer)
+        return buffer_card(type(self).__name__, self._buffer, self._parts.reader, self._parts.config)
 
     def _counts(self) -> NDArray[np.int64]:
         return (self._ring.ends - self._ring.floors) // self._ring.envs
@@ -153,7 +153,7 @@ class RolloutBuffer(HasCard):
             ids, table = buffer.ids(), self._table
             if table.layout is None or not len(ids):
                 raise ValueError("the rollout is empty: add steps before finish()")
-            slots, shape = ids % table.ring.slots, self._reward_shape()
+            slots, shape = table.ring.slots_of(ids), self._reward_shape()
             rewards, values = (table.column(table.layout.leaves[(name,)])[slots] for name in ("reward", "value"))
             values = values.astype(np.float64).reshape(rewards.shape)
             marks, lasts = table.ring.marks[slots], np.cumsum(counts)[counts > 0] - 1
@@ -192,7 +192,7 @@ class RolloutBuffer(HasCard):
         lead, longest = () if self.num_envs is None else (envs,), int(self._counts().max())
         if given.shape in ((*lead, *shape), (*lead, *shape, 1)) and given.shape != (longest, *lead, *shape):
             ring = self._ring
-            ended = ring.marks[ids[needed] % ring.slots] & ENDED
+            ended = ring.marks_of(ids[needed]) & ENDED
             cut_by_finish = self._finished & (ids[needed] + envs == ring.ends[env]) & (ended == CUT)
             for truncated in env[(ended != 0) & ~cut_by_finish][:1]:
                 raise ValueError(

@@ -7,7 +7,7 @@ import mmap
 import os
 import weakref
 import zlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from io import FileIO
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ import numpy as np
 from jitreplay.checkpoint.changes import LastSave, save_point_of
 from jitreplay.checkpoint.manifest import MANIFEST, CheckpointSource, Piece, read_manifest, require_checksum
 from jitreplay.engine.parts import Parts
-from jitreplay.storage.arrays import HUGE_PAGE, NO_RESERVE, is_bulk
+from jitreplay.storage.arrays import HUGE_PAGE, NO_RESERVE
 from jitreplay.storage.disk import open_plain, read_document
 from jitreplay.storage.mapped import NOTE
 from jitreplay.utils.arrays import Bytes
@@ -48,28 +48,25 @@ class Folder(CheckpointSource):
                 fault = "cut short" if size < file.size else "too long"
                 raise CheckpointError(f"{path / file.name} is {fault}: it has {size:,} bytes instead of {file.size:,}")
 
-    def fill(self, arrays: dict[str, Bytes], progress: Progress, *, mapped: bool, check_all: bool) -> None:
+    def fill(self, arrays: dict[str, Bytes], progress: Progress, *, mapped: bool, check: Container[str]) -> None:
         pieces = [piece for file in self.manifest.files for piece in file.pieces]
         lengths = sorted((piece.length for piece in pieces), reverse=True)
         too_short = max(lengths[_MOST_MAPS] if len(lengths) > _MOST_MAPS else 0, 2 * mmap.PAGESIZE)
-        checked = (
-            set(self.manifest.arrays) if check_all else {name for name in arrays if not (mapped and is_bulk(name))}
-        )
-        progress.expect(sum(piece.length for piece in pieces if piece.array in checked))
+        progress.expect(sum(piece.length for piece in pieces if piece.array in check))
         for opened, file in zip(self._files, self.manifest.files, strict=True):
             for piece, position in file.placed():
                 target = arrays[piece.array][piece.offset :][: piece.length] if piece.array in arrays else None
                 if target is not None and mapped and len(arrays[piece.array]) >= HUGE_PAGE and piece.length > too_short:
                     _map(opened, position, target)
                     target = None
-                if piece.array in checked:
+                if piece.array in check:
                     _read_checked(opened, piece, position, target, progress)
                 elif target is not None:
                     _read(opened, position, target)
 
     def defer_checks(self, parts: Parts) -> None:
         weakref.finalize(parts, self._stack.pop_all().close)  # the files stay open, since a save may remove them
-        parts.check_source = lambda progress: self.fill({}, progress, mapped=False, check_all=True)
+        parts.check_source = lambda progress: self.fill({}, progress, mapped=False, check=self.manifest.arrays)
 
     def remember(self, parts: Parts, *, digest: bool) -> None:
         mark = save_point_of(parts, parts.table.ring.ends.copy(), digest=digest)

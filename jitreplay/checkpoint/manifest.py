@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from jitreplay.checkpoint.queue import QUEUE, Queue, read_queue
 from jitreplay.engine.description import Description, read_description, write_description
 from jitreplay.engine.parts import Parts
 from jitreplay.fields.layout import Layout
+from jitreplay.table.table import required_sizes
 from jitreplay.utils.arrays import Bytes
 from jitreplay.utils.messages import describe
 from jitreplay.utils.progress import Progress
@@ -95,8 +96,7 @@ def read_manifest(content: dict[str, Any], name: object) -> Manifest:
 def _require_sizes(stored: Description, arrays: dict[str, tuple[str, int]]) -> None:
     """Check the capacity and the fields against the arrays, before any memory is asked for on their word."""
     slots = stored.config.capacity + stored.config.envs
-    width = Layout(stored.config.fields).width if stored.complete else 0
-    for name, size in {"ring.marks": slots, "rows": slots * width}.items():
+    for name, size in required_sizes(slots, Layout(stored.config.fields) if stored.complete else None).items():
         if size and arrays[name][1] != size:
             raise ValueError(f"the array {name!r} must have {size:,} bytes, not {arrays[name][1]:,}")
 
@@ -130,12 +130,8 @@ class CheckpointSource(ABC):
     manifest: Manifest
 
     @abstractmethod
-    def fill(self, arrays: dict[str, Bytes], progress: Progress, *, mapped: bool, check_all: bool) -> None:
-        """Put the pieces in these arrays, checking each one that is read.
-
-        With `mapped`, they may be mapped instead, and the steps' own values are checked only with `check_all`. That
-        also checks the pieces of other arrays than these.
-        """
+    def fill(self, arrays: dict[str, Bytes], progress: Progress, *, mapped: bool, check: Container[str]) -> None:
+        """Put the pieces in these arrays, or with `mapped` maybe map them. Check those of the arrays in `check`."""
 
     def defer_checks(self, parts: Parts) -> None:  # noqa: B027
         """Let parts that have mapped the steps unchecked check them before they give them new checksums."""

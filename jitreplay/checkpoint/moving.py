@@ -3,8 +3,6 @@
 import numpy as np
 
 from jitreplay.engine.parts import Parts
-from jitreplay.engine.reader import Reader
-from jitreplay.engine.writer import Writer
 from jitreplay.kernels.ring import ENDED
 from jitreplay.table.plan import read_steps
 from jitreplay.table.ring import restore_ring
@@ -33,8 +31,8 @@ def move_steps(old: Parts, new: Parts, progress: Progress, work: int) -> None:
         for start in range(firsts[env], ends[env], span):
             ids = np.arange(start, min(start + span, ends[env]), ring.envs)
             columns = nests.fill(new.table.nest, iter(read_steps(old.table, leaves, ids)))
-            Writer.extend(new.writer, columns, None if new.config.num_envs is None else env, None)  # past a rate limit
-            ring.marks[ids % ring.slots] = snapshot.ring.marks[ids % snapshot.ring.slots] & ENDED
+            new.writer.extend_now(columns, None if new.config.num_envs is None else env, None)
+            ring.marks[ring.slots_of(ids)] = snapshot.ring.marks_of(ids) & ENDED
             progress.advance(done := work * len(ids) // left)
             work, left = work - done, left - len(ids)
     progress.advance(work)
@@ -42,27 +40,12 @@ def move_steps(old: Parts, new: Parts, progress: Progress, work: int) -> None:
     np.copyto(ring.floors, snapshot.ring.floors, where=firsts == ends - new.table.capacity)  # strides count from there
     restore_ring(ring)
     new.table.unverified[:] = old.table.unverified
-
-    for name in ("reader.rng", "reader.sampled", "reader.stale"):
-        new.kept[name][:] = old.kept[name]
-    inherit_priorities(old.reader, new.reader)
-    if new.reader.coverage is not None and old.reader.coverage is not None:
-        new.reader.coverage.inherit(old.reader.coverage)
-    elif new.reader.coverage is not None:
-        new.reader.coverage.begin_late()
+    new.reader.inherit(old.reader)
 
 
 def _origin(snapshot: Snapshot, env: int, step: int) -> int:
     """The id that began a held step's episode."""
     ring = snapshot.ring
     before: Ids = np.arange(snapshot.cursors.oldest[env], step, ring.envs)
-    lasts = before[ring.marks[before % ring.slots] & ENDED != 0]
+    lasts = before[ring.are_last(before)]
     return int(lasts[-1] + ring.envs if len(lasts) else snapshot.cursors.origins[env])
-
-
-def inherit_priorities(old: Reader, new: Reader) -> None:
-    old.catch_up()
-    new.catch_up()
-    if old.sampler.prioritized and new.sampler.prioritized:
-        for ids in new.snapshot.slices():
-            new.state.inherit(old.state, ids, new.largest_priority)

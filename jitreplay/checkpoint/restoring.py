@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 
 from jitreplay.checkpoint.manifest import CheckpointSource, shapes_of
-from jitreplay.checkpoint.moving import inherit_priorities, move_steps
+from jitreplay.checkpoint.moving import move_steps
 from jitreplay.checkpoint.queue import QUEUE
 from jitreplay.engine.config import Config
 from jitreplay.engine.description import CodeStandIn, Description
 from jitreplay.engine.parts import Parts, opening
 from jitreplay.fields.declaring import declare
 from jitreplay.fields.specs import Ends
-from jitreplay.kernels.ring import ENDED
 from jitreplay.samplers import Uniform
 from jitreplay.storage import Arrays, Heap, Mapped, Storage, aligned_zeros
 from jitreplay.storage.files import require_posix
+from jitreplay.table.ring import drop_unkept_priorities
 from jitreplay.utils.checks import check_bool, check_choice
 from jitreplay.utils.memory import require_memory
 from jitreplay.utils.messages import describe
@@ -60,7 +60,7 @@ def restore(
         else:
             _fill(source, parts, progress, mapped=mmap, check_all=not mmap)
             if config.sampler.prioritized and not stored.is_continued_by(config.sampler):
-                inherit_priorities(peek(source, config, Progress(), check_all=False).reader, parts.reader)
+                parts.reader.inherit_priorities(peek(source, config, Progress(), check_all=False).reader)
         if mmap:
             source.defer_checks(parts)
         parts.reader.reseed(config.seed)
@@ -133,12 +133,7 @@ def _fill(source: CheckpointSource, parts: Parts, progress: Progress, *, mapped:
     manifest, table, reader = source.manifest, parts.table, parts.reader
     stored = manifest.description
     continues = stored.is_continued_by(reader.sampler)
-    absent = set() if continues else set(reader.sampler_arrays)
-    if not stored.config.track_coverage:
-        absent |= {name for name in parts.kept if name.startswith("coverage.")}
-    if not continues and "ring.priorities" not in manifest.arrays:
-        absent.add("ring.priorities")
-    wanted = {name: array for name, array in parts.kept.items() if name not in absent}
+    wanted = parts.arrays_to_fill(stored, manifest.arrays)
     for name, shape in shapes_of(wanted).items():
         if manifest.arrays.get(name) != shape:
             raise CheckpointError(
@@ -150,7 +145,10 @@ def _fill(source: CheckpointSource, parts: Parts, progress: Progress, *, mapped:
     queue = manifest.queue if exact and parts.config.seed is None else None
     if queue is not None:
         arrays[QUEUE] = aligned_zeros(manifest.arrays[QUEUE][1])
-    source.fill(arrays, progress, mapped=mapped, check_all=check_all)
+    check = set(manifest.arrays if check_all else arrays)
+    if mapped and not check_all:
+        check -= table.arrays.bulk
+    source.fill(arrays, progress, mapped=mapped, check=check)
 
     with as_checkpoint_error(source.name):
         table.restore()
@@ -161,7 +159,6 @@ def _fill(source: CheckpointSource, parts: Parts, progress: Progress, *, mapped:
             queue.unpack(arrays[QUEUE], reader)
         for pool in table.pools if check_all else ():
             pool.recount(parts.writer.lease.envs)
-    if "ring.priorities" in manifest.arrays and "ring.priorities" not in wanted:
-        table.ring.marks[: table.ring.ends.max()] &= ENDED
+    drop_unkept_priorities(table.ring, manifest.arrays)
     if reader.coverage is not None and not stored.config.track_coverage:
         reader.coverage.begin_late()

@@ -1,7 +1,7 @@
 """A checkpoint in memory, for `state_dict` and pickle: the same manifest, and a flat array for each piece."""
 
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -47,7 +47,7 @@ class StateDictSource(CheckpointSource):
         if not isinstance(self._data, list | tuple) or len(self._data) != len(self._pieces):
             raise CheckpointError(f"{self.name} is damaged: it needs a list of {len(self._pieces):,} pieces")
 
-    def fill(self, arrays: dict[str, Bytes], progress: Progress, *, mapped: bool, check_all: bool) -> None:
+    def fill(self, arrays: dict[str, Bytes], progress: Progress, *, mapped: bool, check: Container[str]) -> None:
         for piece, given in zip(self._pieces, self._data, strict=True):
             data = np.frombuffer(given, np.uint8) if isinstance(given, bytes) else to_array("a piece", given)
             if data.dtype != np.uint8 or data.shape != (piece.length,):

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jitreplay.buffer.calls import reader_of
 from jitreplay.buffer.replay import ReplayBuffer
 from jitreplay.fields import casting
 from jitreplay.fields.specs import Field
@@ -77,8 +78,8 @@ class Tuples:
 
     def recent(self, age: int) -> tuple[Any, ...]:
         """Copies of the items of the tuple that was added `age` before the newest, as numpy arrays."""
-        table = self.buffer._table
+        table = reader_of(self.buffer).table
         assert table.layout is not None
-        slot = (int(table.ring.ends[0]) - 1 - age) % table.ring.slots
+        slot = table.ring.slots_of(table.ring.ends[0] - 1 - age)
         copies = (table.column(leaf)[slot, ...].copy() for leaf in table.layout.leaves.values())
         return tuple(nests.fill(table.layout.nest, copies).values())

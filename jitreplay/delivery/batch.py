@@ -209,6 +209,23 @@ def describe_leaves(nest: Any) -> list[str]:
     ]
 
 
+def host_ids(batch: Batch) -> Any:
+    """A batch's ids, without the trip to a device and back that `batch.ids` may take."""
+    return batch._raw_ids
+
+
+def converter_of(batch: Batch) -> Callable[[Any], Any] | None:
+    """What made a buffer's batch from arrays."""
+    return getattr(batch, "_convert", None)
+
+
+def ready_batch(fields: dict[str, Any], ids: Any, weights: Any, raw_ids: Any, convert: Callable[[Any], Any]) -> Batch:
+    """A batch that owns `fields`, and whose `ids` and `weights` are converted already."""
+    batch = lazy_batch(fields, raw_ids, None, convert)
+    batch._ids, batch._weights = ids, weights
+    return batch
+
+
 def lazy_batch(fields: dict[str, Any], ids: Any, weights: Any, convert: Callable[[Any], Any]) -> Batch:
     """A batch that owns `fields`, and converts the numpy `ids` and `weights` when they are first read."""
     batch = object.__new__(Batch)

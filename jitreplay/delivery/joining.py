@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from jitreplay.delivery.batch import Batch
+from jitreplay.delivery.batch import Batch, converter_of
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import Ids
 from jitreplay.utils.nests import Path
@@ -59,7 +59,7 @@ def _converter(batch: Batch, device: Any) -> Callable[[Any], Any]:
     """What makes an array the same kind of thing as the batch's fields. A buffer's batch carries a quick one."""
     if device is None:
         return np.asarray
-    return getattr(batch, "_convert", None) or (lambda array: Batch({}, array, array[:0]).to(device).ids)
+    return converter_of(batch) or (lambda array: Batch({}, array, array[:0]).to(device).ids)
 
 
 def _host_arrays(tensors: list[Any]) -> list[NDArray[Any]] | None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from jitreplay.delivery.gathering import GatheringDelivery
 from jitreplay.delivery.staging import Stage
 from jitreplay.fields.layout import Layout
+from jitreplay.kernels.ring import finished_edits
 from jitreplay.table.frames import FramePool
 from jitreplay.table.ring import id_slices
 from jitreplay.table.snapshot import Snapshot
@@ -78,7 +79,7 @@ class MirrorDelivery(GatheringDelivery):
                 self._allocate(pool.name, ring.envs * min(math.ceil(room), pool.memory.chunks), pool.memory.size)
         rows = table.rows.data[: ring.slots * width].reshape(ring.slots, width)
         for ids in id_slices(np.maximum(self._taken, cursors.oldest), cursors.ends, 2**16):
-            slots = ids % ring.slots
+            slots = ring.slots_of(ids)
             self._send("rows", rows, slots, slots)
             for pool in pools:
                 chunks, size = pool.chunks_of(slots), pool.memory.size
@@ -92,7 +93,7 @@ class MirrorDelivery(GatheringDelivery):
                 self._send("rows", rows, slots, slots)
         self._taken[:], self._edits, self._followed = (
             cursors.ends,
-            int(now[1]) & -2,
+            finished_edits(int(now[1])),
             now if now[1] % 2 == 0 else (-1, -1),
         )
 

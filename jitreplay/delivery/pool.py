@@ -1,7 +1,10 @@
 """Reuse a batch's memory once nothing refers to it. Fresh pages would cost more than the gather itself."""
 
+import functools
 from sys import getrefcount
 from typing import Any
+
+import numpy as np
 
 from jitreplay.table.plan import Block, Plan
 
@@ -9,6 +12,18 @@ _MOST_BYTES = 2**28  # kept for reuse, over all shapes
 _MOST_SHAPES = 16
 _MOST_BLOCKS = 4  # of one shape
 _ALONE = sum(map(getrefcount, (object(),)))  # what is counted for an object that only a tuple holds
+
+
+@functools.cache
+def counts_are_exact() -> bool:
+    """Whether this interpreter counts references as the pools assume. If not, each batch gets fresh memory."""
+    watched = (np.zeros(2),)
+    counts = [sum(map(getrefcount, watched))]
+    view = watched[0][1:]
+    counts.append(sum(map(getrefcount, watched)))
+    del view
+    counts.append(sum(map(getrefcount, watched)))
+    return counts == [_ALONE, _ALONE + 1, _ALONE]
 
 
 class BlockPool:
@@ -21,7 +36,7 @@ class BlockPool:
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.most = min(_MOST_BLOCKS, _MOST_BYTES // plan.nbytes)
+        self.most = min(_MOST_BLOCKS, _MOST_BYTES // plan.nbytes) if counts_are_exact() else 0
         self._blocks: list[tuple[Block, tuple[Any, ...], int]] = []
 
     def take(self) -> Block:

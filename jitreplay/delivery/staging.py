@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jitreplay.delivery.batch import Batch, lazy_batch, register_pytree, usable_device
+from jitreplay.delivery.batch import Batch, ready_batch, register_pytree, usable_device
 from jitreplay.delivery.pool import BlockPool
 from jitreplay.delivery.tensors import TensorDelivery
 from jitreplay.storage import aligned_zeros
@@ -130,9 +130,7 @@ class CopyDelivery(TensorDelivery):
             arrived = cut_up(self.convert(block.memory) if stage is None else stage.send(), self.cuts_of(plan))
         values = map(arrived.__getitem__, plan.paths)
         fields = nests.fill(plan.nest, values) if plan.names is None else dict(zip(plan.names, values, strict=True))
-        batch = lazy_batch(fields, block.shown_ids.copy(), None, self.convert)
-        batch._ids, batch._weights = arrived["ids"], arrived["weights"]
-        return batch
+        return ready_batch(fields, arrived["ids"], arrived["weights"], block.shown_ids.copy(), self.convert)
 
     def stream(self) -> Any:
         return torch.cuda.current_stream(self.device) if self.is_cuda else None

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jitreplay.delivery.base import Delivery
-from jitreplay.delivery.batch import Batch, register_pytree
+from jitreplay.delivery.batch import Batch, ready_batch, register_pytree
 from jitreplay.delivery.exchange import ExchangePool, find_maker
 from jitreplay.delivery.pool import BlockPool
 from jitreplay.fields.layout import Layout
@@ -16,7 +16,6 @@ from jitreplay.table.plan import Block, Plan
 from jitreplay.utils import nests
 from jitreplay.utils.nests import label
 
-_new = object.__new__
 _TORCH_DTYPES = [np.dtype(name) for name in "? u1 u2 u4 u8 i1 i2 i4 i8 f2 f4 f8 c8 c16".split()]
 
 
@@ -49,19 +48,12 @@ class TensorDelivery(Delivery):
         keys = plan.extra
         if keys is None:
             return super().deliver(plan, block, weighted)
-        batch = _new(Batch)  # as `lazy_batch` does, whose call would add 3% to a small sample
-        made = batch.__dict__ = {}
+        made: dict[Any, Any] = {}
         if not make_tensors(block.extra, keys, len(keys) if weighted else len(keys) - 2, made):
             raise MemoryError("torch couldn't make a batch's tensors")
-        batch._raw_ids = block.shown_ids
-        if weighted:
-            batch._weights, batch._ids = made.pop("weights"), made.pop("ids")
-        else:
-            batch._ids = batch._weights = batch._raw_weights = None
-            batch._convert = self.convert
-        if plan.names is None:
-            batch.__dict__ = nests.fill(plan.nest, iter(made.values()))
-        return batch
+        ids, weights = made.pop("ids", None), made.pop("weights", None)
+        fields = nests.fill(plan.nest, iter(made.values())) if plan.names is None else made
+        return ready_batch(fields, ids, weights, block.shown_ids, self.convert)
 
     def wrap_bytes(self, data: Any) -> Any:
         import torch

@@ -9,7 +9,6 @@ import numpy as np
 
 from jitreplay import checkpoint
 from jitreplay.checkpoint.folders import Folder
-from jitreplay.kernels.ring import ENDED
 from jitreplay.storage.disk import as_path
 from jitreplay.table.ring import id_slices, oldest_ids, steps_added, steps_held
 from jitreplay.utils import nests
@@ -28,7 +27,7 @@ def _info(source: Folder) -> list[str]:
     parts, config = checkpoint.peek(source, None, Progress(), check_all=False), source.manifest.description.config
     ring = parts.table.ring
     slices = id_slices(oldest_ids(ring), ring.ends, 2**20)
-    ended = sum(np.count_nonzero(ring.marks[ids % ring.slots] & ENDED) for ids in slices)
+    ended = sum(np.count_nonzero(ring.are_last(ids)) for ids in slices)
     envs = "" if config.num_envs is None else f", in {config.num_envs:,} envs"
     facts: dict[str, Any] = {
         "checkpoint": source.path,
@@ -36,7 +35,7 @@ def _info(source: Folder) -> list[str]:
         "size": _size(source),
         "steps": f"{steps_held(ring):,} of {config.capacity:,}{envs}",
         "added": f"{steps_added(ring):,}",
-        "sampled": f"{parts.kept['reader.sampled'][0]:,}",
+        "sampled": f"{parts.reader.sampled:,}",
         "episodes": f"{ended:,} ended",
         "sampler": config.sampler,
         "views": ", ".join(map(repr, config.views)) or "none",

@@ -35,11 +35,14 @@ class Coverage:
         check_stored("coverage.totals", self.state.totals, 0, 2.0**128)
         check_stored("coverage.missed", self._missed, 0, steps_added(self._snapshot.ring))
 
-    def inherit(self, other: "Coverage") -> None:
-        """Go on from the counts of a buffer that holds these steps, and maybe more."""
+    def inherit(self, other: "Coverage | None") -> None:
+        """Go on from the counts of a buffer that holds these steps, and maybe more, if it kept any."""
+        if other is None:
+            self.begin_late()
+            return
         self.state.totals[:], self._missed[:] = other.state.totals, other._missed
         for ids in self._snapshot.slices():
-            self.state.counts[ids % self._snapshot.ring.slots] = other.counts(ids)
+            self.state.counts[self._snapshot.ring.slots_of(ids)] = other.counts(ids)
 
     def catch_up(self) -> None:
         zero_arrivals(self.state)
@@ -48,7 +51,7 @@ class Coverage:
         count_shown(self.state, ids)
 
     def counts(self, ids: Ids) -> NDArray[np.int64]:
-        return np.where(self._snapshot.holds(ids), self.state.counts[ids % self._snapshot.ring.slots], 0).astype(
+        return np.where(self._snapshot.holds(ids), self.state.counts[self._snapshot.ring.slots_of(ids)], 0).astype(
             np.int64
         )
 
@@ -56,7 +59,7 @@ class Coverage:
         held, totals, ring = len(self._snapshot), self.state.totals.tolist(), self._snapshot.ring
         seen = total = squares = 0.0
         for ids in self._snapshot.slices():
-            counts = self.state.counts[ids % ring.slots].astype(np.float64)
+            counts = self.state.counts[ring.slots_of(ids)].astype(np.float64)
             seen, total, squares = seen + np.count_nonzero(counts), total + counts.sum(), squares + (counts**2).sum()
         added = int((self._snapshot.cursors.ends // ring.envs).sum() - self._missed[0])
         return {

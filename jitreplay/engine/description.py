@@ -9,7 +9,7 @@ from jitreplay.engine.pacing import RateLimit
 from jitreplay.fields.layout import Layout
 from jitreplay.fields.serializing import read_nest, write_nest
 from jitreplay.fields.specs import Ends, Frames
-from jitreplay.samplers import Epochs, Prioritized, Ranked, Sampler, Uniform
+from jitreplay.samplers import Sampler
 from jitreplay.storage import Heap
 from jitreplay.table.ring import MAX_CAPACITY
 from jitreplay.table.table import Table
@@ -17,10 +17,7 @@ from jitreplay.utils import nests
 from jitreplay.utils.checks import check_bool, check_choice, check_int
 from jitreplay.utils.messages import describe
 from jitreplay.utils.stored import check_list, check_short_name
-from jitreplay.views import NStep, Sequence, View
-
-_SAMPLERS = (Uniform, Prioritized, Ranked, Epochs)
-_VIEWS = (NStep, Sequence)
+from jitreplay.views import View
 
 
 @dataclass(frozen=True)
@@ -49,13 +46,13 @@ class Description:
     def is_continued_by(self, sampler: Sampler) -> bool:
         saved = self.config.sampler
         if isinstance(saved, CodeStandIn):
-            return _options(sampler, _SAMPLERS) == _options(saved, _SAMPLERS)
+            return _options(sampler) == _options(saved)
         return sampler.continues(saved)
 
     def draws_like(self, sampler: Sampler, views: tuple[View, ...]) -> bool:
         """Whether these are the stored sampler and views, as far as their options were stored."""
         both = (self.config.sampler, *self.config.views), (sampler, *views)
-        saved, given = (sorted(str(_options(part, _SAMPLERS + _VIEWS)) for part in each) for each in both)
+        saved, given = (sorted(str(_options(part)) for part in each) for each in both)
         return saved == given
 
     def fields_under(self, given: dict[str, Any]) -> dict[str, Any]:
@@ -69,8 +66,8 @@ def write_description(config: Config, table: Table, views: tuple[View, ...]) -> 
         "num_envs": config.num_envs,
         "fields": write_nest(table.nest),
         "complete": table.layout is not None,
-        "sampler": _options(config.sampler, _SAMPLERS),
-        "views": [_options(view, _VIEWS) for view in views],
+        "sampler": _options(config.sampler),
+        "views": [_options(view) for view in views],
         "ends": dataclasses.asdict(config.ends),
         "device": str(config.device or "cpu") if type(config.device) is not int else f"cuda:{config.device}",
         "transfer": config.transfer,
@@ -85,8 +82,8 @@ def read_description(stored: Any) -> Description:
         capacity=check_int("capacity", stored["capacity"], 1, MAX_CAPACITY),
         fields=read_nest(stored["fields"], 0),
         num_envs=stored["num_envs"],
-        sampler=_choice(stored["sampler"], _SAMPLERS),
-        views=tuple(_choice(view, _VIEWS) for view in check_list(stored["views"], 16)),
+        sampler=_read_options(stored["sampler"], Sampler),
+        views=tuple(_read_options(view, View) for view in check_list(stored["views"], 16)),
         ends=Ends(**stored["ends"]),
         storage=Heap(),
         device=check_short_name(stored["device"]),
@@ -104,20 +101,27 @@ def read_description(stored: Any) -> Description:
     return Description(config, complete)
 
 
-def _options(value: Any, kinds: tuple[type, ...]) -> dict[str, Any]:
-    if type(value) in kinds:
+def _is_storable(kind: Any) -> bool:
+    """Whether a class is one of the package's own samplers or views, and its options are plain values."""
+    is_ours = kind.__module__.startswith(("jitreplay.samplers.", "jitreplay.views."))
+    return is_ours and dataclasses.is_dataclass(kind) and not getattr(kind, "holds_code", False)
+
+
+def _options(value: Any) -> dict[str, Any]:
+    if _is_storable(type(value)):
         return {"kind": type(value).__name__, "options": dataclasses.asdict(value)}
     if not isinstance(value, CodeStandIn):
         value = CodeStandIn(type(value).__name__, isinstance(value, Sampler) and value.prioritized)
     return {"kind": value.kind, "options": None} | ({"prioritized": True} if value.had_priorities else {})
 
 
-def _choice(stored: Any, kinds: tuple[type, ...]) -> Any:
+def _read_options(stored: Any, base: type) -> Any:
     if stored["options"] is None:
         return CodeStandIn(
             check_short_name(stored["kind"]), check_bool("prioritized", stored.get("prioritized", False))
         )
-    known = {kind.__name__: kind for kind in kinds}
+    kinds: list[type] = base.__subclasses__()
+    known = {kind.__name__: kind for kind in kinds if _is_storable(kind)}
     return known[check_choice("kind", stored["kind"], *known)](**stored["options"])
 
 

@@ -27,7 +27,7 @@ def assign(reader: Reader, ids: Any, values: dict[str, Any]) -> None:
             if leaves[path].frames:
                 raise ValueError(f"{label(path)} is Frames, whose frames other steps share, so it can't be assigned")
         arrays = [casting.cast(path, leaves[path].field, value, ids.shape, held) for path, value in found]
-        slots, last = np.unique(ids[held][::-1] % table.ring.slots, return_index=True)
+        slots, last = np.unique(table.ring.slots_of(ids[held][::-1]), return_index=True)
         with table.editing(slots):
             for (path, _), array in zip(found, arrays, strict=True):
                 table.column(leaves[path])[slots] = array[::-1][last]

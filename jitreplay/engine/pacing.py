@@ -8,9 +8,7 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from jitreplay.delivery.batch import Batch
-from jitreplay.engine.reader import Reader
-from jitreplay.engine.writer import Writer
+from jitreplay.engine.lease import RingLease
 from jitreplay.kernels.ring import atomic_add, count_added
 from jitreplay.storage.claims import LEARNERS, READERS, WRITERS
 from jitreplay.table.table import HANDLES, LEARNING, SAMPLED, Table
@@ -78,10 +76,36 @@ def peer_gone_error(call: str, limit: RateLimit, peer: str | None = None) -> Rat
 
 
 class Pace:
+    """What holds a reader or a writer back. As it stands, nothing does."""
+
+    def before_add(self, call: str) -> None:
+        """Wait until `call` may add."""
+
+    def before_sample(self) -> None:
+        """Wait until a sample may be drawn."""
+
+    def may_sample_after(self, lock: Any) -> bool:
+        """Whether a sample may follow the one that holds `lock`, if any does, without waiting."""
+        return True
+
+    def count_sampled(self, rows: int) -> None:
+        pass
+
+    def mark_paid(self) -> None:
+        """Count the steps added so far as paid for."""
+
+    def close(self) -> None:
+        """Make a call that is waiting raise."""
+
+
+UNLIMITED = Pace()
+
+
+class LimitedPace(Pace):
     """One reader's or writer's part in the rate limit of a table, whose `pace` holds the counts that all share."""
 
-    def __init__(self, table: Table, limit: RateLimit) -> None:
-        self._table, self._limit = table, limit
+    def __init__(self, table: Table, limit: RateLimit, lease: RingLease | None = None) -> None:
+        self._table, self._limit, self._lease = table, limit, lease
         self._claims = table.arrays.claims
         self._words = table.pace.data
         self._closed = False
@@ -97,11 +121,12 @@ class Pace:
             self._leave()
 
     def mark_paid(self) -> None:
-        """Count the steps added so far as paid for."""
         owed = (count_added(self._table.ring) - self._limit.min_size) * self._limit.samples_per_insert
         self._words[SAMPLED] = max(math.ceil(owed), 0)
 
-    def before_add(self) -> None:
+    def before_add(self, call: str) -> None:
+        if self._lease is not None and not self._lease.is_ready:
+            self._lease.register_alive()
         if not self._may_add_now():
             self._wait("add", "reader", self._may_add_now, self._has_reader)
 
@@ -115,10 +140,14 @@ class Pace:
                     self._claims.join(LEARNERS)
                     self._leave = weakref.finalize(self, self._claims.leave, LEARNERS, os.getpid())
                     self._words[LEARNING] = 1
-        if not self.may_sample_now():
-            self._wait("sample", "writer", self.may_sample_now, self._has_writer)
+        if not self._may_sample_now():
+            self._wait("sample", "writer", self._may_sample_now, self._has_writer)
 
-    def may_sample_now(self) -> bool:
+    def may_sample_after(self, lock: Any) -> bool:
+        with lock:
+            return self._may_sample_now()
+
+    def _may_sample_now(self) -> bool:
         return writers_lead(self._limit, count_added(self._table.ring), self._words[SAMPLED]) >= -self._limit.tolerance
 
     def _has_reader(self) -> bool:
@@ -128,50 +157,14 @@ class Pace:
     def _has_writer(self) -> bool:
         return not self._words[HANDLES] or self._claims.anyone(WRITERS)
 
-    def count(self, batch: Batch) -> None:
-        atomic_add(self._table.pace, SAMPLED, batch._raw_ids.size)
+    def count_sampled(self, rows: int) -> None:
+        atomic_add(self._table.pace, SAMPLED, rows)
 
     def _wait(self, call: str, peer: str, is_free: Callable[[], bool], peer_lives: Callable[[], bool]) -> None:
-        def look() -> bool:
+        def check() -> bool:
             is_gone = self._closed or not peer_lives()  # first, since a peer's last call may free this side
             if not (free := is_free()) and is_gone:
                 raise peer_gone_error(call, self._limit, None if self._closed else peer)
             return free
 
-        hold_back(call, peer, self._limit, look, _PAUSES)
-
-
-class PacedReader(Reader):
-    def __init__(self, pace: Pace, *arguments: Any) -> None:
-        self.pace = pace
-        super().__init__(*arguments)
-
-    def sample(self, n: Any, beta: Any) -> Batch:
-        self.pace.before_sample()
-        batch = super().sample(n, beta)
-        self.pace.count(batch)
-        return batch
-
-    def after_clear(self) -> None:
-        """The steps that are gone can't be paid for any more."""
-        super().after_clear()
-        self.pace.mark_paid()
-
-
-class PacedWriter(Writer):
-    def __init__(self, pace: Pace, *arguments: Any) -> None:
-        self.pace = pace
-        super().__init__(*arguments)
-
-    def add(self, values: dict[str, Any], where: Any, envs: Any, priority: Any) -> None:
-        self._wait()
-        super().add(values, where, envs, priority)
-
-    def extend(self, columns: dict[str, Any], envs: Any, priority: Any) -> None:
-        self._wait()
-        super().extend(columns, envs, priority)
-
-    def _wait(self) -> None:
-        if not self.lease.is_ready:
-            self.lease.register_alive()
-        self.pace.before_add()
+        hold_back(call, peer, self._limit, check, _PAUSES)

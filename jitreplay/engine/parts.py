@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,10 +12,11 @@ import numpy as np
 
 from jitreplay.delivery import new_delivery
 from jitreplay.engine import coverage
+from jitreplay.engine.appending import Appender
 from jitreplay.engine.config import Config
 from jitreplay.engine.description import Description, read_description, write_description
 from jitreplay.engine.lease import RingLease
-from jitreplay.engine.pacing import Pace, PacedReader, PacedWriter
+from jitreplay.engine.pacing import UNLIMITED, LimitedPace, Pace
 from jitreplay.engine.reader import Reader
 from jitreplay.engine.writer import Writer
 from jitreplay.fields.declaring import complete
@@ -46,8 +47,8 @@ def new_table(config: Config, arrays: Arrays) -> Table:
 def new_reader(config: Config, table: Table, arrays: Arrays) -> Reader:
     delivery = new_delivery(table, config.output, config.device, config.transfer)
     delivery.accept(table.layout or Layout(table.declared))
-    arguments = table, arrays, config.sampler, config.views, delivery, config.seed, config.track_coverage
-    return Reader(*arguments) if config.rate_limit is None else PacedReader(Pace(table, config.rate_limit), *arguments)
+    pace = _new_pace(config, table)
+    return Reader(table, arrays, config.sampler, config.views, delivery, config.seed, config.track_coverage, pace)
 
 
 def new_writer(config: Config, lease: RingLease, batched: bool, reader: Reader | None) -> Writer:
@@ -55,8 +56,12 @@ def new_writer(config: Config, lease: RingLease, batched: bool, reader: Reader |
     table = lease.table
     accept = (lambda layout: None) if reader is None else reader.accept
     announce = functools.partial(_note_description, config, table)
-    arguments = lease, batched, config.sampler.largest_priority(config.capacity), accept, announce
-    return Writer(*arguments) if config.rate_limit is None else PacedWriter(Pace(table, config.rate_limit), *arguments)
+    largest = config.sampler.largest_priority(config.capacity)
+    return Writer(lease, Appender(lease), _new_pace(config, table, lease), batched, largest, accept, announce)
+
+
+def _new_pace(config: Config, table: Table, lease: RingLease | None = None) -> Pace:
+    return UNLIMITED if config.rate_limit is None else LimitedPace(table, config.rate_limit, lease)
 
 
 def _note_description(config: Config, table: Table) -> None:
@@ -70,16 +75,11 @@ def register_reader(reader: Reader) -> Any:
     return weakref.finalize(reader, claims.leave, READERS, os.getpid())
 
 
-def stop_waiting(part: object) -> None:
-    if isinstance(part, PacedReader | PacedWriter):
-        part.pace.close()
-
-
 class Parts:
     """An empty buffer's parts, or those of a reopened one before it is checked.
 
     Attributes:
-        journals: What the latest saves wrote, by folder.
+        last_saves: What the latest saves wrote, by folder.
         saving: The folders that it is being saved to.
         check_source: Checks the files of a mapped load, if that hasn't been done.
         lent: Whether a handle has been made.
@@ -103,6 +103,16 @@ class Parts:
     def kept(self) -> dict[str, Any]:
         return self.table.arrays.kept | self.reader.arrays.kept
 
+    def arrays_to_fill(self, stored: Description, saved: Container[str]) -> dict[str, Any]:
+        """The kept arrays, but for those of parts that the stored buffer lacked. `saved` names its arrays."""
+        fresh: set[str] = set()
+        if not stored.config.track_coverage:
+            fresh |= self.reader.coverage_arrays
+        if not stored.is_continued_by(self.reader.sampler):
+            fresh |= self.reader.sampler_arrays
+            fresh |= {name for name in self.table.arrays.optional if name not in saved}
+        return {name: array for name, array in self.kept.items() if name not in fresh}
+
     def begin(self, open_episodes: str = "continue") -> "Parts":
         """Start work on the steps that are held now."""
         table = self.table
@@ -112,8 +122,7 @@ class Parts:
         elif open_episodes == "auto":
             table.unverified[:] = table.ring.ends > table.ring.floors
         self.writer.lease.resume()
-        if isinstance(self.reader, PacedReader):
-            self.reader.pace.mark_paid()
+        self.reader.pace.mark_paid()
         _note_description(self.config, table)
         return self
 
@@ -137,8 +146,8 @@ class Parts:
 
     def close(self) -> None:
         self.closed = True
-        stop_waiting(self.reader)
-        stop_waiting(self.writer)
+        self.reader.pace.close()
+        self.writer.pace.close()
         self.writer.lease.release()
         self._leave()
         self.table.arrays.close()
@@ -175,12 +184,11 @@ def open_parts(config: Config) -> Parts:
 
 
 def _require_the_same(stored: Description, config: Config, where: object) -> None:
-    differing = [] if stored.is_continued_by(config.sampler) else ["sampler"]
-    differing += [
-        n for n in ("capacity", "num_envs", "ends", "track_coverage") if vars(stored.config)[n] != vars(config)[n]
-    ]
-    for name in differing:
-        raise ValueError(
-            f"{where} holds a buffer with {name}={vars(stored.config)[name]!r}, so it can't be opened with "
-            f"{vars(config)[name]!r}. To change that, open it as it is, save it, and load it with overrides."
-        )
+    for name in ("sampler", "capacity", "num_envs", "ends", "track_coverage"):
+        saved, given = getattr(stored.config, name), getattr(config, name)
+        is_same = stored.is_continued_by(given) if name == "sampler" else saved == given
+        if not is_same:
+            raise ValueError(
+                f"{where} holds a buffer with {name}={saved!r}, so it can't be opened with {given!r}. "
+                "To change that, open it as it is, save it, and load it with overrides."
+            )

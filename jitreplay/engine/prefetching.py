@@ -14,9 +14,9 @@ from queue import SimpleQueue
 from typing import Any
 
 from jitreplay.delivery.batch import Batch
-from jitreplay.engine.pacing import PacedReader
 from jitreplay.engine.reader import Reader
-from jitreplay.utils.checks import batch_shape, check_float, check_int
+from jitreplay.utils.checks import batch_shape, check_int
+from jitreplay.utils.priorities import check_beta
 
 MAX_PREFETCH = 64
 
@@ -58,7 +58,7 @@ class Batches:
 
     @beta.setter
     def beta(self, beta: float | None) -> None:
-        self._beta = None if beta is None else check_float("beta", beta)
+        self._beta = check_beta(beta)
 
     def _take_queue(self, reader: Reader) -> None:
         with reader.lock:
@@ -111,12 +111,10 @@ class Batches:
 
     def _may_draw(self, reader: Reader) -> bool:
         """Wait for a rate limit only with no batch to hand out, and here: the thread would lock the writers out."""
-        if isinstance(reader, PacedReader):
-            with reader.lock:  # so that the last draw has been counted
-                if self._streams:
-                    return reader.pace.may_sample_now()
+        if not self._streams:
             reader.pace.before_sample()
-        return True
+            return True
+        return reader.pace.may_sample_after(reader.lock)
 
     def _ask(self, reader: Reader) -> None:
         begun, stream = threading.Lock(), reader.delivery.stream()
@@ -149,9 +147,7 @@ def _draw(reader: Reader, size: Any, beta: Any, stream: Any, queue: deque[Any], 
         begun.release()
         try:
             reader.delivery.follow(stream)
-            queue.append(batch := Reader.sample(reader, size, beta))
-            if isinstance(reader, PacedReader):
-                reader.pace.count(batch)
+            queue.append(reader.draw(size, beta))
         except BaseException as error:
             queue.append(error)
 

@@ -1,6 +1,5 @@
 """The learner's side of a buffer: catch up with the rings, draw, gather, deliver, and take priorities back."""
 
-import math
 import threading
 from collections import deque
 from typing import Any, NoReturn
@@ -12,20 +11,22 @@ from jitreplay.delivery import BlockPool, BlockPools, Delivery
 from jitreplay.delivery.batch import Batch
 from jitreplay.delivery.fetching import to_host
 from jitreplay.engine.coverage import Coverage
+from jitreplay.engine.pacing import Pace
 from jitreplay.engine.redrawing import move_to, redraw
 from jitreplay.fields.intake import address
 from jitreplay.fields.layout import Layout
 from jitreplay.kernels.priorities import Update, read_update
+from jitreplay.kernels.ring import finished_edits
 from jitreplay.samplers import Sampler
 from jitreplay.storage import Arrays
 from jitreplay.table.episodes import EpisodeIndex, episode_table
 from jitreplay.table.plan import Block, Plan
 from jitreplay.table.snapshot import Snapshot
 from jitreplay.table.table import Table
-from jitreplay.utils.arrays import Floats, Ids, to_array, to_float_array, to_int_array
+from jitreplay.utils.arrays import Floats, Ids, to_float_array
 from jitreplay.utils.checks import batch_shape, check_int, first_rng_state
 from jitreplay.utils.messages import describe
-from jitreplay.utils.priorities import check_beta, check_errors, check_one_error_each
+from jitreplay.utils.priorities import check_beta_of_sample, check_errors, to_update_arrays
 from jitreplay.utils.stored import check_stored
 from jitreplay.views import View, ViewState, check_views
 
@@ -34,7 +35,7 @@ class Reader:
     """Owns a sampler's state and its random stream. It takes `lock`, and after that sometimes the table's.
 
     Attributes:
-        sampler_arrays: The names of the sampler's own among the kept arrays.
+        sampler_arrays: The names of the sampler's own arrays, as `coverage_arrays` has those of the coverage.
         queue: The batches that were drawn ahead and not handed out yet, or the error that a draw raised.
     """
 
@@ -47,23 +48,25 @@ class Reader:
         delivery: Delivery,
         seed: int | None,
         track_coverage: bool,
+        pace: Pace,
     ) -> None:
         self.lock: Any = table.lock if sampler.exclusive else threading.RLock()
         self.table = table
         self.arrays = arrays
         self.sampler = sampler
         self.delivery = delivery
+        self.pace = pace
         self.snapshot = Snapshot(table.ring)
         self.largest_priority = sampler.largest_priority(table.capacity)
         self._rng = arrays.new("reader.rng", 1, fill=first_rng_state(seed))
         self._is_seeded = seed is not None
         self._sampled = arrays.new("reader.sampled", 1).data
         self._update = self._new_update(arrays.new("reader.stale", 1), 0)
-        self.coverage = Coverage(self.snapshot, arrays) if track_coverage else None
+        with arrays.naming() as self.coverage_arrays:
+            self.coverage = Coverage(self.snapshot, arrays) if track_coverage else None
         self._start_views(check_views(views, table, table.layout))
-        others = set(arrays.kept)
-        self.state = sampler.start(self.snapshot, arrays, self._rng)
-        self.sampler_arrays = set(arrays.kept) - others
+        with arrays.naming() as self.sampler_arrays:
+            self.state = sampler.start(self.snapshot, arrays, self._rng)
         self._weighted = sampler.prioritized
         self._version = table.ring.version.data
         self._followed = -1
@@ -90,6 +93,25 @@ class Reader:
             self.coverage.restore()
         if sampler:
             self.state.restore(exact)
+
+    @property
+    def sampled(self) -> int:
+        return self._sampled[0]
+
+    def inherit_priorities(self, old: "Reader") -> None:
+        """Take the priorities of the steps that are held from another reader, whose table has the same ids."""
+        old.catch_up()
+        self.catch_up()
+        if old.sampler.prioritized and self.sampler.prioritized:
+            for ids in self.snapshot.slices():
+                self.state.inherit(old.state, ids, self.largest_priority)
+
+    def inherit(self, old: "Reader") -> None:
+        """Go on as the reader of a table of another capacity would have."""
+        self._rng[:], self._sampled[0], self._update.stale[:] = old._rng, old.sampled, old._update.stale
+        self.inherit_priorities(old)
+        if self.coverage is not None:
+            self.coverage.inherit(old.coverage)
 
     def reseed(self, seed: int | None) -> None:
         """Start a new random stream, or with None, hold to the present one."""
@@ -139,8 +161,13 @@ class Reader:
         self._followed = version
 
     def sample(self, n: Any, beta: Any) -> Batch:
-        if beta is not None and not (type(beta) is float and 0 <= beta < math.inf):
-            beta = check_beta(beta)
+        self.pace.before_sample()
+        return self.draw(n, beta)
+
+    def draw(self, n: Any, beta: Any) -> Batch:
+        """A sample that no rate limit holds back."""
+        if beta is not None:
+            beta = check_beta_of_sample(beta)
         with self.lock:
             if self._version[0] != self._followed:
                 self.catch_up()
@@ -160,12 +187,13 @@ class Reader:
             lost, edits = 0, self._version[1]
             for step in plan.steps:
                 lost += step(block)
-            if lost or self._version[1] != edits & -2:
+            if lost or self._version[1] != finished_edits(edits):
                 plan, block = redraw(self, plan, block, edits)
                 self.state.weigh(block.masses, block.weights, size, beta)
             if self.coverage is not None:
                 self.coverage.count(block.flat[plan.positions.number])
             self._sampled[0] += count
+            self.pace.count_sampled(count)
             return self.delivery.deliver(plan, block, self._weighted)
 
     def _pool_for(self, n: Any) -> BlockPool:
@@ -197,8 +225,8 @@ class Reader:
         wide = False
         found = self.delivery.locate(ids, errors)
         if found is None:
-            ids, errors = _normal_update(*to_host(ids, errors))
-            found, wide = (address(ids), address(errors), ids.size), errors.itemsize == 8
+            ids, errors = to_update_arrays(*to_host(ids, errors))
+            found, wide = (address(ids), address(errors), ids.size), True
         ids_at, errors_at, count = found
         with self.lock:
             if self._version[0] != self._followed:
@@ -261,10 +289,11 @@ class Reader:
             return self.delivery.deliver(plan, block, False)
 
     def _require_held(self, ids: Ids) -> None:
-        for missing in ids[~self.snapshot.holds(ids)][:1]:
-            raise ValueError(
-                "the id -1 is no step" if missing < 0 else f"the step with id {missing} has left the buffer"
-            )
+        missing = ids[~self.snapshot.holds(ids)]
+        if len(missing) and missing[0] < 0:
+            raise ValueError("the id -1 is no step")
+        if len(missing):
+            raise ValueError(f"the step with id {missing[0]} has left the buffer")
 
     def restart_sampler(self) -> None:
         """Drop what is left of a pass."""
@@ -275,6 +304,7 @@ class Reader:
         self._take_snapshot()
         self.state.clear()
         self.drop_loaded_queue()
+        self.pace.mark_paid()  # the steps that are gone can't be paid for any more
 
     def stats(self) -> dict[str, Any]:
         with self.lock:
@@ -304,12 +334,3 @@ class _NotInAFork:
 
     def __exit__(self, *_: object) -> None:
         pass
-
-
-def _normal_update(ids: Any, errors: Any) -> tuple[Ids, NDArray[Any]]:
-    """Contiguous int64 ids, and as many float32 or float64 errors."""
-    ids, errors = to_int_array("ids", ids), to_array("errors", errors)
-    check_one_error_each(ids, errors)
-    if errors.dtype != np.float32 or not errors.flags.carray:
-        errors = to_float_array("errors", errors)
-    return ids, errors

@@ -5,6 +5,7 @@ from typing import Protocol
 import numpy as np
 
 from jitreplay.delivery import BlockPool
+from jitreplay.kernels.ring import finished_edits
 from jitreplay.samplers import Sampler, SamplerState
 from jitreplay.table.plan import Block, Plan
 from jitreplay.utils.arrays import Floats, Ids
@@ -34,7 +35,7 @@ def redraw(reader: Drawer, plan: Plan, block: Block, edits: int) -> tuple[Plan, 
     `edits` is the count of edits from before the gather.
     """
     with plan.table.arrays.claims.editing(shared=True):
-        if plan.deferred or plan.table.ring.version[1] != edits & -2:
+        if plan.deferred or plan.table.ring.version[1] != finished_edits(edits):
             plan, block = move_to(reader.host_pool(plan.shape), block)
             plan.fill(block)
         in_use = block.shown_ids  # noqa: F841 (so that no pool hands out this block as a patch)

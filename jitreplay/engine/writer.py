@@ -1,4 +1,4 @@
-"""Check steps, write them into their rings, and publish them. A writer never touches a sampler."""
+"""Check the steps that a user adds, and pass them to a sink. A writer never touches a sampler."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -6,17 +6,16 @@ from typing import Any
 import numpy as np
 
 from jitreplay.delivery.fetching import is_remote, to_host
+from jitreplay.engine.appending import StepSink
 from jitreplay.engine.lease import RingLease
+from jitreplay.engine.pacing import Pace
 from jitreplay.fields import casting
 from jitreplay.fields.declaring import infer
 from jitreplay.fields.intake import address, new_intake
 from jitreplay.fields.layout import Layout
-from jitreplay.fields.specs import is_flag
-from jitreplay.kernels import intake, ring
+from jitreplay.kernels import intake
 from jitreplay.kernels.compiler.decorators import preload
 from jitreplay.kernels.intake import Intake, collect
-from jitreplay.kernels.rows import Flags, append
-from jitreplay.table.table import Table, columns_of
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import Floats, Ids, Mask, shape_of, to_array, to_float_array, to_int_array
 from jitreplay.utils.messages import describe
@@ -31,6 +30,8 @@ class Writer:
 
     Args:
         lease: Its hold on them. `where=` and `envs=` choose among the lease's envs, by position.
+        sink: Where the checked steps go.
+        pace: What may hold an add back.
         batched: Whether values have an axis for envs.
         largest_priority: Larger ones are refused.
         accept: Raises if the rest of the buffer can't work with the fields that the first add brings.
@@ -40,23 +41,25 @@ class Writer:
     def __init__(
         self,
         lease: RingLease,
+        sink: StepSink,
+        pace: Pace,
         batched: bool,
         largest_priority: float,
         accept: Callable[[Layout], None],
         announce: Callable[[], None],
     ) -> None:
-        self.lease = lease
+        self.lease, self.pace, self._sink = lease, pace, sink
         self._table = table = lease.table
-        self._lock, self._reads = table.lock, table.reads
+        self._lock = table.lock
         self._every_env = lease.envs
         self._lead: tuple[int, ...] = (len(lease.envs),) if batched else ()
         self._largest_priority = largest_priority
         self._same_priority = np.zeros(len(lease.envs) if len(table.ring.priorities) else 0)
-        self._version = table.ring.version.data
         self._accept, self._announce = accept, announce
         self._intake: Intake | None = None
 
     def add(self, values: dict[str, Any], where: Any, envs: Any, priority: Any) -> None:
+        self.pace.before_add("add")
         with self._lock:
             if where is None and envs is None and priority is None:
                 lanes, lead, priorities = self._every_env, self._lead, _NO_PRIORITIES
@@ -74,11 +77,16 @@ class Writer:
                 lanes, lead = self.choose(envs, where)
                 priorities = self._priorities(priority, lead, None if where is None else lanes >= 0)
             if self._intake is not None and collect(self._intake, values, lead[0] if lead else -1):
-                self._append(1, lanes, priorities)
+                self._sink.append(self._intake.sources, 1, lanes, priorities)
             else:
                 self._cast_and_append(to_host(values)[0], 1, lanes, lead, priorities)
 
     def extend(self, columns: dict[str, Any], envs: Any, priority: Any) -> None:
+        self.pace.before_add("extend")
+        self.extend_now(columns, envs, priority)
+
+    def extend_now(self, columns: dict[str, Any], envs: Any, priority: Any) -> None:
+        """An `extend` that no rate limit holds back."""
         columns, envs, priority = to_host(columns, envs, priority)
         with self._lock:
             lanes, lead = self._choose(envs)
@@ -91,45 +99,7 @@ class Writer:
         with self._lock:
             if envs is not None and self._lead and to_array("envs", envs).dtype == bool:
                 envs = np.flatnonzero(self._mask(envs, None))  # type: ignore[arg-type]
-            lanes = self._choose(envs)[0]
-            self._table.finish_reads()
-            self.lease.claim(lanes)
-            ring.cut_episodes(self._table.ring, lanes)
-
-    def _append(self, steps: int, lanes: Ids, priorities: Floats) -> None:
-        """Write the checked steps that `_columns` points at. Every add ends here, so a subclass can write in parts."""
-        if self._reads:
-            self._table.finish_reads()
-        if self._pools:
-            self._append_with_frames(steps, lanes, priorities)
-            return
-        if not self.lease.is_ready and steps:
-            self.lease.prepare_write(lanes, self._columns.places)
-        if not append(self._rows, self._columns, self._flags, steps, lanes, priorities):
-            raise _out_of_ids()
-
-    def _skip(self, count: int) -> None:
-        """Point `_columns` past this many of each field's values."""
-        self._columns.places[:] += count * self._item_bytes
-
-    def _append_with_frames(self, steps: int, lanes: Ids, priorities: Floats) -> None:
-        """A step's frames go into its spare row before the rest does, so this takes one step at a time."""
-        # `append` checks this too, but only once frames are stored, and after the steps before it are published.
-        if (self._version[0] + steps + 1) * self._table.ring.envs > ring.ID_LIMIT:
-            raise _out_of_ids()
-        sources, width = self._columns.places, len(lanes)
-        for pool, _ in self._pools:
-            pool.require_room(steps * width)
-        if not self.lease.is_ready and steps:
-            self.lease.prepare_write(lanes, sources)
-        for step in range(steps):
-            if step:
-                self._skip(width)
-            for pool, leaves in self._pools:
-                pool.store(sources[leaves], lanes)
-            append(self._rows, self._columns, self._flags, 1, lanes, priorities[step * width : (step + 1) * width])
-        for pool, _ in self._pools:
-            pool.warn_once_if_nothing_overlaps()
+            self._sink.cut(self._choose(envs)[0])
 
     def _cast_and_append(
         self, values: dict[str, Any], steps: int, lanes: Ids, lead: tuple[int, ...], priorities: Floats
@@ -148,8 +118,7 @@ class Writer:
             self._bind(layout)
         if keep is not None:
             lanes, priorities = lanes[keep], priorities[keep] if len(priorities) else priorities
-        self._columns.places[:] = [address(array) for array in arrays]
-        self._append(steps, lanes, priorities)
+        self._sink.append(np.array([address(array) for array in arrays], np.int64), steps, lanes, priorities)
 
     def _infer_layout(self, values: dict[str, Any], lead: int) -> Layout:
         layout = Layout(infer(self._table.declared, values, lead))
@@ -170,16 +139,9 @@ class Writer:
             raise
 
     def _bind(self, layout: Layout) -> None:
-        checker = new_intake(layout, len(self._every_env))
-        self._rows = self._table.rows
-        self._columns = columns_of(list(layout.leaves.values()), checker.sources)
-        self._item_bytes = np.array([leaf.field.nbytes for leaf in layout.leaves.values()], np.int64)
-        numbers = {path: number for number, path in enumerate(layout.leaves)}
-        self._pools = [(pool, np.array([numbers[leaf.path] for leaf in pool.leaves])) for pool in self._table.pools]
-        self._flags = _flags_of(layout, self._table)
         if intake.AVAILABLE:
             preload(collect)
-            self._intake = checker
+            self._intake = new_intake(layout, len(self._every_env))
 
     def _count_steps(self, columns: dict[str, Any]) -> int:
         """The length of the time axis, read off the first field."""
@@ -247,10 +209,6 @@ def env_numbers(envs: Any, count: int) -> Ids:
     return chosen
 
 
-def _out_of_ids() -> OverflowError:
-    return OverflowError(f"this buffer has run out of ids: it can issue {ring.ID_LIMIT:,}")
-
-
 def merge_values(call: str, mapping: Any, named: dict[str, Any]) -> dict[str, Any]:
     """The values of a call that takes a mapping, keywords or both."""
     if not isinstance(mapping, Mapping):
@@ -262,15 +220,3 @@ def merge_values(call: str, mapping: Any, named: dict[str, Any]) -> dict[str, An
     for name in named.keys() & mapping.keys():
         raise TypeError(f"{call}() got field {name!r} twice")
     return {**mapping, **named}
-
-
-def _flags_of(layout: Layout, table: Table) -> Flags:
-    """Which bytes of a row make a flag true: any bit, except a float's sign."""
-    found = []
-    for name, mark in ((table.ends.terminated, ring.TERMINATED), (table.ends.truncated, ring.TRUNCATED)):
-        if name is not None and is_flag(layout.nest.get(name)):
-            leaf = layout.leaves[(name,)]
-            sign = np.array([-0.0]).astype(leaf.field.dtype).view(np.uint8).tolist()
-            found += [(leaf.offset + i, 0xFF & ~bits, mark) for i, bits in enumerate(sign)]
-    offsets, masks, marks = np.array(found, np.int64).reshape(-1, 3).T.copy()
-    return Flags(offsets=offsets, masks=masks, marks=marks)

@@ -1,10 +1,14 @@
 """Where the fields of a step lie in a packed row."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from jitreplay.fields.specs import Field, Frames, twin_of
 from jitreplay.utils import nests
+from jitreplay.utils.arrays import Ids
 from jitreplay.utils.nests import Path
 
 MAX_LEAVES = 4096
@@ -49,3 +53,8 @@ class Layout:
                 self.pools.append([leaf, framed.pop(twin_of(path))] if is_pair else [leaf])
         if len(self.leaves) > MAX_LEAVES:
             raise ValueError(f"a step can have at most {MAX_LEAVES} arrays, not {len(self.leaves)}")
+
+    @functools.cached_property
+    def value_bytes(self) -> Ids:
+        """The size of each leaf's value, as it is added."""
+        return np.array([leaf.field.nbytes for leaf in self.leaves.values()], np.int64)

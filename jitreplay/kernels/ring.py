@@ -5,6 +5,9 @@ The t-th step of env e has the id `t * envs + e` and lives in slot `id % slots`.
 writer fills that spare row, and publishes it by moving the ring's end.
 """
 
+import numpy as np
+from numpy.typing import NDArray
+
 from jitreplay.kernels.compiler.arguments import ByteArray, Float64Array, Int64Array, Struct
 from jitreplay.kernels.compiler.decorators import helper, kernel
 from jitreplay.kernels.intrinsics.primitives import (
@@ -40,6 +43,23 @@ class Ring(Struct):
     marks: ByteArray  # per slot
     priorities: Float64Array  # per slot, where the mark says so; empty if the sampler has no use for them
 
+    def slots_of(self, ids: Int64Array) -> Int64Array:
+        """`slot_of` for numpy, as the other methods are."""
+        return ids % self.slots
+
+    def marks_of(self, ids: Int64Array) -> ByteArray:
+        return self.marks[self.slots_of(ids)]
+
+    def are_last(self, ids: Int64Array) -> NDArray[np.bool_]:
+        """Whether each step is the last of its episode."""
+        return self.marks_of(ids) & ENDED != 0
+
+    def given_priorities(self, ids: Int64Array) -> Float64Array:
+        """The priority that each step was added with, or NaN."""
+        if not len(self.priorities):
+            return np.full(len(ids), np.nan)
+        return np.where(self.marks_of(ids) & HAS_PRIORITY, self.priorities[self.slots_of(ids)], np.nan)
+
 
 class Cursors(Struct):
     """The rings as the reader last saw them. Env e held `range(oldest[e], ends[e], envs)`."""
@@ -52,6 +72,11 @@ class Cursors(Struct):
     laps: Int64Array  # per env: the multiple of `slots` at or before its oldest id
     before: Int64Array  # per env, and one more: the steps held by the envs before it
     level: Int64Array  # one word: whether all envs hold the same times, so that the held ids are one range
+
+
+def finished_edits(word: int) -> int:
+    """The second word of `Ring.version` as it was before any edit that is under way."""
+    return word - word % 2
 
 
 @helper

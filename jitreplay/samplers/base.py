@@ -88,7 +88,7 @@ class SamplerState(ABC):
         priorities = other.priorities(ids)
         known = ~np.isnan(priorities)
         if known.any():
-            self.update(ids[known] % self.snapshot.ring.slots, np.minimum(priorities[known], limit), int(known.sum()))
+            self.update(self.snapshot.ring.slots_of(ids[known]), np.minimum(priorities[known], limit), int(known.sum()))
 
     def weigh(self, masses: Floats, weights: NDArray[np.float32], size: int, beta: float | None) -> None:
         """Fill in the importance weights of batches of `size`, if the sampler is prioritized."""

@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitreplay.kernels.priorities import weigh
-from jitreplay.kernels.ring import HAS_PRIORITY
 from jitreplay.samplers.base import Sampler, SamplerState
 from jitreplay.samplers.sumtree import largest_mass
 from jitreplay.storage import Arrays
@@ -141,11 +140,8 @@ class _CustomState(SamplerState):
     def catch_up(self) -> None:
         ring, cursors = self.snapshot.ring, self.snapshot.cursors
         if self._sampler.prioritized:
-            slots = id_ranges(np.maximum(self._taken, cursors.oldest), cursors.ends) % ring.slots
-            self._values[slots] = np.nan
-            if len(ring.priorities):  # a reader's buffer may keep none
-                given = slots[ring.marks[slots] & HAS_PRIORITY != 0]
-                self._values[given] = ring.priorities[given]
+            ids = id_ranges(np.maximum(self._taken, cursors.oldest), cursors.ends)
+            self._values[ring.slots_of(ids)] = ring.given_priorities(ids)
         self._taken[:], self._steps = cursors.ends, None
 
     refresh_gates = clear = catch_up
@@ -185,7 +181,7 @@ class _CustomState(SamplerState):
     def priorities(self, ids: Ids) -> Floats:
         if not self._sampler.prioritized:
             raise ValueError(f"{type(self._sampler).__name__} keeps no priorities: set prioritized = True in the class")
-        return np.abs(self._values[ids % self.snapshot.ring.slots])
+        return np.abs(self._values[self.snapshot.ring.slots_of(ids)])
 
     def update(self, slots: Ids, priorities: Floats, count: int) -> None:
         if self._sampler.prioritized:

@@ -113,4 +113,4 @@ class MassState(SamplerState):
         slots_to_ids(self.snapshot.cursors, slots)
 
     def masses(self, ids: Ids) -> Floats:
-        return self.tree.leaves[ids % self.snapshot.ring.slots]
+        return self.tree.leaves[self.snapshot.ring.slots_of(ids)]

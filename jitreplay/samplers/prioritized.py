@@ -115,13 +115,13 @@ class _PrioritizedState(MassState):
         if self._alpha == 0:
             return super().priorities(ids)
         with np.errstate(over="ignore"):
-            return np.maximum(self.state.kept[ids % self.snapshot.ring.slots] ** (1 / self._alpha) - self._eps, 0)
+            return np.maximum(self.state.kept[self.snapshot.ring.slots_of(ids)] ** (1 / self._alpha) - self._eps, 0)
 
     def inherit(self, other: SamplerState, ids: Ids, limit: float) -> None:
         if not isinstance(other, _PrioritizedState) or not self._config.continues(other._config):
             return super().inherit(other, ids, limit)
-        masses = np.minimum(other.state.kept[ids % other.snapshot.ring.slots], largest_mass(self.snapshot.capacity))
-        priorities.set_masses(self.state, ids % self.snapshot.ring.slots, masses, len(ids))
+        masses = np.minimum(other.state.kept[other.snapshot.ring.slots_of(ids)], largest_mass(self.snapshot.capacity))
+        priorities.set_masses(self.state, self.snapshot.ring.slots_of(ids), masses, len(ids))
         self._first_mass[0] = 0
 
     def weigh(self, masses: Floats, weights: NDArray[np.float32], size: int, beta: float | None) -> None:

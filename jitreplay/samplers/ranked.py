@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitreplay.kernels import priorities
-from jitreplay.kernels.ring import HAS_PRIORITY
 from jitreplay.samplers.base import Sampler, SamplerState
 from jitreplay.samplers.masses import MassState
 from jitreplay.samplers.sumtree import TREE_BYTES
@@ -82,13 +81,11 @@ class _RankedState(MassState):
         if snapshot.gated:
             changes += int(((snapshot.decided - self._placed) // ring.envs).sum())
         if changes:
-            slots = id_ranges(np.maximum(self._keyed, cursors.oldest), cursors.ends) % ring.slots
-            self._keys[slots] = -math.inf
-            if len(ring.priorities):
-                given = slots[ring.marks[slots] & HAS_PRIORITY != 0]
-                self._keys[given] = np.fmax(-np.abs(ring.priorities[given]), -math.inf)
+            ids = id_ranges(np.maximum(self._keyed, cursors.oldest), cursors.ends)
+            slots = ring.slots_of(ids)
+            self._keys[slots] = np.fmax(-np.abs(ring.given_priorities(ids)), -math.inf)  # which NaN becomes
             if snapshot.gated:
-                slots = id_ranges(np.maximum(self._placed, cursors.oldest), snapshot.decided) % ring.slots
+                slots = ring.slots_of(id_ranges(np.maximum(self._placed, cursors.oldest), snapshot.decided))
             self._place(slots, changes)
             self._keyed[:], self._placed[:] = cursors.ends, snapshot.decided
 
@@ -115,7 +112,7 @@ class _RankedState(MassState):
 
     def priorities(self, ids: Ids) -> Floats:
         self._take_arrivals()
-        keys = self._keys[ids % self.snapshot.ring.slots]
+        keys = self._keys[self.snapshot.ring.slots_of(ids)]
         return np.where(keys == -math.inf, math.nan, -keys)
 
     def update(self, slots: Ids, values: Floats, count: int) -> None:
@@ -159,7 +156,7 @@ class _RankedState(MassState):
 
     def _slots_by_rank(self) -> Ids:
         ids = self.snapshot.servable_ids()
-        slots = (ids if self.snapshot.ring.envs == 1 else np.sort(ids))[::-1] % self.snapshot.ring.slots
+        slots = self.snapshot.ring.slots_of((ids if self.snapshot.ring.envs == 1 else np.sort(ids))[::-1])
         return slots[np.argsort(self._keys[slots], kind="stable")]
 
     def draw(self, ids: Ids, masses: Floats, size: int) -> int:
@@ -179,8 +176,8 @@ class _RankedState(MassState):
     def masses(self, ids: Ids) -> Floats:
         """Arrivals are placed as the next sample would place them, and taken out again, so that no draw changes."""
         snapshot = self.snapshot
-        slots = (
-            id_ranges(np.maximum(self._placed, snapshot.cursors.oldest), snapshot.cursors.ends) % snapshot.ring.slots
+        slots = snapshot.ring.slots_of(
+            id_ranges(np.maximum(self._placed, snapshot.cursors.oldest), snapshot.cursors.ends)
         )
         small = [(array, array.copy()) for array in (self._counts, self._band_sizes, self._keyed, self._placed)]
         bands, masses = self._bands[slots], self.state.kept[slots]
@@ -198,4 +195,4 @@ class _RankedState(MassState):
             return super().masses(ids)
         slots, ranks = self._slots_by_rank(), np.empty(self.snapshot.ring.slots)  # as the next sample will set them
         ranks[slots] = np.arange(1, len(slots) + 1)
-        return self._masses_of(ranks[ids % self.snapshot.ring.slots])
+        return self._masses_of(ranks[self.snapshot.ring.slots_of(ids)])

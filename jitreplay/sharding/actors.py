@@ -15,8 +15,8 @@ from jitreplay.sharding import cluster
 from jitreplay.sharding.cluster import CallFailure
 from jitreplay.sharding.shard import LearnerNews, Shard, ShardReport, ShardRows
 from jitreplay.sharding.spec import ID_BITS, MAX_SHARDS, OWN_BITS, RESTORES, RESTORES_SHIFT, SHARD_SHIFT, Spec
-from jitreplay.utils.arrays import Floats, Ids, Mask, to_float_array, to_int_array
-from jitreplay.utils.priorities import check_errors, check_one_error_each
+from jitreplay.utils.arrays import Floats, Ids, Mask
+from jitreplay.utils.priorities import check_errors, to_update_arrays
 
 _log = logging.getLogger("jitreplay")
 
@@ -171,9 +171,7 @@ class ShardActors:
 
     def update(self, ids: Any, errors: Any) -> None:
         """Refuse whatever a shard would, and keep a copy of the rest for the next call."""
-        ids, errors = to_int_array("ids", ids), to_float_array("errors", errors)
-        check_one_error_each(ids, errors)
-        ids, errors = ids.flatten(), errors.ravel()
+        ids, errors = to_update_arrays(ids, errors)
         check_errors(errors, self.spec.largest_priority)
         shards, own = ids >> SHARD_SHIFT & MAX_SHARDS - 1, ids & OWN_BITS
         is_current = ids - own == self._tags[shards]

@@ -25,7 +25,7 @@ from jitreplay.sharding.writer import ShardedWriter
 from jitreplay.storage.disk import as_path
 from jitreplay.utils import nests
 from jitreplay.utils.checks import batch_shape, check_instance, check_int, first_rng_state
-from jitreplay.utils.priorities import check_beta
+from jitreplay.utils.priorities import check_beta_of_sample
 from jitreplay.views import View
 from jitreplay.views.base import as_views
 
@@ -138,7 +138,9 @@ class ShardedBuffer:
     def sample(self, n: int | tuple[int, int], beta: float | None = None) -> Batch:
         """Draw a batch of `n` rows in random order, or with `(k, n)`, k independent batches along a leading axis."""
         *count, size = batch_shape(n)
-        beta = check_beta(getattr(self.sampler, "beta", 0) if beta is None else beta)
+        beta = check_beta_of_sample(beta)
+        if beta is None:
+            beta = getattr(self.sampler, "beta", 0.0)
         if (limit := self._spec.rate_limit) is not None:
             with self._lock:
                 is_held = self._actors.lead(limit) < -limit.tolerance

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from jitreplay.buffer.calls import reader_of
 from jitreplay.buffer.replay import ReplayBuffer, load
 from jitreplay.fields.layout import Layout
 from jitreplay.samplers import Prioritized
@@ -81,7 +82,7 @@ class Shard:
         try:
             if path is None:
                 self._buffer = ReplayBuffer(**options)
-                self._buffer._reader.accept(self._layout)
+                reader_of(self._buffer).accept(self._layout)
             else:
                 self._buffer = load(path, open_episodes="cut", progress=False, **options)
         except Exception as error:  # Ray would report only that the actor died
@@ -93,7 +94,7 @@ class Shard:
         return self._report()
 
     def _report(self) -> ShardReport:
-        reader = self._buffer._reader
+        reader = reader_of(self._buffer)
         reader.catch_up()
         total, largest, smallest = reader.state.totals()
         writers = sum(time.monotonic() - lease.heard < LEASE for lease in self._leases.values())
@@ -103,7 +104,7 @@ class Shard:
         )
 
     def _added(self) -> int:
-        return steps_added(self._buffer._table.ring)
+        return steps_added(reader_of(self._buffer).table.ring)
 
     # The learner's calls.
 

@@ -11,12 +11,13 @@ from typing import Any, NoReturn
 import numpy as np
 
 from jitreplay.buffer.calls import CLOSED, WriteCalls
+from jitreplay.engine.appending import Appender
 from jitreplay.engine.lease import RingLease
-from jitreplay.engine.pacing import RateLimit, RateLimitError, hold_back, peer_gone_error
+from jitreplay.engine.pacing import Pace, RateLimit, RateLimitError, hold_back, peer_gone_error
 from jitreplay.engine.writer import Writer
 from jitreplay.fields.layout import Layout
 from jitreplay.fields.specs import plain_field
-from jitreplay.kernels.ring import CUT, HAS_PRIORITY
+from jitreplay.kernels.ring import CUT
 from jitreplay.sharding import cluster
 from jitreplay.sharding.blocks import StepBlock, share_frames
 from jitreplay.sharding.cluster import Address
@@ -31,8 +32,11 @@ from jitreplay.utils.arrays import Floats, Ids
 _BLOCK_BYTES = 2**23  # before frames are shared
 
 
-class _Sender(Writer):
-    """Its table holds `_depth` unsent steps for each env, and in the spare row the last one that was sent."""
+class _Sender(Pace):
+    """The sink and the pace of a sharded writer.
+
+    Its table holds `_depth` unsent steps for each env, and in the spare row the last one that was sent.
+    """
 
     def __init__(self, spec: Spec, address: Address, envs: Ids) -> None:
         self._spec, self._address, self._envs, self._layout = spec, address, envs.ravel(), Layout(spec.fields)
@@ -41,8 +45,8 @@ class _Sender(Writer):
         self._depth = max(min(spec.block, _BLOCK_BYTES // max(plain.width, 1)) // count, 1)
         table = Table(Heap().open(), self._depth * count, count, plain.nest, spec.ends, priorities=True, bookkeeping=9)
         table.allocate(plain)
-        lease = RingLease(table, np.arange(count, dtype=np.int64), is_own=True)
-        super().__init__(lease, envs.ndim == 1, spec.largest_priority, lambda layout: None, lambda: None)
+        self.lease = RingLease(table, np.arange(count, dtype=np.int64), is_own=True)
+        self._table, self._lock, self._appender = table, table.lock, Appender(self.lease)
         self._stored = [table.column(leaf) for leaf in plain.leaves.values()]
         self._sent = table.ring.ends.copy()
         self._unsent = 0  # at most, of one env
@@ -57,21 +61,12 @@ class _Sender(Writer):
         self.links: dict[Link, Ids] = {}  # with the positions of each one's envs among the writer's
         self.stopping = threading.Event()
 
-    def add(self, values: dict[str, Any], where: Any, envs: Any, priority: Any) -> None:
-        self._before("add")
-        super().add(values, where, envs, priority)
+    def cut(self, lanes: Ids) -> None:
+        self._check()
+        self._appender.cut(lanes)
+        self._was_cut = True
 
-    def extend(self, columns: dict[str, Any], envs: Any, priority: Any) -> None:
-        self._before("extend")
-        super().extend(columns, envs, priority)
-
-    def end_episode(self, envs: Any) -> None:
-        with self._lock:
-            self._check()
-            super().end_episode(envs)
-            self._was_cut = True
-
-    def _before(self, call: str) -> None:
+    def before_add(self, call: str) -> None:
         if self._process != os.getpid() or self._fault is not None:
             self._check()
         if self._room < 0 and (limit := self._spec.rate_limit) is not None:
@@ -83,7 +78,7 @@ class _Sender(Writer):
         self.flush()
         return self._room >= 0
 
-    def _append(self, steps: int, lanes: Ids, priorities: Floats) -> None:
+    def append(self, sources: Ids, steps: int, lanes: Ids, priorities: Floats) -> None:
         if not self.links:
             self._open()
         width = len(lanes)
@@ -93,9 +88,9 @@ class _Sender(Writer):
             count = min(steps, self._depth - self._unsent)
             self._unsent += count
             self._room -= count * width
-            super()._append(count, lanes, priorities[: count * width])
+            self._appender.append(sources, count, lanes, priorities[: count * width])
             if steps := steps - count:
-                self._skip(count * width)
+                sources = sources + count * width * self._layout.value_bytes
                 priorities = priorities[count * width :]
 
     def _open(self) -> None:
@@ -174,14 +169,14 @@ class _Sender(Writer):
     def _block(self, envs: list[int], lanes: Ids, starts: Ids) -> StepBlock:
         ring, stops = self._table.ring, starts.copy()
         stops[lanes] = self._sent[lanes]
-        slots = id_ranges(starts, stops) % ring.slots
-        marks, before = ring.marks[slots], ring.marks[(starts[lanes] - ring.envs) % ring.slots]
+        ids = id_ranges(starts, stops)
+        slots, marks, before = ring.slots_of(ids), ring.marks_of(ids), ring.marks_of(starts[lanes] - ring.envs)
         return StepBlock(
             envs,
             ((stops - starts)[lanes] // ring.envs).tolist(),
             (before & CUT != 0).tolist(),
             marks & CUT != 0,
-            np.where(marks & HAS_PRIORITY, ring.priorities[slots], np.nan),
+            ring.given_priorities(ids),
             *share_frames(self._layout, [column[slots] for column in self._stored]),
         )
 
@@ -222,7 +217,10 @@ class ShardedWriter(WriteCalls):
     def __init__(self, spec: Spec, address: Address, envs: Ids) -> None:
         self._arguments = spec, address, envs
         self._config: Any = spec
-        self._writer = self._sender = _Sender(spec, address, envs)
+        self._sender = sender = _Sender(spec, address, envs)
+        self._writer = Writer(
+            sender.lease, sender, sender, envs.ndim == 1, spec.largest_priority, lambda layout: None, lambda: None
+        )
         weakref.finalize(self, self._sender.stopping.set).atexit = False
 
     @property
@@ -252,7 +250,9 @@ class ShardedWriter(WriteCalls):
 
     def flush(self) -> None:
         """Send the steps that are waiting, and return once their shards hold them."""
-        self._writer.flush()  # type: ignore[attr-defined]
+        if self._writer is CLOSED:
+            raise ValueError("the buffer is closed")
+        self._sender.flush()
 
     def close(self) -> None:
         """Flush, and free its rings for another writer. It raises as `flush` would, if that fault cost steps."""

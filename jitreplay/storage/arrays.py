@@ -5,6 +5,7 @@ import mmap
 import os
 import sys
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,11 +18,6 @@ from jitreplay.utils.memory import TooLargeError, claim_memory, format_bytes, re
 CACHE_LINE = 64
 HUGE_PAGE = 2**21
 NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)  # named from Python 3.13
-
-
-def is_bulk(name: str) -> bool:
-    """Whether an array holds the steps' own values."""
-    return name == "rows" or (name.startswith("frames.") and name.endswith(".data"))
 
 
 def aligned_zeros(nbytes: int, *, huge: bool = True, unit: int = CACHE_LINE) -> NDArray[np.uint8]:
@@ -48,8 +44,10 @@ class Arrays:
 
     Attributes:
         kept: The part of each array that a checkpoint holds. Everything else can be rebuilt from these.
+        bulk: The names of those that hold the steps' own values, which a load may leave in their files unread.
+        optional: The names of those that a checkpoint made under another sampler may lack.
         claims: Which rings have a live writer.
-        lasting: Whether they outlive their process, and so can't be a forked child's own.
+        outlives_process: Whether they outlive their process, and so can't be a forked child's own.
         in_memory: Whether their pages stay in memory, rather than in a file on a disk.
         reopened: Whether the arrays come with what an earlier owner left in them.
     """
@@ -61,6 +59,8 @@ class Arrays:
         self.named: dict[str, NDArray[Any]] = {}
         self.kept: dict[str, NDArray[Any]] = {}
         self.per_step: set[str] = set()
+        self.bulk: set[str] = set()
+        self.optional: set[str] = set()
         self.claims = Claims()
         self.process = os.getpid()
         self._reserved: set[str] = set()
@@ -74,11 +74,17 @@ class Arrays:
         per_step: bool = False,
         kept: int | None = None,
         fill: Any = None,
+        bulk: bool = False,
+        optional: bool = False,
     ) -> NDArray[Any]:
         """Make an array of zeros or `fill`, whose first `kept` items, by default all, outlive the process.
 
         One that is `per_step` takes its memory as the buffer fills, from its start on.
         """
+        if bulk:
+            self.bulk.add(name)
+        if optional:
+            self.optional.add(name)
         kept, size = length if kept is None else kept, np.dtype(dtype).itemsize
         memory, is_new = self._place(name, length * size, kept * size, sparse=False, huge=True)
         array = self._register(name, memory.view(dtype), kept, per_step)
@@ -89,6 +95,7 @@ class Arrays:
     def reserve(self, name: str, nbytes: int, *, huge: bool) -> NDArray[np.uint8]:
         """Make zero bytes of which few may ever be written. Their owner accounts for those, and asks `grant` first."""
         self._reserved.add(name)
+        self.bulk.add(name)
         try:
             return self._register(name, self._place(name, nbytes, nbytes, sparse=True, huge=huge)[0], nbytes, False)
         except (OSError, OverflowError) as error:
@@ -105,7 +112,7 @@ class Arrays:
 
     def _place(self, name: str, nbytes: int, kept: int, *, sparse: bool, huge: bool) -> tuple[NDArray[np.uint8], bool]:
         """An array's memory, and whether it is new."""
-        return aligned_zeros(nbytes, huge=huge, unit=mmap.PAGESIZE if is_bulk(name) else CACHE_LINE), True
+        return aligned_zeros(nbytes, huge=huge, unit=mmap.PAGESIZE if name in self.bulk else CACHE_LINE), True
 
     def _register(self, name: str, array: NDArray[Any], kept: int, per_step: bool) -> NDArray[Any]:
         self.named[name] = array
@@ -114,6 +121,15 @@ class Arrays:
         if per_step:
             self.per_step.add(name)
         return array
+
+    @contextlib.contextmanager
+    def naming(self) -> Iterator[set[str]]:
+        """Gives a set, which gets the names of the arrays that are made within the block, even if that fails."""
+        before, made = set(self.named), set[str]()
+        try:
+            yield made
+        finally:
+            made.update(self.named.keys() - before)
 
     def drop(self, name: str) -> None:
         self.named.pop(name, None)

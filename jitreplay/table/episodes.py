@@ -23,7 +23,7 @@ class EpisodeIndex:
             found = [np.zeros(0, np.int64)]
             for ids in snapshot.slices():
                 is_newest = ids + ring.envs == cursors.ends[ids % ring.envs]
-                found.append(ids[is_newest | (ring.marks[ids % ring.slots] & ENDED != 0)])
+                found.append(ids[is_newest | ring.are_last(ids)])
             self._lasts = lasts = np.concatenate(found)
             begins_env = np.diff(lasts % ring.envs, prepend=-1) != 0
             self._firsts = np.where(begins_env, cursors.oldest[lasts % ring.envs], np.roll(lasts, 1) + ring.envs)
@@ -38,8 +38,8 @@ def episode_table(table: Table, snapshot: Snapshot) -> NDArray[Any]:
     reward = table.layout.leaves.get(("reward",)) if table.layout else None
     if reward is not None and (reward.frames or reward.field.dtype.kind not in "biuf"):
         reward = None
-    marks = ring.marks[ids % ring.slots]
-    rewards = table.column(reward)[ids % ring.slots] if reward else np.full(len(ids), np.nan)
+    marks = ring.marks_of(ids)
+    rewards = table.column(reward)[ring.slots_of(ids)] if reward else np.full(len(ids), np.nan)
     now = Snapshot(ring)  # other processes may have overwritten the oldest steps meanwhile
     now.refresh()
     kept = now.holds(ids)

@@ -15,7 +15,10 @@ from jitreplay.kernels.frames import FOLLOWING, HEADER, STATE_WORDS, TOUCHED, UN
 from jitreplay.kernels.rows import Rows
 from jitreplay.kernels.threads import run_on_two_threads
 from jitreplay.storage import Arrays, aligned_zeros
+from jitreplay.table.ring import id_slices
+from jitreplay.utils.arrays import Ids
 from jitreplay.utils.nests import label
+from jitreplay.utils.ranges import Ranges, merge_ranges
 from jitreplay.utils.stored import CheckpointError, check_stored
 
 _GRANT = 2**25  # bytes that a pool may grow by between two looks at the free memory
@@ -108,6 +111,16 @@ class FramePool:
         refs = [np.ndarray(shape, np.int64, rows.data, leaf.offset, strides)[slots] for leaf in self.leaves]
         chunks = np.sort(np.concatenate(refs, axis=1) // pool.chunk, axis=None)
         return chunks[(np.diff(chunks, prepend=0) > 0) & (chunks > 0) & (chunks < len(pool.users))]
+
+    def ranges_to_save(self, firsts: Ids, ends: Ids) -> dict[str, Ranges]:
+        """The chunks that the steps from each env's first id to its end refer to."""
+        starts, stops, size = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)], self.memory.chunk
+        for ids in id_slices(firsts, ends, 2**18 // self.memory.stack):
+            chunks = self.chunks_of(self.memory.rows.ring.slots_of(ids))
+            some_starts, some_stops = merge_ranges(chunks * size, (chunks + 1) * size, SLACK)
+            starts.append(some_starts)
+            stops.append(some_stops)
+        return {f"{self.name}.data": merge_ranges(np.concatenate(starts), np.concatenate(stops))}
 
     def store(self, stacks: NDArray[np.int64], envs: NDArray[np.int64]) -> None:
         self._store(self.memory, self._scratch, stacks, envs)

@@ -1,14 +1,17 @@
 """What has been written: one ring per env."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import numpy as np
 
-from jitreplay.kernels.ring import ID_LIMIT, Ring
+from jitreplay.kernels.ring import ENDED, HAS_PRIORITY, ID_LIMIT, Cursors, Ring
 from jitreplay.storage import Arrays
 from jitreplay.utils.arrays import Ids
+from jitreplay.utils.ranges import Ranges, merge_ranges
 from jitreplay.utils.stored import CheckpointError, check_stored
+
+MARKS, PRIORITIES = "ring.marks", "ring.priorities"  # the names of arrays
 
 MAX_ENVS = 2**20
 MAX_CAPACITY = 2**31 - 1
@@ -26,8 +29,8 @@ def new_ring(arrays: Arrays, capacity: int, envs: int, *, priorities: bool) -> R
         ends=arrays.new("ring.ends", envs, fill=np.arange(envs)),
         floors=arrays.new("ring.floors", envs, fill=np.arange(envs)),
         origins=arrays.new("ring.origins", envs, fill=np.arange(envs)),
-        marks=arrays.new("ring.marks", slots, np.uint8, per_step=True),
-        priorities=arrays.new("ring.priorities", slots if priorities else 0, np.float64, per_step=True),
+        marks=arrays.new(MARKS, slots, np.uint8, per_step=True),
+        priorities=arrays.new(PRIORITIES, slots if priorities else 0, np.float64, per_step=True, optional=True),
     )
 
 
@@ -46,6 +49,40 @@ def restore_ring(ring: Ring) -> None:
     check_cursors("ring.origins", ring.origins, ring.ends)
     np.maximum(ring.floors, ring.origins, out=ring.floors, where=ring.origins > oldest_ids(ring))
     ring.version[:] = ring.ends.max() // ring.envs + 1, 0
+
+
+def slot_ranges(ring: Ring, firsts: Ids, ends: Ids) -> Ranges:
+    """Ranges that hold the slots of each env's ids from its first to its end."""
+    has_steps = firsts < ends
+    starts = ring.slots_of(firsts[has_steps])
+    stops = starts + (ends - firsts)[has_steps] - ring.envs + 1
+    wrapped = stops - ring.slots
+    return merge_ranges(np.append(starts, np.zeros_like(starts)), np.append(np.minimum(stops, ring.slots), wrapped), 0)
+
+
+def ring_ranges(cursors: Cursors, firsts: Ids) -> dict[str, Ranges]:
+    """The rings' share of `Table.ranges_to_save`."""
+    ring = cursors.ring
+    # The newest step at the last save may have been cut since.
+    ranges = {MARKS: slot_ranges(ring, np.maximum(firsts - ring.envs, cursors.oldest), cursors.ends)}
+    if len(ring.priorities):
+        starts, stops = slot_ranges(ring, firsts, cursors.ends)
+        given = np.array([ring.marks[a:b].max() >= HAS_PRIORITY for a, b in zip(starts, stops, strict=True)], bool)
+        ranges[PRIORITIES] = merge_ranges(8 * starts[given], 8 * stops[given])
+    return ranges
+
+
+def cursors_to_save(now: Cursors, ends: Ids) -> dict[str, Ids]:
+    ring = now.ring
+    floors = np.where(now.oldest > oldest_ids(ring, ends), np.minimum(now.oldest, ends), ring.floors)
+    origins = np.where(floors == ends, ends, np.minimum(now.origins, ends))
+    return {"ring.ends": ends, "ring.floors": floors, "ring.origins": origins}
+
+
+def drop_unkept_priorities(ring: Ring, saved: Container[str]) -> None:
+    """Clear the marks that speak of priorities, if the saved arrays had some and these rings keep none."""
+    if PRIORITIES in saved and not len(ring.priorities):
+        ring.marks[: ring.ends.max()] &= ENDED
 
 
 def oldest_ids(ring: Ring, ends: Ids | None = None) -> Ids:

@@ -68,7 +68,7 @@ class Snapshot:
 
     def can_serve(self, ids: Ids) -> Mask:
         held = self.holds(ids)
-        return held & (self.servable[ids % self.ring.slots] != 0) if self.gated else held
+        return held & (self.servable[self.ring.slots_of(ids)] != 0) if self.gated else held
 
     def issued(self, ids: Any) -> Ids:
         """A user's ids as a new int64 array, refusing any that this buffer never gave out, other than -1."""

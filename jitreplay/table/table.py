@@ -13,11 +13,15 @@ from jitreplay.kernels.ring import atomic_add
 from jitreplay.kernels.rows import RowColumns, Rows
 from jitreplay.storage import Arrays
 from jitreplay.table.frames import FramePool, expected_bytes
-from jitreplay.table.ring import new_ring, restore_ring
+from jitreplay.table.ring import MARKS, cursors_to_save, new_ring, restore_ring, ring_ranges, slot_ranges
+from jitreplay.table.snapshot import Snapshot
 from jitreplay.utils.arrays import Ids
+from jitreplay.utils.ranges import Ranges, merge_ranges, size_of_ranges
 
 # The words of `Table.pace`: the rows sampled, whether a handle has ever added, and whether anyone has ever sampled.
 SAMPLED, HANDLES, LEARNING = range(3)
+
+ROWS = "rows"  # the array's name
 
 _EDIT_BYTES = 2**14  # of rows, that share one stamp of their last edit
 _MOST_STAMPS = 2**20
@@ -30,7 +34,7 @@ class Table:
         bookkeeping: The bytes that a step takes beside its values, for the check that the buffer fits.
 
     Attributes:
-        doubted: For each env, whether its next step continues its episode only if the observations match.
+        unverified: For each env, whether its next step continues its episode only if the observations match.
         restored: Whether its steps came from a file.
         reads: For each GPU that may still be reading rows in place, the event that ends its reads.
     """
@@ -59,6 +63,7 @@ class Table:
         self.restored = False
         self.reads: dict[object, Any] = {}
         self._bookkeeping = bookkeeping
+        self._allocated: set[str] = set()
 
     rows: Rows
 
@@ -70,18 +75,50 @@ class Table:
         each, slots, width = step_bytes(layout), self.ring.slots, layout.width
         what = f"a buffer of {self.capacity:,} steps of {each:,} bytes"
         self.arrays.require(what, slots * each, slots * self._bookkeeping)
-        data = self.arrays.new("rows", (slots + 1) * width + 8, np.uint8, per_step=True, kept=slots * width)
-        self.rows = Rows(ring=self.ring, data=data, width=width)
-        self._group = max(_EDIT_BYTES // (width + 1), slots // _MOST_STAMPS) + 1
-        self._stamps = self.arrays.new("rows.stamps", -(-slots // self._group), kept=0)
-        self.pools = [FramePool(self.arrays, f"frames.{i}", self.rows, leaves) for i, leaves in enumerate(layout.pools)]
+        with self.arrays.naming() as self._allocated:
+            size = slots * width
+            data = self.arrays.new(ROWS, size + width + 8, np.uint8, per_step=True, kept=size, bulk=True)
+            self.rows = Rows(ring=self.ring, data=data, width=width)
+            self._group = max(_EDIT_BYTES // (width + 1), slots // _MOST_STAMPS) + 1
+            self._stamps = self.arrays.new("rows.stamps", -(-slots // self._group), kept=0)
+            self.pools = [FramePool(self.arrays, f"frames.{i}", self.rows, each) for i, each in enumerate(layout.pools)]
         self.layout = layout
 
     def discard(self) -> None:
         """Undo `allocate`, for a first add that was refused after all."""
         self.layout, self.pools = None, []
-        for name in [name for name in self.arrays.named if name.split(".")[0] in ("rows", "frames")]:
+        for name in self._allocated:
             self.arrays.drop(name)
+
+    def ranges_to_save(self, snapshot: Snapshot, firsts: Ids, edits: int | None) -> dict[str, Ranges]:
+        """The bytes that hold the steps from each env's id in `firsts` on, and those edited since the count `edits`.
+
+        A kept array that isn't named here is saved whole.
+        """
+        ranges = {}
+        if self.layout is not None and self.rows.width:
+            starts, stops = slot_ranges(self.ring, firsts, snapshot.cursors.ends)
+            if edits is not None:
+                edited_starts, edited_stops = self.edited_since(edits)
+                starts, stops = np.append(starts, edited_starts), np.append(stops, edited_stops)
+            ranges[ROWS] = merge_ranges(starts * self.rows.width, stops * self.rows.width)
+        ranges |= ring_ranges(snapshot.cursors, firsts)
+        for pool in self.pools:
+            ranges |= pool.ranges_to_save(firsts, snapshot.cursors.ends)
+        return ranges
+
+    def size_to_save(self, snapshot: Snapshot) -> int:
+        """About the bytes of `ranges_to_save` for all steps, without reading any."""
+        cursors = snapshot.cursors
+        slots = size_of_ranges(slot_ranges(self.ring, cursors.oldest, cursors.ends))  # with those of idle envs
+        size = sum(map(size_of_ranges, ring_ranges(cursors, cursors.oldest).values()))
+        return size + slots * (self.rows.width if self.layout else 0) + sum(pool.nbytes for pool in self.pools)
+
+    def cursors_to_save(self, ends: Ids) -> dict[str, Ids]:
+        """The cursors for steps that were copied up to `ends`, leaving out those that were overwritten meanwhile."""
+        now = Snapshot(self.ring)
+        now.refresh()
+        return cursors_to_save(now.cursors, ends)
 
     def restore(self) -> None:
         """Check what came from a file, except the rows' references to frames, which their first writer checks."""
@@ -124,6 +161,11 @@ class Table:
             return np.empty((self.ring.slots, *field.shape), field.dtype)
         strides = (self.rows.width, *np.empty(field.shape, field.dtype).strides)
         return np.ndarray((self.ring.slots, *field.shape), field.dtype, self.rows.data, leaf.offset, strides)
+
+
+def required_sizes(slots: int, layout: Layout | None) -> dict[str, int]:
+    """The bytes of the kept arrays that show a table's capacity and fields to be what a file says that they are."""
+    return {MARKS: slots, ROWS: slots * (layout.width if layout else 0)}
 
 
 def step_bytes(layout: Layout) -> int:

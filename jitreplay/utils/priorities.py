@@ -4,18 +4,22 @@ import math
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from jitreplay.utils.arrays import Floats
+from jitreplay.utils.arrays import Floats, Ids, to_float_array, to_int_array
 from jitreplay.utils.checks import check_float
 from jitreplay.utils.messages import describe
 
 
-def check_beta(beta: Any) -> float:
-    """The `beta` of a sample, which a slip for `sample((k, n))` would otherwise pass for."""
+def check_beta(beta: Any) -> float | None:
+    """The exponent for a batch's weights. None leaves it to the sampler."""
+    return None if beta is None else check_float("beta", beta)
+
+
+def check_beta_of_sample(beta: Any) -> float | None:
+    """The same as the second argument of `sample`, where `sample(k, n)` is a likely slip for `sample((k, n))`."""
     if type(beta) is int and beta > 1:
         raise ValueError(f"beta={describe(beta)} is no exponent for weights. For k batches of n, call sample((k, n)).")
-    return check_float("beta", beta)
+    return check_beta(beta)
 
 
 def check_priorities(name: str, values: Floats, highest: float) -> None:
@@ -27,14 +31,17 @@ def check_priorities(name: str, values: Floats, highest: float) -> None:
         raise ValueError(f"{name} must be finite and not negative, but holds {value}")
 
 
-def check_one_error_each(ids: NDArray[Any], errors: NDArray[Any]) -> None:
+def to_update_arrays(ids: Any, errors: Any) -> tuple[Ids, Floats]:
+    """The arguments of `update_priorities` as new, flat arrays of one length."""
+    ids, errors = to_int_array("ids", ids), to_float_array("errors", errors)
     if errors.shape != ids.shape and errors.shape != (*ids.shape, 1):
         raise ValueError(f"errors has shape {errors.shape}, but ids has shape {ids.shape}: give one error for each id")
+    return ids.flatten(), errors.ravel()
 
 
 def check_errors(errors: Floats, highest: float) -> None:
     """Refuse errors that aren't finite, or whose size is above the largest priority."""
-    if not np.abs(errors).max(initial=0) <= highest:
-        for value in errors[~np.isfinite(errors)][:1]:
-            raise ValueError(f"errors must be finite, but holds {value}")
-        check_priorities("errors", np.abs(errors), highest)
+    is_finite = np.isfinite(errors)
+    if not is_finite.all():
+        raise ValueError(f"errors must be finite, but holds {errors[~is_finite][0]}")
+    check_priorities("errors", np.abs(errors), highest)

@@ -17,8 +17,10 @@ _DONE_NAMES = ("done", "dones", "terminal", "terminals", "is_terminal", "termina
 class View(ABC):
     """A choice of what to read: a frozen dataclass with no state, so that one can serve many buffers."""
 
-    #: Views edit a plan in this order, whatever order the user lists them in.
-    stage: ClassVar[int]
+    #: Views edit a plan in this order, whatever order the user lists them in. The package's own take 0 to 2.
+    stage: ClassVar[int] = 3
+    #: Whether its options include functions. A checkpoint then holds only its name, and otherwise its options too.
+    holds_code: ClassVar[bool] = False
 
     @property
     def horizon(self) -> int:

@@ -54,6 +54,7 @@ class Hindsight(View):
     reward_fields: tuple[str, ...] = ()
 
     stage: ClassVar[int] = 1
+    holds_code: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if not callable(self.reward_fn) or not (self.terminated_fn is None or callable(self.terminated_fn)):
@@ -74,22 +75,9 @@ class Hindsight(View):
     def adds(self) -> tuple[str, ...]:
         return ("relabelled",)
 
-    def _find_goals(self, layout: Layout) -> _Goals:
-        leaves = layout.leaves
-        for goals in (
-            _Goals(("next_obs", self.achieved), [("obs", self.desired), ("next_obs", self.desired)]),
-            _Goals((f"next_{self.achieved}",), [(self.desired,), (f"next_{self.desired}",)]),
-        ):
-            if goals.outcome in leaves and goals.desired[0] in leaves:
-                return _Goals(goals.outcome, [path for path in goals.desired if path in leaves])
-        raise ValueError(
-            f"Hindsight needs the arrays obs[{self.desired!r}] and next_obs[{self.achieved!r}], or the fields "
-            f"{self.desired!r} and 'next_{self.achieved}', but there are only {[nests.dotted(path) for path in leaves]}"
-        )
-
     def rewrites(self, layout: Layout, ends: Ends) -> set[str]:
         require_real("Hindsight", "reward", layout.nest.get("reward"))
-        goals = self._find_goals(layout)
+        goals = _find_goals(self, layout)
         outcome = layout.leaves[goals.outcome]
         for path in goals.desired:
             if layout.leaves[path].field != outcome.field:
@@ -106,6 +94,20 @@ class Hindsight(View):
 
     def start(self, snapshot: Snapshot, rng: Ids) -> ViewState:
         return _HindsightState(self, snapshot, rng)
+
+
+def _find_goals(view: Hindsight, layout: Layout) -> _Goals:
+    leaves = layout.leaves
+    for goals in (
+        _Goals(("next_obs", view.achieved), [("obs", view.desired), ("next_obs", view.desired)]),
+        _Goals((f"next_{view.achieved}",), [(view.desired,), (f"next_{view.desired}",)]),
+    ):
+        if goals.outcome in leaves and goals.desired[0] in leaves:
+            return _Goals(goals.outcome, [path for path in goals.desired if path in leaves])
+    raise ValueError(
+        f"Hindsight needs the arrays obs[{view.desired!r}] and next_obs[{view.achieved!r}], or the fields "
+        f"{view.desired!r} and 'next_{view.achieved}', but there are only {[nests.dotted(path) for path in leaves]}"
+    )
 
 
 class _HindsightState(ViewState):
@@ -131,7 +133,7 @@ class _Relabelling:
     def __init__(self, config: Hindsight, index: EpisodeBounds, rng: Ids, plan: Plan) -> None:
         self._config, self._index, self._rng = config, index, rng
         layout, shape = plan.layout, plan.positions.shape
-        goals, chain = config._find_goals(layout), (*shape, plan.horizon)
+        goals, chain = _find_goals(config, layout), (*shape, plan.horizon)
         self._horizon, self._positions, self._envs = plan.horizon, plan.positions, index.cursors.ring.envs
         self._reward = layout.leaves[("reward",)].field
         self._relabelled = plan.compute(("relabelled",), plan.shape, bool)

@@ -7,7 +7,6 @@ import numpy as np
 
 from jitreplay.fields.layout import Layout
 from jitreplay.fields.specs import Ends
-from jitreplay.kernels.ring import ENDED
 from jitreplay.kernels.windows import Windows, decide_windows, expand
 from jitreplay.table.plan import Block, Plan
 from jitreplay.table.snapshot import Snapshot
@@ -121,7 +120,7 @@ class _SequenceState(ViewState):
         window = np.maximum.accumulate(np.where(servable, index, -self._config.length))  # the latest at or before each
         covered = index - window < self._config.length
         if self._windows.pad:
-            ended = ring.marks[ids % ring.slots] & ENDED != 0
+            ended = ring.are_last(ids)
             covered &= np.maximum.accumulate(np.where(np.roll(ended, 1), index, 0)) <= window
         return {"servable": int(servable.sum()), "unservable_steps": int(len(ids) - covered.sum())}
 

@@ -4,6 +4,7 @@ Each takes a `ReplayBuffer`, a reader or an adapter, draws on `ax` or on a new f
 the `plots` extra, and import matplotlib only when called.
 """
 
+import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +19,7 @@ from jitreplay.utils import nests
 from jitreplay.utils.arrays import Floats, Ids, check_item_count, to_int_array
 from jitreplay.utils.checks import check_int
 from jitreplay.utils.extras import needed_by
-from jitreplay.utils.messages import describe
+from jitreplay.utils.messages import count_of, describe
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -36,14 +37,14 @@ _GREY = (0.5, 0.5, 0.5, 0.4)
 
 def priorities(buffer: ReadCalls | Adapter, *, ax: "Axes | None" = None) -> "Axes":
     """How the steps spread over masses, beside how the draws will. The title says how lopsided the draws are."""
-    buffer = _filled("priorities", buffer)
+    buffer = _checked_buffer("priorities", buffer)
     ids = buffer.ids()
     if not buffer.sampler.prioritized:
         raise ValueError(f"priorities() needs a sampler such as Prioritized(), but the buffer's is {buffer.sampler}")
     masses = _masses("priorities", buffer, ids)
     masses = masses[masses > 0]
     ax = _axes(ax)
-    logs, top = np.log10(masses).clip(-100, 100), -(-len(ids) // 100)
+    logs, top = np.log10(masses).clip(-100, 100), math.ceil(len(ids) / 100)
     span = logs.min() - 0.5, logs.max() + 0.5
     steps, edges = np.histogram(logs, _BINS, span)
     draws, _ = np.histogram(logs, _BINS, span, weights=masses / masses.sum())
@@ -55,7 +56,7 @@ def priorities(buffer: ReadCalls | Adapter, *, ax: "Axes | None" = None) -> "Axe
 
 def coverage(buffer: ReadCalls | Adapter, *, ax: "Axes | None" = None) -> "Axes":
     """How often the held steps have been sampled. It needs `track_coverage=True`."""
-    buffer = _filled("coverage", buffer)
+    buffer = _checked_buffer("coverage", buffer)
     ids = buffer.ids()
     if reader_of(buffer).coverage is None:
         raise ValueError("coverage() needs a buffer made with track_coverage=True")
@@ -67,9 +68,7 @@ def coverage(buffer: ReadCalls | Adapter, *, ax: "Axes | None" = None) -> "Axes"
     shares = np.histogram(counts, [*starts, most + 1])[0] / len(counts)
     ax.bar(range(len(starts)), shares, color=["C3"] + ["C0"] * (len(starts) - 1))
     is_range = np.diff(starts, append=most + 1 if most < 12 else np.inf) > 1
-    labels = [
-        _short(start).replace(",000", "k") + "+" * int(more) for start, more in zip(starts, is_range, strict=True)
-    ]
+    labels = [_short(start).replace(",000", "k") + ("+" if is_range[i] else "") for i, start in enumerate(starts)]
     ax.set_xticks(range(len(starts)), labels)
     ax.set(xlabel=f"times sampled (at most {most:,})", ylabel="share of steps")
     _in_percent(ax)
@@ -83,20 +82,21 @@ def ages(buffer: ReadCalls | Adapter, samples: Any = None, *, ax: "Axes | None" 
         samples: A batch, ids, or a list of either, whose ages are taken now. By default it is the draws that the
             masses imply.
     """
-    buffer = _filled("ages", buffer)
+    buffer = _checked_buffer("ages", buffer)
     ids = buffer.ids()
     if samples is None:
         drawn, weights = ids, _masses("ages", buffer, ids)
     else:
         drawn = reader_of(buffer).snapshot.issued(_ids_of("samples", samples))
-        if not len(drawn := drawn[drawn >= 0]):
+        drawn = drawn[drawn >= 0]
+        if not len(drawn):
             raise ValueError("ages() was given no samples. Leave them out to see what the masses imply.")
         weights = np.ones(len(drawn))
     ax = _axes(ax)
     ends, weights = reader_of(buffer).table.ring.ends.copy(), weights / weights.sum()
     held, shown = ((ends[each % len(ends)] - each) // len(ends) - 1 for each in (ids, drawn))
     count = int(max(held.max(), shown.max())) + 1
-    width = -(-count // _BINS)
+    width = math.ceil(count / _BINS)
     edges = np.append(np.arange(0, count, width), count)
     # The last bin may be narrower, and is scaled up so that even ages look even.
     steps, draws = (
@@ -115,7 +115,7 @@ def returns(buffer: ReadCalls | Adapter, *, ax: "Axes | None" = None) -> "Axes":
     A reward of several numbers gets a line for each of the first 10. Beyond 2,000 episodes, a band from the lowest
     to the highest stands for the dots.
     """
-    buffer = _filled("returns", buffer)
+    buffer = _checked_buffer("returns", buffer)
     reward = buffer.fields.get("reward")
     if not (isinstance(reward, Field) and reward.dtype.kind in "biuf" and reward.nbytes):
         raise ValueError(
@@ -141,7 +141,7 @@ def returns(buffer: ReadCalls | Adapter, *, ax: "Axes | None" = None) -> "Axes":
     ax.set(xlabel="env step at the episode's end", ylabel="return")
     _in_steps(ax)
     lost = f", and {len(times) - len(order):,} not finite" if len(order) < len(times) else ""
-    return _titled(ax, f"Returns of {len(order):,} episode{'s' * (len(order) != 1)}{lost}")
+    return _titled(ax, f"Returns of {count_of(len(order), 'episode')}{lost}")
 
 
 def frames(
@@ -154,13 +154,15 @@ def frames(
         field: Its name, with dots inside a nest. By default it is the first field that holds images.
         count: The most steps to show, up to 64.
     """
-    buffer = _filled("frames", buffer)
-    count, (path, spec) = check_int("count", count, 1, _MOST_FRAMES), _image_field(buffer.fields, field)
+    buffer = _checked_buffer("frames", buffer)
+    count = check_int("count", count, 1, _MOST_FRAMES)
+    path, spec = _image_field(buffer.fields, field)
     if ids is None:
         held, envs = buffer.ids(), buffer.num_envs or 1
         ids = held[held % envs == held[0] % envs][-count:]
     ids = _ids_of("ids", ids)
-    if not len(ids := ids[ids != -1][:count]):
+    ids = ids[ids != -1][:count]
+    if not len(ids):
         raise ValueError("frames() was given no ids. Leave them out to see the newest steps.")
     steps = dict(nests.leaves(dict(buffer.get(ids).numpy())))[path]
     images = np.stack([_picture(step, spec) for step in steps])
@@ -182,7 +184,7 @@ def frames(
     return _titled(ax, describe(nests.dotted(path))[1:-1])
 
 
-def _filled(call: str, given: Any) -> ReadCalls:
+def _checked_buffer(call: str, given: Any) -> ReadCalls:
     buffer = given.buffer if isinstance(given, Adapter) else given
     if not isinstance(buffer, ReadCalls):
         raise TypeError(f"{call}() takes a ReplayBuffer or its reader(), not {describe(buffer)}")
@@ -246,7 +248,7 @@ def _trend(ax: "Axes", times: Ids, values: Floats, colour: str, label: str) -> N
     else:
         lows, highs = np.minimum.reduceat(values, picks[:-1]), np.maximum.reduceat(values, picks[:-1])
         ax.stairs(highs, times[picks], baseline=lows, fill=True, color=colour, alpha=0.25)
-    window = -(-len(values) // 20)
+    window = math.ceil(len(values) / 20)
     means = [values[max(pick + 1 - window, 0) : pick + 1].mean() for pick in picks]
     ax.plot(times[picks], means, colour, label=label)
 
@@ -264,7 +266,9 @@ def _in_percent(ax: "Axes") -> None:
 
 def _percent(share: float) -> str:
     """It says 0% and 100% only when they are exact."""
-    return "under 1%" if 0 < share < 0.005 else "over 99%" if 0.995 <= share < 1 else f"{share:.0%}"
+    if 0 < share < 0.005:
+        return "under 1%"
+    return "over 99%" if 0.995 <= share < 1 else f"{share:.0%}"
 
 
 def _short(count: float) -> str:

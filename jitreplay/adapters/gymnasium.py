@@ -6,16 +6,16 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
-from jitreplay.adapters.transitions import Transform, adder, clashes, copied, copied_action, transition
+from jitreplay.adapters.transitions import Transform, adder, check_extra, copied, copied_action, transition
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import to_array
+from jitreplay.utils.checks import check_function
 from jitreplay.utils.messages import describe
 
 
-def _taken(env: Any, buffer: Any, action: Any, extra: dict[str, Any]) -> Any:
+def _checked_action(env: Any, buffer: Any, action: Any, extra: dict[str, Any]) -> Any:
     """Check a step's arguments before the env moves, and return a copy of the action."""
-    for name in clashes(extra, buffer.ends):
-        raise TypeError(f"step() can't take {name}=, which comes from the env. To change it, use transform=.")
+    check_extra(extra, buffer.ends, "step() can't take {}=, which comes from the env")
     return copied_action(env.action_space, action)
 
 
@@ -39,7 +39,7 @@ class Recorder(gymnasium.Wrapper[Any, Any, Any, Any]):
     def step(self, action: Any, **extra: Any) -> Any:
         if self._obs is None or (self._ended and not self.resets_itself):
             raise RuntimeError("call reset() on the recording env before step(), and again after each episode's end")
-        taken = _taken(self, self._buffer, action, extra)
+        taken = _checked_action(self, self._buffer, action, extra)
         result = next_obs, reward, terminated, truncated, info = self.env.step(action)
         obs, was_reset = self._obs, self._ended
         self._obs, self._ended = copied(next_obs), bool(terminated or truncated)
@@ -82,7 +82,7 @@ class VectorRecorder(VectorWrapper):
     def step(self, actions: Any, **extra: Any) -> Any:
         if self._obs is None or (not self.resets_itself and self._ended.any()):
             raise RuntimeError("call reset() on the recording env before step(), and for each env whose episode ended")
-        taken = _taken(self, self._buffer, actions, extra)
+        taken = _checked_action(self, self._buffer, actions, extra)
         result = next_obs, reward, terminated, truncated, info = self.env.step(actions)
         obs, self._obs, where = self._obs, copied(next_obs), None
         ended = (to_array("terminated", terminated) != 0) | (to_array("truncated", truncated) != 0)
@@ -115,11 +115,11 @@ class VectorRecorder(VectorWrapper):
         return due & (before != self._game_starts)
 
 
-def _put(target: Any, source: Any, env: int, batched: bool) -> None:
+def _copy_env_item(target: Any, source: Any, env: int, batched: bool) -> None:
     """Copy one env's item into a batched nest. The source's keys may be in another order."""
     if nests.is_container(target):
         for key, child in nests.children(target):
-            _put(child, source[key], env, batched)
+            _copy_env_item(child, source[key], env, batched)
     else:
         target[env] = to_array("a final observation", source[env] if batched else source)
 
@@ -134,7 +134,7 @@ def _with_final_observations(obs: Any, info: Any, envs: Any) -> Any:
     obs, final = copied(obs), info["final_obs"]
     batched = nests.is_container(final)  # otherwise it is an array or a list, with an item for each env
     for env in envs:
-        _put(obs, final if batched else final[env], env, batched)
+        _copy_env_item(obs, final if batched else final[env], env, batched)
     return obs
 
 
@@ -154,8 +154,8 @@ def wrap(env: Any, buffer: Any, transform: Transform) -> Any:
         raise TypeError(f"record() needs a Gymnasium env or vector env, not {describe(env)}")
     if not hasattr(buffer, "end_episode"):
         raise TypeError(f"record() needs a ReplayBuffer or a RolloutBuffer, not {describe(buffer)}")
-    if transform is not None and not callable(transform):
-        raise TypeError(f"transform must be a function, not {describe(transform)}")
+    if transform is not None:
+        check_function("transform", transform)
     count = env.num_envs if isinstance(env, VectorEnv) else None
     if buffer.num_envs != count:
         raise ValueError(f"this env needs a buffer with num_envs={count}, not num_envs={buffer.num_envs}")

@@ -56,9 +56,10 @@ def copied_action(space: Any, action: Any) -> Any:
     return copied(tuple(action) if isinstance(action, list | np.ndarray) and isinstance(space, Sequence) else action)
 
 
-def clashes(extra: dict[str, Any], ends: Ends) -> set[str]:
-    """The names among these extra fields that a transition has already."""
-    return extra.keys() & {"obs", "action", "reward", "next_obs", ends.terminated, ends.truncated}
+def check_extra(extra: dict[str, Any], ends: Ends, refusal: str) -> None:
+    """Refuse an extra field that a transition has already. `refusal` is formatted with its name."""
+    if taken := extra.keys() & {"obs", "action", "reward", "next_obs", ends.terminated, ends.truncated}:
+        raise TypeError(f"{refusal.format(min(taken))}. To change it, use transform=.")
 
 
 def transition(obs: Any, action: Any, reward: Any, next_obs: Any, extra: dict[str, Any]) -> dict[str, Any]:

@@ -51,9 +51,11 @@ def buffer_card(title: str, buffer: Any, reader: Reader, config: Config) -> str:
         ("traffic", f"{count_of(steps_added(table.ring), 'step')} added, {count_of(reader.sampled, 'row')} sampled"),
         ("sampler", str(buffer.sampler)),
         *(("view", str(view)) for view in buffer.views),
-        *(_episodes(table, size) if size else ()),
-        *([("fields", "set by the first add")] if not table.nest else ()),
     ]
+    if size:
+        rows += _episodes(table, size)
+    if not table.nest:
+        rows.append(("fields", "set by the first add"))
     return markup.card(
         title,
         f"{size:,} of {count_of(buffer.capacity, 'step')}{envs} ({100 * size // buffer.capacity}%)",

@@ -13,6 +13,7 @@ from jitreplay.utils.checks import device_name
 from jitreplay.utils.nests import Path
 
 _FLOAT32 = np.dtype(np.float32)
+_DISTINCT = Uniform(replace=False)
 
 
 def _as_array(item: Any) -> Any:
@@ -26,7 +27,9 @@ def _float32_or_pixels(path: Path, length: int, value: Any) -> np.dtype[Any]:
 
 
 def _floats(item: Any) -> Any:
-    return nests.map_leaves(_floats, item) if isinstance(item, dict) else item.float() if item.itemsize == 1 else item
+    if isinstance(item, dict):
+        return nests.map_leaves(_floats, item)
+    return item.float() if item.itemsize == 1 else item
 
 
 class DQNBuffer:
@@ -34,14 +37,8 @@ class DQNBuffer:
 
     def __init__(self, maxlen: int = 100000, device: Any = None, *, seed: int | None = None) -> None:
         self.device = device
-        self._tuples = Tuples(
-            maxlen,
-            _float32_or_pixels,
-            ("s", "a", "r", "s_", "a_", "d"),
-            sampler=Uniform(replace=False),
-            device=device,
-            seed=seed,
-        )
+        names = ("s", "a", "r", "s_", "a_", "d")
+        self._tuples = Tuples(maxlen, _float32_or_pixels, names, sampler=_DISTINCT, device=device, seed=seed)
 
     @property
     def maxlen(self) -> int:
@@ -69,7 +66,7 @@ class ReplayMemory:
     """The latest `capacity` tuples, usually `(state, action, next_state, reward, done)`."""
 
     def __init__(self, capacity: int, *, seed: int | None = None) -> None:
-        self._tuples = Tuples(capacity, _float32_but_the_last, sampler=Uniform(replace=False), seed=seed)
+        self._tuples = Tuples(capacity, _float32_but_the_last, sampler=_DISTINCT, seed=seed)
 
     @property
     def capacity(self) -> int:

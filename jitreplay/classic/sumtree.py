@@ -10,7 +10,7 @@ from jitreplay.classic.tuples import Tuples
 from jitreplay.kernels.tree import set_heap_leaf
 from jitreplay.samplers import sumtree
 from jitreplay.utils import nests
-from jitreplay.utils.arrays import to_array, to_float_array
+from jitreplay.utils.arrays import is_tensor, to_array, to_float_array
 from jitreplay.utils.checks import check_int
 from jitreplay.utils.priorities import check_priorities
 
@@ -26,9 +26,8 @@ def _restorer(example: Any) -> Any:
     """What turns a stored array back into the kind of value that `example` is."""
     if type(example) in (bool, int, float, complex):
         return np.ndarray.item
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(example, torch.Tensor):
-        return torch.from_numpy
+    if is_tensor(example):
+        return sys.modules["torch"].from_numpy
     return (lambda array: array[()]) if isinstance(example, np.generic) else np.asarray
 
 
@@ -88,9 +87,8 @@ class SumTree:
         priority = self._checked(p)
         self._tuples.add(experience)
         if self._restorers is None:
-            self._restorers = nests.map_leaves(
-                _restorer, experience if isinstance(experience, tuple) else tuple(experience)
-            )
+            items = experience if isinstance(experience, tuple) else tuple(experience)
+            self._restorers = nests.map_leaves(_restorer, items)
         self._set(self._added % self.capacity, priority)
         self._added += 1
 

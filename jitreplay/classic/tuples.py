@@ -58,9 +58,9 @@ class Tuples:
 
     def _widened(self, values: dict[str, Any]) -> Any:
         fields = []
-        for (path, value), (_, old) in zip(
-            casting.match(self._fields, values), nests.leaves(self._fields), strict=True
-        ):
+        known = dict(nests.leaves(self._fields))
+        for path, value in casting.match(self._fields, values):
+            old = known[path]
             new = self._field_for(path, values, value).dtype
             if old.dtype.kind in "biuf" and new.kind in "biuf":
                 is_number = new.kind == "f" and old.dtype.kind != "f" and not hasattr(value, "dtype")

@@ -1,4 +1,4 @@
-"""`Collector`, which checks its arguments and wires a crew to a monitor."""
+"""`Collector`, which checks its arguments and wires its workers to a monitor."""
 
 import atexit
 import contextlib
@@ -13,14 +13,14 @@ from typing import Any
 from jitreplay.collecting.delivery import is_remote
 from jitreplay.collecting.loops import Job
 from jitreplay.collecting.monitor import Monitor, table
-from jitreplay.collecting.policy import acting_as, copies, is_module, loader, new_worker, pack
+from jitreplay.collecting.policy import acting_as, copy_policy, is_module, new_worker, pack_weights, weights_owner
 from jitreplay.collecting.pool import InlineWorker, RunSettings, WorkerPool
 from jitreplay.collecting.stats import VERSION
 from jitreplay.fields.spaces import env_count
 from jitreplay.fields.specs import Ends
 from jitreplay.storage.claims import WRITERS
 from jitreplay.storage.files import require_posix
-from jitreplay.utils.checks import check_choice, check_float, check_int, first_rng_state
+from jitreplay.utils.checks import check_choice, check_float, check_function, check_int, first_rng_state
 from jitreplay.utils.extras import needed_by
 from jitreplay.utils.messages import describe
 
@@ -62,12 +62,14 @@ class Collector:
         log_every: float | None = 10.0,
         tensorboard: str | os.PathLike[str] | None = None,
     ) -> None:
-        for name, value in (("make_env", make_env), ("policy", policy), ("transform", transform)):
-            if not callable(value) and (name != "transform" or value is not None):
-                raise TypeError(f"{name} must be a function, not {describe(value)}")
+        check_function("make_env", make_env)
+        check_function("policy", policy)
+        if transform is not None:
+            check_function("transform", transform)
         if buffer is not None and not hasattr(buffer, "writer"):
             raise TypeError(f"buffer must be a ReplayBuffer, or None to store nothing, not {describe(buffer)}")
-        if processes := check_int("num_workers", num_workers, 0, 2**16):
+        processes = check_int("num_workers", num_workers, 0, 2**16)
+        if processes:
             require_posix("A collector with workers")
         steps = None if steps is None else check_int("steps", steps, 1, 2**62)
         episodes = None if episodes is None else check_int("episodes", episodes, 1, 2**53)
@@ -87,21 +89,21 @@ class Collector:
                 env = self._worker.env = make_env()
             if not is_env(env):
                 raise TypeError(f"make_env must return a Gymnasium env or vector env, not {describe(env)}")
-            lanes = env_count(env)
+            envs_each = env_count(env)
             if processes:
                 env.close()
             else:
                 stack.callback(env.close)
             self._writers: list[Any] = [None] * workers
-            for number, envs in enumerate([] if buffer is None else _rings(buffer.num_envs, processes, lanes)):
+            for number, envs in enumerate([] if buffer is None else _rings(buffer.num_envs, processes, envs_each)):
                 self._writers[number] = buffer.writer(envs)
                 stack.callback(self._writers[number].close)
             self._handles = [None if each is None or not processes else pickle.dumps(each) for each in self._writers]
-            self._plan = RunSettings(workers, lanes or 1, steps, episodes, entropy)
+            self._settings = RunSettings(workers, envs_each or 1, steps, episodes, entropy)
             keep_returns = buffer is None or episodes is not None
-            self._monitor = Monitor(workers, lanes or 1, window, log_every, tensorboard, keep_returns)
+            self._monitor = Monitor(workers, envs_each or 1, window, log_every, tensorboard, keep_returns)
             self._held = stack.pop_all()
-        self._crew: WorkerPool | InlineWorker | None = None
+        self._pool: WorkerPool | InlineWorker | None = None
         self._version, self._process = 0, os.getpid()
         self._first_weights: bytes | None = None
         self._summary: dict[str, Any] | None = None
@@ -113,24 +115,25 @@ class Collector:
         """Start the workers, unless they have been, and wait until each has its env."""
         with self._lock:
             self._require_open()
-            if self._crew is None:
+            if self._pool is None:
                 try:
                     self._start()
                 except BaseException:
-                    self._shut()
+                    self._shut_down()
                     raise
-        if self._crew is not None and self._crew.error is not None and not self._has_raised:
+        if self._pool is not None and self._pool.error is not None and not self._has_raised:
             self.close()
         return self
 
     def _start(self) -> None:
-        job, plan, monitor = self._job, self._plan, self._monitor
+        job, settings, monitor = self._job, self._settings, self._monitor
         if self._is_inline:
-            self._crew = InlineWorker(job, plan, monitor, self._worker, self._writers[0])
+            self._pool = InlineWorker(job, settings, monitor, self._worker, self._writers[0])
         else:
-            self._crew = WorkerPool(job, plan, monitor, self._handles, self._method, self._max_restarts)
-            if self._method == "fork" and self._first_weights is None and is_module(module := loader(job.policy)):
-                self._first_weights = pack(0, module, module)  # a later fork could catch the learner in mid-step
+            self._pool = WorkerPool(job, settings, monitor, self._handles, self._method, self._max_restarts)
+            module = weights_owner(job.policy)
+            if self._method == "fork" and self._first_weights is None and is_module(module):
+                self._first_weights = pack_weights(0, module, module)  # a later fork may catch the learner mid-step
         atexit.register(self.close)
         # The collector counts as a writer, so that a restart isn't taken for the end.
         if is_remote(self._writers[0]):
@@ -140,9 +143,9 @@ class Collector:
             steps.arrays.claims.join(WRITERS)
             self._held.callback(steps.arrays.claims.leave, WRITERS, os.getpid())
         if self._first_weights is not None:
-            self._post(self._first_weights, self._version)
-        monitor.begin(self._crew.board)
-        self._crew.start(self._held.close)
+            self._post_weights(self._first_weights, self._version)
+        monitor.begin(self._pool.stats)
+        self._pool.start(self._held.close)
 
     def update_policy(self, weights: Any) -> None:
         """Send a copy of a module's weights, a state dict or a dict of arrays. Each worker takes it between two steps.
@@ -152,16 +155,16 @@ class Collector:
         """
         with self._lock:
             self._require_open()
-            self._raise()
+            self._raise_worker_error()
             if self._is_inline and not self._version:
-                copies(self._job.policy, None)  # to refuse now what the loop couldn't copy
-            self._post(pack(self._version + 1, weights, self._job.policy), self._version + 1)
+                copy_policy(self._job.policy, None)  # to refuse now what the loop couldn't copy
+            self._post_weights(pack_weights(self._version + 1, weights, self._job.policy), self._version + 1)
 
-    def _post(self, weights: bytes, version: int) -> None:
-        self._first_weights = weights if self._crew is None else None
-        if self._crew is not None:
-            self._crew.board.post("weights", weights)
-            self._crew.board.words[VERSION] = version
+    def _post_weights(self, weights: bytes, version: int) -> None:
+        self._first_weights = weights if self._pool is None else None
+        if self._pool is not None:
+            self._pool.stats.post("weights", weights)
+            self._pool.stats.words[VERSION] = version
         self._version = version
 
     def collect(self, steps: int | float, timeout: float | None = None) -> None:
@@ -176,21 +179,21 @@ class Collector:
     def _wait(self, steps: float, timeout: float | None) -> None:
         seconds = math.inf if timeout is None else check_float("timeout", timeout)
         self.start()
-        assert self._crew is not None
-        self._raise()
-        if (error := self._crew.error or self._inline_error) is not None:
+        assert self._pool is not None
+        self._raise_worker_error()
+        if (error := self._pool.error or self._inline_error) is not None:
             raise RuntimeError(
                 f"an earlier {type(error).__name__} ended the collection. Make a new collector."
             ) from error
         deadline = time.monotonic() + seconds
         try:
-            self._crew.wait(steps, seconds)
+            self._pool.wait(steps, seconds)
         except BaseException as error:
             self._inline_error = error if self._is_inline else None
             raise
-        if isinstance(self._crew, WorkerPool) and is_remote(self._writers[0]):
-            self._crew.flush(deadline - time.monotonic())
-        self._raise()
+        if isinstance(self._pool, WorkerPool) and is_remote(self._writers[0]):
+            self._pool.flush(deadline - time.monotonic())
+        self._raise_worker_error()
 
     def run(self) -> dict[str, Any]:
         """Start, wait for the limit, and close. Returns the summary."""
@@ -201,18 +204,18 @@ class Collector:
     @property
     def running(self) -> bool:
         """Whether it has started, and hasn't reached its limit, failed or been closed."""
-        running = self._crew is not None and self._crew.running and self._summary is None
-        self._raise()
+        running = self._pool is not None and self._pool.running and self._summary is None
+        self._raise_worker_error()
         return running
 
     @property
     def pids(self) -> list[int | None]:
         """Each worker's process id, or None once it has ended."""
-        return [] if self._crew is None else self._crew.pids
+        return [] if self._pool is None else self._pool.pids
 
     def stats(self) -> dict[str, Any]:
         """The monitor's figures in total, and under `"workers"` for each. Times are in seconds a step."""
-        self._raise()
+        self._raise_worker_error()
         return self._monitor.stats()
 
     def table(self) -> str:
@@ -222,26 +225,25 @@ class Collector:
     def close(self) -> dict[str, Any]:
         """Stop the workers. Returns the summary, as do later calls: `stats()` over the whole run, and any `returns`."""
         if os.getpid() == self._process:
-            self._shut()
-            self._raise()
+            self._shut_down()
+            self._raise_worker_error()
         return self._summary or {}
 
-    def _shut(self) -> None:
+    def _shut_down(self) -> None:
         with self._lock:
             if self._summary is None:
                 atexit.unregister(self.close)
                 try:
-                    with contextlib.ExitStack() as stack:
-                        stack.callback(self._held.close)
-                        if self._crew is not None:
-                            self._crew.close()
+                    with contextlib.closing(self._held):
+                        if self._pool is not None:
+                            self._pool.close()
                 finally:
                     self._summary = self._monitor.close()
 
-    def _raise(self) -> None:
-        if self._crew is not None and self._crew.error is not None and not self._has_raised:
+    def _raise_worker_error(self) -> None:
+        if self._pool is not None and self._pool.error is not None and not self._has_raised:
             self._has_raised = True
-            raise self._crew.error
+            raise self._pool.error
 
     def _require_open(self) -> None:
         if self._summary is not None:
@@ -252,25 +254,27 @@ class Collector:
 
     def __exit__(self, kind: object, error: object, trace: object) -> None:
         if isinstance(error, KeyboardInterrupt):  # it may have reached an env's own processes too
-            self._shut()
+            self._shut_down()
         else:
             self.close()
 
     def __repr__(self) -> str:
-        state = "closed" if self._summary else "not started" if self._crew is None else "started"
-        return f"<Collector {'inline' if self._is_inline else f'of {self._plan.workers:,} workers'}, {state}>"
+        state = "not started" if self._pool is None else "started"
+        if self._summary:
+            state = "closed"
+        return f"<Collector {'inline' if self._is_inline else f'of {self._settings.workers:,} workers'}, {state}>"
 
 
-def _rings(rings: int | None, processes: int, lanes: int | None) -> list[Any]:
+def _rings(rings: int | None, processes: int, envs_each: int | None) -> list[Any]:
     """What each worker passes to `buffer.writer`. Inline, it takes the first rings of a buffer that has more."""
     workers = max(processes, 1)
-    if rings is None and workers == 1 and lanes is None:
+    if rings is None and workers == 1 and envs_each is None:
         return [None]
-    needed = workers * (lanes or 1)
+    needed = workers * (envs_each or 1)
     if rings is None or rings < needed or (processes and rings > needed):
         raise ValueError(
-            f"each env needs a ring of its own, and num_workers={processes} with {lanes or 1} env(s) each makes "
+            f"each env needs a ring of its own, and num_workers={processes} with {envs_each or 1} env(s) each makes "
             f"{needed}, but the buffer has num_envs={rings}. Make it with num_envs={needed}"
             + (", storage=Shared()." if processes else ".")
         )
-    return [i if lanes is None else list(range(i * lanes, (i + 1) * lanes)) for i in range(workers)]
+    return [i if envs_each is None else list(range(i * envs_each, (i + 1) * envs_each)) for i in range(workers)]

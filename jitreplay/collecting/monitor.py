@@ -61,16 +61,16 @@ def _ratio(part: float, whole: float) -> float:
     return part / whole if whole else math.nan
 
 
-class Record:
+class WorkerHistory:
     """One worker's history, across its restarts. Sums are of steps, three times, bytes and lag."""
 
-    def __init__(self, lanes: int) -> None:
+    def __init__(self, envs: int) -> None:
         self.recent: deque[tuple[float, float, tuple[float, ...]]] = deque()  # each report's start, end and sums
         self.sums: tuple[float, ...] = (0,) * 6
         self.latest: deque[tuple[float, ...]] = deque(maxlen=_EPISODES)
         self.episode_sums: tuple[float, ...] = (0, 0, 0)
         self.returns: list[float] = []
-        self.episodes = [0] * lanes
+        self.episodes = [0] * envs
         self.version = self.restarts = 0
         self.began: float | None = None
         self.ended: float | None = None
@@ -80,20 +80,20 @@ class Monitor:
     """Takes reports on one thread, and is read on any. With `keep_returns`, its summary lists every return."""
 
     def __init__(
-        self, workers: int, lanes: int, window: float, every: float | None, folder: Any, keep_returns: bool
+        self, workers: int, envs: int, window: float, every: float | None, folder: Any, keep_returns: bool
     ) -> None:
-        self.records = [Record(lanes) for _ in range(workers)]
+        self.histories = [WorkerHistory(envs) for _ in range(workers)]
         self._window, self._every, self._keep_returns = window, every or math.inf, keep_returns
-        self._events = None if folder is None else _Events(folder)
-        self._board, self._due = WorkerStats(workers), math.inf
+        self._tensorboard = None if folder is None else _TensorBoardFile(folder)
+        self._worker_stats, self._due = WorkerStats(workers), math.inf
         self._lock = threading.Lock()
         self._has_warned = False
 
-    def begin(self, board: WorkerStats) -> None:
-        self._board, self._due = board, time.monotonic() + self._every
+    def begin(self, worker_stats: WorkerStats) -> None:
+        self._worker_stats, self._due = worker_stats, time.monotonic() + self._every
 
-    def take(self, worker: int, report: WorkerReport) -> None:
-        record, now, steps = self.records[worker], time.monotonic(), report.steps
+    def add_report(self, worker: int, report: WorkerReport) -> None:
+        history, now, steps = self.histories[worker], time.monotonic(), report.steps
         sums = steps, report.policy_time, report.env_time, report.buffer_time, steps * report.step_bytes, report.lag
         if report.ignores_weights and not self._has_warned:
             self._has_warned = True
@@ -104,54 +104,52 @@ class Monitor:
             )
         episodes = [(1, total, length) for _, total, length in report.episodes]
         with self._lock:
-            record.version, record.began = report.version, record.began or now - report.seconds
-            record.sums = _sum([record.sums, sums], 6)
+            history.version, history.began = report.version, history.began or now - report.seconds
+            history.sums = _sum([history.sums, sums], 6)
             if steps:
-                record.recent.append((record.recent[-1][1] if record.recent else record.began, now, sums))
-            self._forget(record, now)
-            record.latest += episodes
-            record.episode_sums = _sum([record.episode_sums, *episodes], 3)
-            for lane, total, _ in report.episodes:
-                record.episodes[lane] += 1
-                record.returns += [total] * self._keep_returns
+                history.recent.append((history.recent[-1][1] if history.recent else history.began, now, sums))
+            self._drop_old_reports(history, now)
+            history.latest += episodes
+            history.episode_sums = _sum([history.episode_sums, *episodes], 3)
+            for env, total, _ in report.episodes:
+                history.episodes[env] += 1
+                if self._keep_returns:
+                    history.returns.append(total)
 
     def finish(self, worker: int) -> None:
-        self.records[worker].ended = self.records[worker].ended or time.monotonic()
+        self.histories[worker].ended = self.histories[worker].ended or time.monotonic()
 
-    def _forget(self, record: Record, now: float) -> None:
+    def _drop_old_reports(self, history: WorkerHistory, now: float) -> None:
         """The last report stays, so that a worker that is held back still has its means."""
-        while len(record.recent) > 1 and record.recent[0][1] < now - self._window:
-            record.recent.popleft()
-
-    def steps(self, workers: Iterable[int]) -> int:
-        return sum(self._board.words[steps_word(worker)] for worker in workers)
+        while len(history.recent) > 1 and history.recent[0][1] < now - self._window:
+            history.recent.popleft()
 
     def stats(self, whole: bool = False) -> dict[str, Any]:
-        everyone, now = range(len(self.records)), time.monotonic()
+        everyone, now = range(len(self.histories)), time.monotonic()
         with self._lock:
-            for record in self.records:
-                self._forget(record, record.ended or now)
+            for history in self.histories:
+                self._drop_old_reports(history, history.ended or now)
             stats: dict[str, Any] = self._figures(everyone, whole, now)
             stats["workers"] = [self._figures([worker], whole, now) for worker in everyone]
             if whole and self._keep_returns:
-                stats["returns"] = [total for record in self.records for total in record.returns]
+                stats["returns"] = [total for history in self.histories for total in history.returns]
         return stats
 
     def _figures(self, workers: Any, whole: bool, now: float) -> dict[str, float]:
-        records = [self.records[worker] for worker in workers]
+        histories = [self.histories[worker] for worker in workers]
         if whole:
-            sums, episodes = [each.sums for each in records], [each.episode_sums for each in records]
+            sums, episodes = [each.sums for each in histories], [each.episode_sums for each in histories]
         else:
-            sums = [_sum((sums for _, _, sums in each.recent), 6) for each in records]
-            episodes = [episode for each in records for episode in each.latest]
-        starts = [each.began if whole or not each.recent else each.recent[0][0] for each in records]
-        last = max(each.ended or now for each in records)
+            sums = [_sum((sums for _, _, sums in each.recent), 6) for each in histories]
+            episodes = [episode for each in histories for episode in each.latest]
+        starts = [each.began if whole or not each.recent else each.recent[0][0] for each in histories]
+        last = max(each.ended or now for each in histories)
         rates = (row[0] / (last - start) for row, start in zip(sums, starts, strict=True) if start and start < last)
         steps, policy, env, buffer, size, lag = _sum(sums, 6)
         count, returns, lengths = _sum(episodes, 3)
         return {
-            "steps": self.steps(workers),
-            "episodes": sum(sum(each.episodes) for each in records),
+            "steps": self._worker_stats.steps(workers),
+            "episodes": sum(sum(each.episodes) for each in histories),
             "steps_per_second": sum(rates, 0.0),
             "episode_return": _ratio(returns, count),
             "episode_length": _ratio(lengths, count),
@@ -161,27 +159,28 @@ class Monitor:
             "timestep_size": _ratio(size, steps),
             "norm_env_time": _ratio(env, size / 1e6),
             "policy_lag": _ratio(lag, steps),
-            "policy_version": min(each.version for each in records),
-            "lost_steps": sum(self._board.words[steps_word(worker) + LOST] for worker in workers),
-            "restarts": sum(each.restarts for each in records),
+            "policy_version": min(each.version for each in histories),
+            "lost_steps": sum(self._worker_stats.words[steps_word(worker) + LOST] for worker in workers),
+            "restarts": sum(each.restarts for each in histories),
         }
 
-    def tick(self) -> None:
+    def log_if_due(self) -> None:
         if (now := time.monotonic()) >= self._due:
             self._due = now + self._every
-            LOG.info("Collecting:\n%s", table(stats := self.stats()))
-            if self._events is not None:
-                self._events.write(stats)
+            stats = self.stats()
+            LOG.info("Collecting:\n%s", table(stats))
+            if self._tensorboard is not None:
+                self._tensorboard.write(stats)
 
     def close(self) -> dict[str, Any]:
-        for worker in range(len(self.records)):
+        for worker in range(len(self.histories)):
             self.finish(worker)
         summary = self.stats(whole=True)
         if self._due < math.inf:
             LOG.info("Collected:\n%s", table(summary))
-        if self._events is not None:
-            self._events.write(self.stats())
-            self._events.close()
+        if self._tensorboard is not None:
+            self._tensorboard.write(self.stats())
+            self._tensorboard.close()
         return summary
 
 
@@ -201,7 +200,7 @@ def table(stats: dict[str, Any]) -> str:
     return "\n".join("  ".join(map(str.rjust, line, widths)) for line in lines)
 
 
-class _Events:
+class _TensorBoardFile:
     """TensorBoard's event file, which is made at the first write."""
 
     def __init__(self, folder: Any) -> None:

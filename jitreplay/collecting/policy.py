@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from jitreplay.utils import nests
-from jitreplay.utils.arrays import to_array
+from jitreplay.utils.arrays import is_tensor, to_array
 from jitreplay.utils.messages import describe
 
 
@@ -47,6 +47,11 @@ class Worker:
         return self._weights
 
 
+def version_in_use(worker: Worker) -> int:
+    """Weights that nothing has loaded or read don't count."""
+    return worker.version if worker._uses_weights or not worker._weights else 0
+
+
 _CURRENT: ContextVar[Worker] = ContextVar("worker")
 
 
@@ -77,15 +82,11 @@ def is_module(value: object) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].nn.Module)
 
 
-def _is_tensor(value: object) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+def _tensor_to_array(value: Any) -> Any:
+    return to_array("a tensor", value) if is_tensor(value) else value
 
 
-def _untensor(value: Any) -> Any:
-    return to_array("a tensor", value) if _is_tensor(value) else value
-
-
-def caller(policy: Any) -> Callable[[Any], Any]:
+def wrap_policy(policy: Any) -> Callable[[Any], Any]:
     """A module gets tensors on its own device, with floats in its own dtype. Anything else gets what the env gave."""
     if not is_module(policy):
         return policy
@@ -108,17 +109,17 @@ def caller(policy: Any) -> Callable[[Any], Any]:
 
 
 def _for_env(value: Any) -> Any:
-    value = _untensor(value)
+    value = _tensor_to_array(value)
     return value[()] if isinstance(value, np.ndarray) and not value.ndim else value
 
 
-def _kept(value: Any) -> Any:
+def _copy_extra(value: Any) -> Any:
     """The env's step may write over what the policy returned."""
-    value = _untensor(value)
+    value = _tensor_to_array(value)
     return value.copy() if isinstance(value, np.ndarray) else copy.deepcopy(value)
 
 
-def split(result: Any, space: Any) -> tuple[Any, dict[str, Any]]:
+def split_result(result: Any, space: Any) -> tuple[Any, dict[str, Any]]:
     """The action and the extra fields in what a policy returned: an action, or a pair of one and a dict."""
     if result is None:
         raise TypeError("the policy must return an action, or an action and a dict of extra fields, not None")
@@ -129,22 +130,22 @@ def split(result: Any, space: Any) -> tuple[Any, dict[str, Any]]:
         parts = getattr(space, "spaces", None)
         second = getattr(parts[1], "spaces", None) if isinstance(parts, tuple) and len(parts) == 2 else None
         if not (isinstance(second, Mapping) and second.keys() == result[1].keys()):  # then the pair is the action
-            result, extra = result[0], nests.map_leaves(_kept, result[1])
+            result, extra = result[0], nests.map_leaves(_copy_extra, result[1])
     return nests.map_leaves(_for_env, result), extra
 
 
-def loader(policy: Any) -> Any:
+def weights_owner(policy: Any) -> Any:
     """What takes a policy's weights, if anything does: itself, or the object that it is a method of."""
     if hasattr(policy, "load_state_dict"):
         return policy
     if isinstance(policy, functools.partial):
-        return loader(policy.func)
+        return weights_owner(policy.func)
     return policy.__self__ if isinstance(policy, MethodType) and hasattr(policy.__self__, "load_state_dict") else None
 
 
-def copies(policy: Any, transform: Any) -> tuple[Any, Any]:
+def copy_policy(policy: Any, transform: Any) -> tuple[Any, Any]:
     """A policy that can take weights with no change to the user's object, and the transform that goes with it."""
-    if (original := loader(policy)) is None:
+    if (original := weights_owner(policy)) is None:
         return policy, transform
     made: dict[int, Any] = {}
     try:
@@ -165,23 +166,26 @@ def copies(policy: Any, transform: Any) -> tuple[Any, Any]:
     return rebound(policy), rebound(transform)
 
 
-def pack(version: int, source: Any, policy: Any) -> bytes:
+def _shapes(state: Mapping[str, Any]) -> dict[str, str]:
+    return {name: f"shape {tuple(getattr(value, 'shape', ()))}" for name, value in state.items()}
+
+
+def pack_weights(version: int, source: Any, policy: Any) -> bytes:
     """A copy of some weights that loads without torch. They must fit the policy's module, if it has one."""
     state = source.state_dict() if hasattr(source, "state_dict") else source
     if not isinstance(state, Mapping):
         raise TypeError(f"update_policy() takes a module, a state dict or a dict of arrays, not {describe(source)}")
-    if is_module(module := loader(policy)):
-        given, needed = (
-            {name: tuple(getattr(value, "shape", ())) for name, value in each.items()}
-            for each in (state, module.state_dict())
-        )
-        for name in [name for name in needed | given if given.get(name) != needed.get(name)]:
-            has = (f"shape {shapes[name]}" if name in shapes else "no such entry" for shapes in (needed, given))
-            raise ValueError("for {!r} the policy has {}, but the new weights have {}".format(name, *has))
-    tensors = [_is_tensor(value) for _, value in nests.leaves(state)]
+    if is_module(module := weights_owner(policy)):
+        given, needed = _shapes(state), _shapes(module.state_dict())
+        for name in needed | given:
+            has, gets = needed.get(name, "no such entry"), given.get(name, "no such entry")
+            if has != gets:
+                raise ValueError(f"for {name!r} the policy has {has}, but the new weights have {gets}")
+    tensors = [is_tensor(value) for _, value in nests.leaves(state)]
     metadata = getattr(state, "_metadata", None)  # torch's layers read their versions from it
     try:
-        return pickle.dumps((version, nests.map_leaves(_untensor, state), tensors, metadata), pickle.HIGHEST_PROTOCOL)
+        arrays = nests.map_leaves(_tensor_to_array, state)
+        return pickle.dumps((version, arrays, tensors, metadata), pickle.HIGHEST_PROTOCOL)
     except (pickle.PicklingError, TypeError, AttributeError, RuntimeError, MemoryError) as error:
         raise TypeError(
             f"the weights must be arrays or tensors, but {describe(source)} can't be sent: {error!r}"
@@ -192,9 +196,9 @@ class _State(dict[str, Any]):
     _metadata: Any
 
 
-def unpack(note: bytes, worker: Worker, policy: Any) -> None:
-    worker.version, worker._weights, tensors, metadata = pickle.loads(note)
-    if (target := loader(policy)) is None:
+def load_weights(message: bytes, worker: Worker, policy: Any) -> None:
+    worker.version, worker._weights, tensors, metadata = pickle.loads(message)
+    if (target := weights_owner(policy)) is None:
         return
     torch, values = sys.modules.get("torch"), []
     for (_, value), was_tensor in zip(nests.leaves(worker.weights), tensors, strict=True):

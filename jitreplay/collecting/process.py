@@ -10,13 +10,14 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from jitreplay.collecting.delivery import delivering
-from jitreplay.collecting.loops import Job, Nowhere, Share, new_loop
+from jitreplay.collecting.loops import Job, NullWriter, Quota, loop_class
 from jitreplay.collecting.policy import Worker, acting_as
 from jitreplay.collecting.stats import STOP, SharedWorkerStats
 from jitreplay.fields.spaces import env_count
@@ -24,7 +25,7 @@ from jitreplay.storage import Storage
 
 HEADER = 8  # bytes, that give a message's length
 GRACE = 10.0  # seconds from the order to stop until a kill
-_LOOK_EVERY, _STEP_GRACE = 0.05, 0.25  # seconds
+_POLL_EVERY, _STEP_GRACE = 0.05, 0.25  # seconds
 
 
 @dataclass(frozen=True)
@@ -37,58 +38,67 @@ class _Stopped(BaseException):
     """Ends a step that is held back by a rate limit, or is stuck, when the worker must stop."""
 
 
-class _Watch(threading.Thread):
+class _Watchdog:
     """Stops the worker on its parent's order or death. Ctrl-C by itself does nothing here, since the parent decides."""
 
-    def __init__(self, board: SharedWorkerStats) -> None:
-        super().__init__(daemon=True)
-        self._board, self._target_thread = board, threading.get_ident()
-        self.may_interrupt = self._overdue = False
+    _may_interrupt = _overdue = False
+
+    def start(self, stats: SharedWorkerStats) -> None:
         signal.signal(signal.SIGINT, self._interrupt)
+        threading.Thread(target=self._watch, args=(stats, threading.get_ident()), daemon=True).start()
+
+    @contextlib.contextmanager
+    def interruptible(self, allowed: bool) -> Iterator[None]:
+        before = self._may_interrupt
+        try:
+            self._may_interrupt = allowed
+            yield
+        finally:
+            self._may_interrupt = before
 
     def _interrupt(self, *_: object) -> None:
-        if self._overdue and self.may_interrupt:
+        if self._overdue and self._may_interrupt:
             raise _Stopped
 
-    def run(self) -> None:
-        while not self._board.words[STOP] and self._board.owner_lives():
-            time.sleep(_LOOK_EVERY)
-        self._board.words[STOP] = 1
+    def _watch(self, stats: SharedWorkerStats, worker_thread: int) -> None:
+        while not stats.words[STOP] and stats.owner_lives():
+            time.sleep(_POLL_EVERY)
+        stats.words[STOP] = 1
         for _ in range(int(GRACE / _STEP_GRACE)):
             time.sleep(_STEP_GRACE)
             self._overdue = True
-            if self.may_interrupt:
-                signal.pthread_kill(self._target_thread, signal.SIGINT)
+            if self._may_interrupt:
+                signal.pthread_kill(worker_thread, signal.SIGINT)
         os._exit(1)
 
 
-def work(pipe: Any, address: Storage, worker: Worker, share: Share, handle: bytes | None, job: Job | None) -> None:
-    """`job` is given only to a fork. Others read it from the board, since a pipe would hold up the parent."""
+def work(pipe: Any, address: Storage, worker: Worker, quota: Quota, handle: bytes | None, job: Job | None) -> None:
+    """`job` is given only to a fork. Others read it from `stats`, since a pipe would hold up the parent."""
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     multiprocessing.current_process().daemon = False  # so that an env may start processes
-    watch = None
+    watchdog = _Watchdog()
 
     def send(message: object) -> None:
         data = pickle.dumps(message)
-        with _interruptible(watch, False), contextlib.suppress(BrokenPipeError):
+        with watchdog.interruptible(False), contextlib.suppress(BrokenPipeError):
             left = len(data).to_bytes(HEADER, "little") + data
             while left:
                 left = left[os.write(pipe.fileno(), left) :]
 
     try:
-        board = SharedWorkerStats(worker.count, address)
-        (watch := _Watch(board)).start()
-        with contextlib.ExitStack() as stack, contextlib.suppress(_Stopped), _interruptible(watch, True):
-            job = job or pickle.loads(board.read("job") or b"")
-            writer = Nowhere() if handle is None else pickle.loads(handle)
-            stack.enter_context(delivering(writer, board, worker.id))
+        stats = SharedWorkerStats(worker.count, address)
+        watchdog.start(stats)
+        with contextlib.ExitStack() as stack, contextlib.suppress(_Stopped), watchdog.interruptible(True):
+            job = job or pickle.loads(stats.read("job") or b"")
+            writer = NullWriter() if handle is None else pickle.loads(handle)
+            stack.enter_context(delivering(writer, stats, worker.id))
             _seed_globals(worker.seed)
             stack.enter_context(acting_as(worker))
             worker.env = job.make_env()
             stack.callback(worker.env.close)
-            if (count := env_count(worker.env) or 1) != len(share.episodes):
-                raise ValueError(f"make_env gave {count} envs here, but {len(share.episodes)} to the parent")
-            loop = new_loop(job, worker, writer, share, board, send, patient=True)
+            if (count := env_count(worker.env) or 1) != len(quota.episodes):
+                raise ValueError(f"make_env gave {count} envs here, but {len(quota.episodes)} to the parent")
+            loop = loop_class(worker.env)(job, worker, writer, quota, stats, send)
             stack.callback(writer.end_episode)
             send("ready")
             loop.run()
@@ -99,18 +109,6 @@ def work(pipe: Any, address: Storage, worker: Worker, share: Share, handle: byte
         send(WorkerFailure(traceback.format_exc(), pickled))
     else:
         send("done")
-
-
-@contextlib.contextmanager
-def _interruptible(watch: _Watch | None, allowed: bool) -> Any:
-    before = watch is not None and watch.may_interrupt
-    try:
-        if watch is not None:
-            watch.may_interrupt = allowed
-        yield
-    finally:
-        if watch is not None:
-            watch.may_interrupt = before
 
 
 def _seed_globals(seed: int) -> None:

@@ -62,9 +62,9 @@ class Scenarios(Iterator[int]):
         """A pass's order. Saved states rely on it following from the seed, the shard and the pass's number alone."""
         if self._latest is None or self._latest[0] != (self._seed, number):
             order = self._members()
-            permute(np.array([_word(self._seed, *self._shard, number)], np.int64), order)
+            permute(np.array([_stable_hash(self._seed, *self._shard, number)], np.int64), order)
             # The first two rise and fall by turns, so not even a tiny shard has one order twice in a row.
-            if len(order) > 1 and (order[0] < order[1]) == (_word(self._seed, *self._shard) + number) % 2:
+            if len(order) > 1 and (order[0] < order[1]) == (_stable_hash(self._seed, *self._shard) + number) % 2:
                 order[[0, 1]] = order[[1, 0]]
             self._latest = (self._seed, number), order
         return self._latest[1]
@@ -105,10 +105,8 @@ class Scenarios(Iterator[int]):
         """Continue from a `state_dict` with the same count and shard. Its seed replaces this one's."""
         if not isinstance(state, Mapping) or set(state) != {"count", "shard", "seed", "given"}:
             raise ValueError(f"the state must come from Scenarios.state_dict(), but is {describe(state)}")
-        count, shard = (
-            check_int("the state's count", state["count"]),
-            _checked_shard("the state's shard", state["shard"]),
-        )
+        count = check_int("the state's count", state["count"])
+        shard = _checked_shard("the state's shard", state["shard"])
         if (count, shard) != (self._count, self._shard):
             raise ValueError(
                 f"the state is of shard {shard} of {count:,} scenarios, but this is shard {self._shard} of "
@@ -127,7 +125,8 @@ class Scenarios(Iterator[int]):
         self.load_state_dict(state)
 
     def __repr__(self) -> str:
-        passes, position = divmod(given := self._given, self._size)
+        given = self._given
+        passes, position = divmod(given, self._size)
         shard = "" if self._shard[1] == 1 else f", shard {self._shard} of {self._count:,}"
         seen = f"{min(given, self._size):,} of {self._size:,} seen"
         return f"<Scenarios{shard}: {seen}, {position:,} into pass {passes + 1:,}>"
@@ -140,7 +139,7 @@ def _checked_shard(name: str, shard: Any) -> tuple[int, int]:
     return check_int(f"i in {name} (i, n)", shard[0], 0, shards - 1), shards
 
 
-def _word(*numbers: int) -> int:
+def _stable_hash(*numbers: int) -> int:
     """An int64 that depends on all the numbers, and is the same on every machine and in every version of numpy."""
     digest = hashlib.sha256(" ".join(map(str, numbers)).encode()).digest()
     return int.from_bytes(digest[:8], "little", signed=True)

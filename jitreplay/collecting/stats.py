@@ -1,9 +1,10 @@
 """What a collector posts for its workers, and their counts of steps. Nobody ever waits here, so a kill wedges nobody.
 
-Each word has one writer. A note is written whole and then renamed into place, so its readers get the old or the new.
+Each word has one writer. A message is written whole and then renamed into place, so its readers get the old or the new.
 """
 
 import os
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -22,39 +23,42 @@ def steps_word(worker: int) -> int:
 
 
 class WorkerStats:
-    """A board within one process."""
+    """The words and messages of an inline worker, within one process."""
 
     def __init__(self, workers: int) -> None:
         self.words: Any = np.zeros(steps_word(workers), np.int64).data
-        self._notes: dict[str, bytes] = {}
+        self._messages: dict[str, bytes] = {}
 
-    def post(self, name: str, note: bytes) -> None:
-        self._notes[name] = note
+    def steps(self, workers: Iterable[int]) -> int:
+        return sum(self.words[steps_word(worker)] for worker in workers)
+
+    def post(self, name: str, message: bytes) -> None:
+        self._messages[name] = message
 
     def read(self, name: str) -> bytes | None:
-        return self._notes.get(name)
+        return self._messages.get(name)
 
 
 class SharedWorkerStats(WorkerStats):
-    """A board in shared storage, which is freed as a buffer's is. A worker opens it with the owner's `address`."""
+    """The same in shared storage, which is freed as a buffer's is. A worker opens it with the owner's `address`."""
 
     def __init__(self, workers: int, address: Storage | None = None) -> None:
         self._arrays: Any = (address or Shared()).open()
-        self.words = self._arrays.new("board", steps_word(workers)).data
+        self.words = self._arrays.new("words", steps_word(workers)).data
         self.address = self._arrays.for_other_processes()
         if address is None:
             self._arrays.claims.join(OWNER)
 
-    def post(self, name: str, note: bytes) -> None:
+    def post(self, name: str, message: bytes) -> None:
         draft = self._arrays.folder / f"{name}.draft"
         try:
-            draft.write_bytes(note)
+            draft.write_bytes(message)
             draft.replace(self._arrays.folder / name)
         except OSError as error:
             draft.unlink(missing_ok=True)
             raise OSError(
                 error.errno,
-                f"the {name} ({len(note):,} bytes) couldn't be written to {draft.parent.parent}: {error.strerror}. "
+                f"the {name} ({len(message):,} bytes) couldn't be written to {draft.parent.parent}: {error.strerror}. "
                 "If that mount is full, enlarge it (in Docker, with --shm-size).",
             ) from None
 

@@ -99,7 +99,7 @@ def choose(tree: dict[Any, Any], names: Any, ends: Ends, limit_is_known: bool) -
 def _refuse_final_rows(tree: dict[Any, Any], chosen: dict[str, Any]) -> None:
     """RLDS and Dreamer share these keys, but put a step's reward in different rows."""
     ends_are_known = any(chosen.get(name) for name in ("truncated", "done"))
-    for key in ["is_last", *["is_first"] * (not ends_are_known)]:
+    for key in ["is_last"] if ends_are_known else ["is_last", "is_first"]:
         if key in tree and key not in chosen.values():
             raise ValueError(
                 f"key {key!r} suggests RLDS's or Dreamer's layout, where an episode's last row is only its final "
@@ -132,4 +132,4 @@ def extra_keys(extras: Any) -> list[str]:
 
 def _listing(tree: dict[Any, Any]) -> str:
     found = [key_of(path) for path, _ in nests.leaves(tree)]
-    return f"{found[:30]}{' and more' * (len(found) > 30)}"
+    return f"{found[:30]} and more" if len(found) > 30 else str(found)

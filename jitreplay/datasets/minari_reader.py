@@ -75,10 +75,11 @@ class _MinariSource(StepSource):
             arrays = []
             for path, value in nests.leaves(nest, (key,)):
                 name = f"key {keys.key_of(path)!r} of episode {episode.id}"
-                arrays.append(array := to_array(name, value))
+                array = to_array(name, value)
                 if not array.shape or len(array) not in lengths:
                     wanted = " or ".join(map(str, lengths))
                     raise ValueError(f"{name} has shape {array.shape}, but {steps} steps need {wanted} rows")
+                arrays.append(array)
             return nests.fill(nest, iter(arrays))
 
         obs = read("observations", episode.observations, steps + 1)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from jitreplay.buffer.replay import ReplayBuffer
 from jitreplay.datasets.steps import jumps
+from jitreplay.fields.spaces import map_spaces
 from jitreplay.fields.specs import Ends, Field, plain_field
 from jitreplay.utils import nests
 from jitreplay.utils.checks import check_choice
@@ -50,10 +51,8 @@ def to_minari(buffer: ReplayBuffer, dataset_id: str, *, partial: str | None = No
     for _ in episodes():  # whatever is wrong with the steps is found before anything is written
         pass
     if metadata.get("env") is None:
-        metadata = {
-            "observation_space": _space_of(fields["obs"]),
-            "action_space": _space_of(fields["action"]),
-        } | metadata
+        metadata.setdefault("observation_space", _space_of(fields["obs"]))
+        metadata.setdefault("action_space", _space_of(fields["action"]))
     try:
         dataset = minari.create_dataset_from_buffers(dataset_id, [], jpeg_encoding=False, **metadata)
         _check_space("obs", fields["obs"], dataset.observation_space)
@@ -101,7 +100,7 @@ def _choose_episodes(buffer: ReplayBuffer, partial: str | None) -> tuple[NDArray
     if partial is not None and check_choice("partial", partial, "keep", "drop") == "drop":
         table, starts = table[~is_partial], starts[~is_partial]
     if not len(table):
-        raise ValueError(f"the buffer holds no {'whole ' * bool(len(ids))}episode to write")
+        raise ValueError(f"the buffer holds no {'whole episode' if len(ids) else 'episode'} to write")
     return table, [ids[start : start + length] for start, length in zip(starts, table["length"], strict=True)]
 
 
@@ -154,7 +153,8 @@ def _episode(steps: dict[str, Any], ids: NDArray[np.int64], ends: Ends) -> dict[
     infos = {}
     if isinstance(steps.get("infos"), dict):
         infos = _join("infos", steps.pop("infos"), steps.pop("next_infos", {}), ids)
-    for name in infos.keys() & steps.keys():
+    if clashing := infos.keys() & steps.keys():
+        name = min(clashing)
         raise ValueError(f"fields {name!r} and 'infos.{name}' would both be written as infos[{name!r}]")
     return episode | {"infos": infos | steps}
 
@@ -164,11 +164,12 @@ def _join(name: str, nest: Any, twin: Any, ids: NDArray[np.int64]) -> Any:
     following, joined = dict(nests.leaves(twin, (name,))), []
     for path, array in nests.leaves(nest, (name,)):
         if path in following:
-            for row in np.flatnonzero(jumps(array, following[path]))[:1]:
+            broken = np.flatnonzero(jumps(array, following[path]))
+            if len(broken):
                 raise ValueError(
-                    f"at the step with id {ids[row]}, field 'next_{nests.dotted(path)}' isn't the following step's "
-                    f"{nests.dotted(path)!r}, and Minari can keep only one of them. If the env was reset there, call "
-                    "end_episode() when collecting."
+                    f"at the step with id {ids[broken[0]]}, field 'next_{nests.dotted(path)}' isn't the following "
+                    f"step's {nests.dotted(path)!r}, and Minari can keep only one of them. If the env was reset there, "
+                    "call end_episode() when collecting."
                 )
             array = np.concatenate([array, following[path][-1:]])
         joined.append(array)
@@ -190,13 +191,8 @@ def _space_of(nest: Any) -> Any:
 
 def _check_space(name: str, fields: Any, space: Any) -> None:
     """Minari decodes by the space, so one that doesn't fit would leave a dataset that can't be read."""
-
-    def shapes(space: Any) -> Any:
-        if not hasattr(space, "spaces"):
-            return None if space.shape is None else list(space.shape)
-        return nests.like(space.spaces, [shapes(child) for _, child in nests.children(space.spaces)])
-
-    if shapes(space) != (held := nests.map_leaves(lambda field: list(field.shape), fields)):
+    held = nests.map_leaves(lambda field: list(field.shape), fields)
+    if held != map_spaces(lambda leaf: None if leaf.shape is None else list(leaf.shape), space):
         raise ValueError(
             f"field {name!r} has shape {held}, but its space is {space}. "
             "Pass the observation_space= and action_space= of what was stored."

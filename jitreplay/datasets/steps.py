@@ -27,7 +27,7 @@ class StepSource:
     def chunks(self) -> Iterator[Chunk]:
         raise NotImplementedError
 
-    def doubts(self) -> list[str]:
+    def warnings(self) -> list[str]:
         """What the user should be warned of, once it has been read through."""
         return []
 
@@ -41,8 +41,9 @@ def as_flags(name: str, array: NDArray[Any], first: int = 0) -> Mask:
     if array.shape[1:] not in ((), (1,)) or array.dtype.kind not in "biuf":
         raise ValueError(f"{name} must hold one 0 or 1 a step, but each step is {array.dtype}{list(array.shape[1:])}")
     array = array.ravel()
-    for row in np.flatnonzero((array != 0) & (array != 1))[:1]:
-        raise ValueError(f"{name} must hold only 0 and 1, but row {first + row:,} is {describe(array[row])}")
+    bad = np.flatnonzero((array != 0) & (array != 1))
+    if len(bad):
+        raise ValueError(f"{name} must hold only 0 and 1, but row {first + bad[0]:,} is {describe(array[bad[0]])}")
     return array != 0
 
 

@@ -11,7 +11,7 @@ from jitreplay.datasets.steps import StepSource, rows
 from jitreplay.fields.specs import Ends, plain_field
 from jitreplay.table.ring import MAX_ENVS
 from jitreplay.utils import nests
-from jitreplay.utils.checks import check_int
+from jitreplay.utils.checks import check_instance, check_int
 from jitreplay.utils.messages import describe
 from jitreplay.views import Hindsight
 
@@ -22,15 +22,15 @@ class Target:
     def __init__(self, into: ReplayBuffer | None, capacity: Any, fields: Any, options: dict[str, Any]) -> None:
         self._into, self._capacity, self._options = into, capacity, options
         if into is None:
-            if not isinstance(fields := {} if fields is None else fields, Mapping):
+            fields = {} if fields is None else fields
+            if not isinstance(fields, Mapping):
                 raise TypeError(f"fields must be a dict, not {describe(fields)}")
             list(nests.leaves(fields))  # refuses a nest with no end
-            self._fields = dict(fields) | (
-                {"next_obs": fields.get("next_obs", fields["obs"])} if "obs" in fields else {}
-            )
+            self._fields = dict(fields)
+            if "obs" in fields:
+                self._fields.setdefault("next_obs", fields["obs"])
             self.ends, num_envs = options.get("ends", Ends()), options.get("num_envs")
-            if not isinstance(self.ends, Ends):
-                raise TypeError(f"ends must be an instance such as Ends(), not {describe(self.ends)}")
+            check_instance("ends", self.ends, Ends, "Ends()")
         else:
             if not isinstance(into, ReplayBuffer):
                 raise TypeError(f"into must be a ReplayBuffer, not {describe(into)}")
@@ -41,15 +41,15 @@ class Target:
         self._num_envs = None if num_envs is None else check_int("num_envs", num_envs, 1, MAX_ENVS)
 
     def fill(self, source: StepSource) -> ReplayBuffer:
-        fullest = self._survey(source)
-        doubts, needed, buffer = source.doubts(), fullest * (self._num_envs or 1), self._into
+        fullest = self._dry_run(source)
+        messages, needed, buffer = source.warnings(), fullest * (self._num_envs or 1), self._into
         if buffer is not None and needed > buffer.capacity:
-            doubts.append(
+            messages.append(
                 f"the data needs a capacity of {needed:,} steps, but the buffer has {buffer.capacity:,}, "
                 "so its first steps are overwritten"
             )
-        for doubt in doubts:
-            warnings.warn(doubt, stacklevel=3)
+        for message in messages:
+            warnings.warn(message, stacklevel=3)
         if buffer is None:
             capacity = needed if self._capacity is None else self._capacity
             buffer = ReplayBuffer(capacity, _without_none(self._fields), **self._options)
@@ -64,7 +64,7 @@ class Target:
             buffer.end_episode()
         return buffer
 
-    def _survey(self, source: StepSource) -> int:
+    def _dry_run(self, source: StepSource) -> int:
         """Offer every step to a stand-in for the buffer. Returns the most steps that one env gets."""
         counts, trial = [0] * (self._num_envs or 1), None
         for env, columns, _ in self._runs(source):
@@ -105,10 +105,13 @@ class Target:
                 cuts = cuts | truncated
             ended = cuts | terminated | truncated
             columns, start = self._stored(columns), 0
-            for last in [*np.flatnonzero((cuts if len(counts) == 1 else ended)[:-1]).tolist(), len(cuts) - 1]:
+            breaks = cuts if len(counts) == 1 else ended
+            for last in [*np.flatnonzero(breaks[:-1]).tolist(), len(cuts) - 1]:
                 yield env, rows(columns, slice(start, last + 1)), bool(cuts[last])
                 counts[env] += last + 1 - start
-                env, start = int(counts.argmin()) if ended[last] else env, last + 1
+                start = last + 1
+                if ended[last]:
+                    env = int(counts.argmin())
 
     def _check_terminations(self, needs_unknown_obs: bool) -> None:
         if self.ends.terminated is None:
@@ -125,8 +128,8 @@ class Target:
     def _stored(self, columns: dict[str, Any]) -> dict[str, Any]:
         """The columns under the buffer's names, less those that it leaves out."""
         names = {"terminated": self.ends.terminated, "truncated": self.ends.truncated}
-        for name in (columns.keys() - names.keys()) & set(names.values()):
-            raise ValueError(f"{self.ends} names {name!r} as a flag, but the data has another field of that name")
+        if taken := (columns.keys() - names.keys()) & {self.ends.terminated, self.ends.truncated}:
+            raise ValueError(f"{self.ends} names {min(taken)!r} as a flag, but the data has another field of that name")
         renamed = {names.get(name, name): value for name, value in columns.items()}
         renamed.pop(None, None)
         return _prune(renamed, self._fields)

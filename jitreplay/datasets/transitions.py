@@ -46,15 +46,13 @@ class _Column:
 class Transitions(StepSource):
     def __init__(self, data: Mapping[Any, Any], ends: Ends, names: Any, extras: Any, max_episode_steps: Any) -> None:
         self._limit_is_known = max_episode_steps is not None
-        unlimited = max_episode_steps is None or (
-            isinstance(max_episode_steps, float) and max_episode_steps == math.inf
-        )
+        is_infinite = isinstance(max_episode_steps, float) and max_episode_steps == math.inf
+        unlimited = max_episode_steps is None or is_infinite
         self._limit = 2**62 if unlimited else check_int("max_episode_steps", max_episode_steps, 1, 2**62)
         tree = keys.tree_of(data)
         self._keys = keys.choose(tree, names, ends, self._limit_is_known)
-        self._done_terminates = not {"terminated", "not_terminated"} & self._keys.keys() and "terminated" not in (
-            names or ()
-        )
+        has_terminations = "terminated" in self._keys or "not_terminated" in self._keys
+        self._done_terminates = not has_terminations and "terminated" not in (names or ())
         self._columns = {name: _columns_at(tree, key) for name, key in self._keys.items()}
         for key in keys.extra_keys(extras):
             keys.place(self._columns, key, _columns_at(tree, key))
@@ -90,7 +88,7 @@ class Transitions(StepSource):
         for start in range(0, self._length, size):
             block = rows(self._columns, slice(start, min(start + size + _LOOKAHEAD, self._length)))
             count = min(size, self._length - start)
-            cuts, ages = self._settle_ends(block, start, age)
+            cuts, ages = self._infer_ends(block, start, age)
             lengths = np.append(age, ages[: count - 1])[block["terminated"][:count]] + 1
             self._terminations += len(lengths)
             self._suspects += int((lengths == self._suspect_length).sum())
@@ -102,19 +100,20 @@ class Transitions(StepSource):
             elif (chunk := _with_next_obs(block, count)).cuts.size:
                 yield chunk
 
-    def _settle_ends(self, block: dict[str, Any], start: int, age: int) -> tuple[Mask, NDArray[np.int64]]:
+    def _infer_ends(self, block: dict[str, Any], start: int, age: int) -> tuple[Mask, NDArray[np.int64]]:
         """Give a block its two flags. `age` is the number of rows before it since the last end that the data shows.
 
         Returns the cuts, and that age after each row.
         """
         index = np.arange(len(next(nests.leaves(block))[1]))
+        unset = np.zeros(len(index), bool)
         terminated, truncated, done, goes_on = (
-            as_flags(f"key {self._keys[name]!r}", block.pop(name), start) if name in block else index < 0
+            as_flags(f"key {self._keys[name]!r}", block.pop(name), start) if name in block else unset.copy()
             for name in _FLAGS
         )
         if "not_terminated" in self._keys:
             terminated = ~goes_on
-        cuts = index < 0
+        cuts = unset.copy()
         if "next_obs" in block:
             cuts[:-1] = jumps(block["obs"], block["next_obs"]) & ~(terminated | truncated | done)[:-1]
             self._jumps += int(cuts.sum())
@@ -125,11 +124,11 @@ class Transitions(StepSource):
             terminated = done & ~(truncated | timed_out)
         truncated |= (done | timed_out) & ~terminated
         if "truncated" not in self._keys:
-            truncated, cuts = truncated | cuts, index < 0
+            truncated, cuts = truncated | cuts, unset.copy()
         block.update(terminated=terminated, truncated=truncated)
         return cuts, index - before
 
-    def doubts(self) -> list[str]:
+    def warnings(self) -> list[str]:
         if self._jumps > self._length / 2:
             return [
                 f"in {self._jumps:,} of {self._length:,} rows, key {self._keys['next_obs']!r} isn't the next row of "

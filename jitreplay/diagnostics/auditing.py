@@ -37,7 +37,7 @@ def audit(buffer: Any) -> Audit:
         return Audit(0, 0, ())
     starts = np.flatnonzero(np.isin(ids, buffer.episodes()["first_id"]))
     fields, ends = buffer.fields, buffer.ends
-    step_bytes = sum(_nbytes(spec) for _, spec in nests.leaves(fields))
+    step_bytes = sum(field.nbytes for _, spec in nests.leaves(fields) if (field := plain_field(spec)))
     size = max(1, min(_CHUNK_STEPS, _CHUNK_BYTES // max(step_bytes, 1)))
 
     flags = [name for name in (ends.terminated, ends.truncated) if name is not None]
@@ -48,8 +48,8 @@ def audit(buffer: Any) -> Audit:
         if len(places):
             scan.take(places, columns, places >= start)
     findings = list(scan.findings())
-    if scan.all.count and not any(is_flag(fields.get(name)) for name in flags):
-        findings += [scan.finding("no_flag", (name,), scan.all, False) for name in flags[:1]]
+    if scan.all.count and flags and not any(is_flag(fields.get(name)) for name in flags):
+        findings.append(scan.finding("no_flag", (flags[0],), scan.all, False))
     findings.sort(key=lambda finding: (not finding.fault, list(WORDS).index(finding.kind)))
     return Audit(scan.all.count, len(ids) - scan.all.count, tuple(findings))
 
@@ -90,7 +90,8 @@ class _Scan:
                 self._firsts[path] = column[:1].copy()
             if path not in self._varied and differ(column, self._firsts[path]).any():
                 self._varied.add(path)
-            if (later := columns.get(twin := twin_of(path))) is None:
+            twin = twin_of(path)
+            if (later := columns.get(twin)) is None:
                 continue
             if (column.dtype, column.shape) != (later.dtype, later.shape):
                 self._found["unlike", twin].add(ids[is_new])
@@ -113,7 +114,9 @@ class _Scan:
             elif several:
                 value = f" at {first.flat[0]!s}" if first.size == 1 else ""
                 yield self.finding("constant", path, self.all, path in (("obs",), ("next_obs",)), value)
-        for name, moved in self._moved.items() if several else ():
+        if not several:
+            return
+        for name, moved in self._moved.items():
             # Other pairs, and single entries of an observation, may be goals, which rightly stay as they are.
             is_observation = name == "next_obs" or (len(self._moved) == 1 and "goal" not in str(name))
             if not moved.any():
@@ -149,7 +152,8 @@ def _read(buffer: Any, ids: Ids, places: Ids) -> tuple[Ids, Leaves]:
             try:
                 pieces.append((piece, _columns(buffer.get(ids[piece]))))
             except ValueError:
-                waiting += reversed(np.array_split(piece, 2)) if len(piece) > 1 else []
+                if len(piece) > 1:
+                    waiting += reversed(np.array_split(piece, 2))
     if not pieces:
         return places[:0], {}
     columns = {path: np.concatenate([read[path] for _, read in pieces]) for path in pieces[0][1]}
@@ -166,11 +170,6 @@ def _columns(batch: Any) -> Leaves:
         elif array.size:
             columns[path] = array
     return columns
-
-
-def _nbytes(spec: Any) -> int:
-    field = plain_field(spec)
-    return 0 if field is None else field.nbytes
 
 
 def _are_comparable(a: NDArray[Any], b: NDArray[Any]) -> bool:

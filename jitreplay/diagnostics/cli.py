@@ -13,7 +13,7 @@ from jitreplay.storage.disk import as_path
 from jitreplay.table.ring import id_slices, oldest_ids, steps_added, steps_held
 from jitreplay.utils import nests
 from jitreplay.utils.memory import format_bytes
-from jitreplay.utils.messages import count_of
+from jitreplay.utils.messages import count_of, printable
 from jitreplay.utils.progress import Progress
 
 
@@ -56,11 +56,6 @@ def _verify(source: Folder) -> list[str]:
     return [f"OK: {source.path} is whole, with {steps_held(ring):,} steps and {_size(source)}"]
 
 
-def _printable(line: str) -> str:
-    """A name from a file may hold a terminal's control codes."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
-
-
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(prog="jitreplay", description="Look at a replay buffer's checkpoint.")
     commands = top.add_subparsers(required=True, metavar="{info,verify}")
@@ -75,8 +70,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     given = parser().parse_args(arguments)
     try:
         with checkpoint.open_folder(as_path(given.path or ".")) as source:
-            print("\n".join(map(_printable, given.run(source))))
+            print("\n".join(map(printable, given.run(source))))
     except (ValueError, OSError, MemoryError) as error:
-        print(f"jitreplay: {_printable(str(error))}", file=sys.stderr)
+        print(f"jitreplay: {printable(str(error))}", file=sys.stderr)
         return 1
     return 0

@@ -1,12 +1,11 @@
 """A buffer's nest of fields: declared by the user, and completed by the first add."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from jitreplay.fields.specs import Field, Frames, twin_of
+from jitreplay.fields.specs import Field, Frames, complete_frames, twin_of
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import to_array
 from jitreplay.utils.messages import describe
@@ -35,11 +34,12 @@ def declare(fields: Any, path: Path = ()) -> Any:
     """Check a user's `fields` argument, and return a copy that they can't change."""
     if path and isinstance(fields, Field | Frames):
         return fields
-    if not (nests.is_container(fields) if path else isinstance(fields, Mapping)):
-        wanted = (
-            f"{label(path)} must be a Field or Frames, or a dict or tuple of them" if path else "fields must be a dict"
-        )
-        raise TypeError(f"{wanted}, not {describe(fields)}. For example: fields={{'obs': Field((17,), 'float32')}}")
+    example = "For example: fields={'obs': Field((17,), 'float32')}"
+    if not path and not isinstance(fields, Mapping):
+        raise TypeError(f"fields must be a dict, not {describe(fields)}. {example}")
+    if not nests.is_container(fields):
+        wanted = "a Field or Frames, or a dict or tuple of them"
+        raise TypeError(f"{label(path)} must be {wanted}, not {describe(fields)}. {example}")
     _check_container(path, fields)
     return nests.like(fields, [declare(child, (*path, key)) for key, child in nests.children(fields)])
 
@@ -73,9 +73,9 @@ def _infer(declared: Any, values: Any, lead: int, path: Path) -> Any:
     if isinstance(declared, Field):
         return declared
     if isinstance(declared, Frames):
-        seen = _infer_leaf(path, values, lead)
+        field = _infer_leaf(path, values, lead)
         try:
-            return replace(declared, shape=declared.shape or seen.shape, dtype=declared.dtype or seen.dtype)
+            return complete_frames(declared, field)
         except ValueError as error:
             raise ValueError(f"{label(path)}: {error}") from None
     if not nests.is_container(values):

@@ -36,11 +36,9 @@ def write_nest(node: Any) -> dict[str, Any]:
     items = [write_nest(child) for _, child in nests.children(node)]
     if hasattr(node, "_fields"):
         return {"kind": "named tuple", "name": type(node).__name__, "keys": node._fields, "items": items}
-    return (
-        {"kind": "tuple", "items": items}
-        if isinstance(node, tuple)
-        else {"kind": "dict", "keys": list(node), "items": items}
-    )
+    if isinstance(node, tuple):
+        return {"kind": "tuple", "items": items}
+    return {"kind": "dict", "keys": list(node), "items": items}
 
 
 def read_nest(stored: Any, depth: int) -> Any:

@@ -1,12 +1,12 @@
 """Fields from an env's spaces. They are read by their attributes, so Gymnasium itself isn't imported."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from jitreplay.fields.specs import Ends, Field, Frames
+from jitreplay.fields.specs import Ends, Field, Frames, complete_frames
 from jitreplay.utils import nests
 from jitreplay.utils.messages import describe
 from jitreplay.utils.nests import Path
@@ -19,19 +19,33 @@ class _Unstorable:
     kind: str
 
 
-def _nest_of(space: Any) -> Any:
-    """A space as a nest, whose leaves are fields or spaces that can't be stored."""
-    kinds = {kind.__name__ for kind in type(space).__mro__}
-    if kinds & _ARRAYS:
-        return Field(space.shape, np.float32 if space.dtype.kind == "f" and space.dtype.itemsize > 4 else space.dtype)
-    if kinds & {"Dict", "Tuple"} and hasattr(space, "spaces"):
-        return nests.like(space.spaces, [_nest_of(child) for _, child in nests.children(space.spaces)])
-    return _Unstorable(type(space).__name__)
+def _kinds(space: Any) -> set[str]:
+    return {kind.__name__ for kind in type(space).__mro__}
+
+
+def map_spaces(function: Callable[[Any], Any], space: Any) -> Any:
+    """A `Dict` or `Tuple` space as a nest, with `function` of each other space as a leaf."""
+    if _kinds(space) & {"Dict", "Tuple"} and hasattr(space, "spaces"):
+        return nests.like(space.spaces, [map_spaces(function, child) for _, child in nests.children(space.spaces)])
+    return function(space)
+
+
+def field_of(space: Any, narrow: bool = True) -> Field | _Unstorable:
+    """With `narrow`, wider floats become float32."""
+    if not _kinds(space) & _ARRAYS:
+        return _Unstorable(type(space).__name__)
+    is_wide = space.dtype.kind == "f" and space.dtype.itemsize > 4
+    return Field(space.shape, np.float32 if narrow and is_wide else space.dtype)
+
+
+def transition_fields(obs: Any, action: Any, ends: Ends) -> dict[str, Any]:
+    flags = {name: Field((), bool) for name in (ends.terminated, ends.truncated) if name is not None}
+    return {"obs": obs, "action": action, "reward": Field(), "next_obs": obs} | flags
 
 
 def _overlay(base: Any, given: Any, path: Path = ()) -> Any:
     if isinstance(given, Frames) and isinstance(base, Field):
-        return replace(given, shape=given.shape or base.shape, dtype=given.dtype or base.dtype)
+        return complete_frames(given, base)
     if isinstance(given, Frames) and given.field is None and nests.is_container(base):
         raise TypeError(
             f"{nests.label(path)} holds several arrays, so name one, as in {{'obs': {{'pixels': Frames()}}}}"
@@ -54,13 +68,13 @@ def fields_of(env: Any, given: Any, ends: Ends) -> dict[str, Any]:
     prefix = "" if env_count(env) is None else "single_"
     if not all(hasattr(env, f"{prefix}{name}_space") for name in ("observation", "action")):
         raise TypeError(f"from_env needs a Gymnasium env or vector env, not {describe(env)}")
-    if not isinstance(given := {} if given is None else given, Mapping):
+    given = {} if given is None else given
+    if not isinstance(given, Mapping):
         raise TypeError(f"fields must be a dict, not {describe(given)}")
-    spaces = {"obs": getattr(env, f"{prefix}observation_space"), "action": getattr(env, f"{prefix}action_space")}
-    fields = {name: _nest_of(space) for name, space in spaces.items()}
-    obs = fields["obs"] if given.get("obs") is None else _overlay(fields["obs"], given["obs"], ("obs",))
-    fields |= {"reward": Field(), "next_obs": obs}
-    fields |= {name: Field((), bool) for name in (ends.terminated, ends.truncated) if name is not None}
+    obs = map_spaces(field_of, getattr(env, f"{prefix}observation_space"))
+    fields = transition_fields(obs, map_spaces(field_of, getattr(env, f"{prefix}action_space")), ends)
+    if given.get("obs") is not None:
+        fields["next_obs"] = _overlay(obs, given["obs"], ("obs",))
     fields = _overlay(fields, given)
     for path, leaf in nests.leaves(fields):
         if isinstance(leaf, _Unstorable):

@@ -1,7 +1,7 @@
 """The kinds of field that a step can have, and the names of its episode flags."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -60,15 +60,12 @@ class Frames:
             self,
             stack=check_int("stack", self.stack, 1, MAX_STACK),
             axis=check_int("axis", self.axis, -MAX_RANK, MAX_RANK),
-        )
-        set_frozen(
-            self,
             compress=check_bool("compress", self.compress),
             dtype=None if self.dtype is None else check_dtype(self.dtype),
+            shape=None if self.shape is None else check_shape(self.shape),
         )
-        if self.shape is None:
+        if (shape := self.shape) is None:
             return
-        set_frozen(self, shape=(shape := check_shape(self.shape)))
         if not -len(shape) <= self.axis < len(shape) or shape[self.axis] % self.stack or 0 in shape:
             raise ValueError(f"shape {shape} can't be cut into stack={self.stack} equal frames along axis={self.axis}")
         if math.prod(shape) * (self.dtype.itemsize if self.dtype else 1) >= 2**30:
@@ -83,6 +80,11 @@ class Frames:
 def plain_field(spec: Any) -> Any:
     """A field as batches show it, whether or not it is kept as `Frames`."""
     return spec.field if isinstance(spec, Frames) else spec
+
+
+def complete_frames(frames: Frames, field: Field) -> Frames:
+    """`frames` with the field's shape and dtype, where it has none of its own."""
+    return replace(frames, shape=frames.shape or field.shape, dtype=frames.dtype or field.dtype)
 
 
 def twin_of(path: Path) -> Path:

@@ -26,7 +26,7 @@ if sys.platform != "win32":
 # found locked has a writer, and not just someone who is checking for one.
 OWNER, ALIVE, EDITS, READERS, LEARNERS, WRITERS, _TURN, _RINGS = range(0, 16, 2)
 
-_EVERY: "weakref.WeakSet[Claims]" = weakref.WeakSet()
+_ALL_CLAIMS: "weakref.WeakSet[Claims]" = weakref.WeakSet()
 _OPEN: "weakref.WeakValueDictionary[tuple[int, int], FileClaims]" = weakref.WeakValueDictionary()
 _DESCRIPTORS: dict[tuple[int, int], int] = {}
 _opening = threading.RLock()
@@ -44,11 +44,17 @@ class Claims:
         self.lock = threading.RLock()
         self.watchers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._forget()
-        _EVERY.add(self)
+        _ALL_CLAIMS.add(self)
 
     def _forget(self) -> None:
         self._rings: set[int] = set()
-        self._present = [0] * _RINGS  # how often this process holds each byte
+        self._holds = [0] * _RINGS  # how often this process holds each byte
+
+    def after_fork(self) -> None:
+        self.lock._at_fork_reinit()  # type: ignore[attr-defined]
+        self._forget()
+        for watcher in list(self.watchers):
+            watcher.after_fork()
 
     def _lock(self, start: int, count: int = 1, *, shared: bool = False, wait: bool = False) -> bool:
         return True
@@ -74,8 +80,9 @@ class Claims:
                     busy = list(range(first, first + count))
                     break
                 locked.append((_RINGS + first, count))
-            for run in locked if busy or probe else ():
-                self._unlock(*run)
+            if busy or probe:
+                for run in locked:
+                    self._unlock(*run)
             if busy:
                 which = f"env {busy[0]}" if len(busy) == 1 else f"one of the envs {busy[0]} to {busy[-1]}"
                 raise ValueError(
@@ -111,33 +118,33 @@ class Claims:
     def own(self) -> bool:
         """Become the one owner, unless there is one, or a writer or a reader that outlived the last."""
         with self._holding(_TURN):
-            if self._present[OWNER] or self._rings or self.anyone(READERS) or not self._lock(OWNER):
+            if self._holds[OWNER] or self._rings or self.anyone(READERS) or not self._lock(OWNER):
                 return False
             if not self._lock(_RINGS, 0):
                 self._unlock(OWNER)
                 return False
             self._unlock(_RINGS, 0)
-            self._present[OWNER] = 1
+            self._holds[OWNER] = 1
             return True
 
     def join(self, role: int, *, shared: bool = True) -> None:
         with self.lock:
-            if not (shared and self._present[role]):
+            if not (shared and self._holds[role]):
                 self._lock(role, shared=shared, wait=True)
-            self._present[role] += 1
+            self._holds[role] += 1
 
     def leave(self, role: int, process: int) -> None:
         """Undo a `join` or an `own`, if this is the process that made it."""
         if process == os.getpid():
             with self.lock:
-                self._present[role] -= 1
-                if not self._present[role]:
+                self._holds[role] -= 1
+                if not self._holds[role]:
                     self._unlock(role)
 
     def anyone(self, role: int) -> bool:
         """Whether any live process, this one included, has joined in that role."""
         with self.lock:
-            if self._present[role] or not self._lock(role):
+            if self._holds[role] or not self._lock(role):
                 return True
             self._unlock(role)
             return False
@@ -169,7 +176,8 @@ def open_claims(path: Path, *, create: bool = False) -> FileClaims:
     with _opening:
         with contextlib.suppress(FileNotFoundError):
             found = os.lstat(path)
-            if (claims := _OPEN.get(key := (found.st_dev, found.st_ino))) is not None:
+            key = found.st_dev, found.st_ino
+            if (claims := _OPEN.get(key)) is not None:
                 return claims
             _close_if_unused(key)  # now, since another thread that is about to would drop the new locks
         descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW | (os.O_CREAT if create else 0), 0o666)
@@ -189,18 +197,16 @@ def _close_if_unused(key: tuple[int, int]) -> None:
 
 def _runs(envs: NDArray[np.int64]) -> list[tuple[int, int]]:
     """The first and the length of each run of consecutive numbers."""
-    runs = np.split(ordered := np.sort(envs), np.flatnonzero(np.diff(ordered) != 1) + 1)
+    ordered = np.sort(envs)
+    runs = np.split(ordered, np.flatnonzero(np.diff(ordered) != 1) + 1)
     return [(int(run[0]), len(run)) for run in runs if len(run)]
 
 
 def _after_fork() -> None:
     global _opening
     _opening = threading.RLock()
-    for claims in list(_EVERY):
-        claims.lock._at_fork_reinit()  # type: ignore[attr-defined]
-        claims._forget()
-        for watcher in list(claims.watchers):
-            watcher.after_fork()
+    for claims in list(_ALL_CLAIMS):
+        claims.after_fork()
 
 
 if hasattr(os, "register_at_fork"):

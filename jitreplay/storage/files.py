@@ -35,7 +35,7 @@ class FileArrays(Arrays):
         advice: What to do if the folder's file system is too small.
     """
 
-    outlives_process = in_memory = True
+    outlives_process = True
 
     def __init__(self, folder: Path, advice: str, *, create: bool = False) -> None:
         super().__init__()

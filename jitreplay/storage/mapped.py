@@ -53,7 +53,7 @@ def _require_empty(folder: Path) -> None:
     """A folder that has been a mapped buffer's and has no note holds no step, whatever else is in it."""
     if (folder / NOTE).exists():
         raise FileExistsError(f"{folder} already holds a mapped buffer. To go on with it, use mode='open'.")
-    for path in () if (folder / LOCKS).is_file() else folder.iterdir():
+    if not (folder / LOCKS).is_file() and (path := next(folder.iterdir(), None)):
         raise FileExistsError(f"Mapped needs an empty folder, but {folder} holds {path.name!r}")
 
 

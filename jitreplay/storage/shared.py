@@ -18,7 +18,7 @@ from jitreplay.utils.memory import require_memory
 
 _PREFIX = "jitreplay-shared-"
 _MOUNT = Path("/dev/shm")
-_BIRTH = 60  # seconds that a new folder may go without its lock
+_SETUP_SECONDS = 60  # how long a new folder may go without its lock
 _ADVICE = (
     "Use a smaller capacity, enlarge that shared-memory mount (in Docker, with --shm-size), "
     "or name another with Shared(folder)."
@@ -60,7 +60,7 @@ def _reclaim(mount: Path) -> None:
             if (folder / LOCKS).exists():
                 is_dead = not open_claims(folder / LOCKS).anyone(ALIVE)
             else:
-                is_dead = time.time() - found.st_mtime > _BIRTH
+                is_dead = time.time() - found.st_mtime > _SETUP_SECONDS
             if is_dead:
                 shutil.rmtree(folder)
 

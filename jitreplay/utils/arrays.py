@@ -43,6 +43,11 @@ def to_array(name: str, value: Any) -> NDArray[Any]:
     return array
 
 
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")  # never imported here
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
 def check_tensor(name: str, tensor: Any) -> None:
     """Refuse a tensor that `to_array` would, without fetching it from its device."""
     if tensor.is_nested or tensor.is_meta or tensor.is_quantized or str(tensor.layout) != "torch.strided":
@@ -79,8 +84,8 @@ def _beyond_int64(array: NDArray[Any]) -> bool:
 
 
 def _unwrap(value: Any) -> Any:
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(value, torch.Tensor):
+    if is_tensor(value):
+        torch = sys.modules["torch"]
         if value.is_floating_point() and value.dtype not in (torch.float32, torch.float64, torch.float16):
             value = value.float()  # exact for bfloat16 and the 8-bit floats, which numpy lacks
         return value.numpy(force=True)

@@ -72,6 +72,11 @@ def check_instance(name: str, value: object, kind: type, example: str) -> None:
         raise TypeError(f"{name} must be an instance such as {example}, not {describe(value)}")
 
 
+def check_function(name: str, value: object) -> None:
+    if not callable(value):
+        raise TypeError(f"{name} must be a function, not {describe(value)}")
+
+
 def set_frozen(config: object, **values: object) -> None:
     """Store the normal forms of a frozen dataclass's arguments."""
     vars(config).update(values)

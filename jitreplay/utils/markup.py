@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jitreplay.utils import nests
-from jitreplay.utils.messages import describe
+from jitreplay.utils.messages import describe, printable
 
 _MOST_ROWS = 24
 _MOST_LETTERS = 160
@@ -79,4 +79,4 @@ def _row(*cells: tuple[str, str]) -> str:
 
 def _text(text: str) -> str:
     short = text if len(text) <= _MOST_LETTERS else text[: _MOST_LETTERS - 3] + "..."
-    return html.escape("".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in short))
+    return html.escape(printable(short))

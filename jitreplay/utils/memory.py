@@ -68,17 +68,17 @@ def free_memory(root: Path = Path("/")) -> int | None:
     """What the machine and the container can still give, counting caches that they can drop. None if unknown."""
     free = []
     with contextlib.suppress(OSError, ValueError, KeyError):
-        free.append(1024 * _figures(root / "proc/meminfo")["MemAvailable:"])
+        free.append(1024 * _read_counters(root / "proc/meminfo")["MemAvailable:"])
     for folder in control_groups(root):
         for limit, used, cache in _GROUP_FILES:
             with contextlib.suppress(OSError, ValueError, KeyError):
                 room = int((folder / limit).read_text()) - int((folder / used).read_text())
-                figures = _figures(folder / "memory.stat")
-                free.append(room + figures[f"{cache}inactive_file"] + figures[f"{cache}active_file"])
+                counters = _read_counters(folder / "memory.stat")
+                free.append(room + counters[f"{cache}inactive_file"] + counters[f"{cache}active_file"])
     return min(free, default=None)
 
 
-def _figures(path: Path) -> dict[str, int]:
+def _read_counters(path: Path) -> dict[str, int]:
     return {name: int(value) for name, value, *_ in map(str.split, path.read_text().splitlines())}
 
 

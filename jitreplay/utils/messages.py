@@ -15,7 +15,8 @@ def describe(value: object) -> str:
         value = value if value.dtype.kind in "mM" else value.item()
     text = ""
     for piece in _pieces(value):
-        if len(text := text + piece) > _SHOWN:
+        text += piece
+        if len(text) > _SHOWN:
             return text[: _SHOWN - 3] + "..."
     return text
 
@@ -42,3 +43,8 @@ def _pieces(value: Any) -> Iterator[str]:
 
 def count_of(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def printable(text: str) -> str:
+    """A name from a file may hold a terminal's control codes, which are shown as escapes."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

@@ -35,16 +35,14 @@ class Progress:
         if callable(self._choice):
             self._choice(self._done, self._total)
         elif self._choice and time.monotonic() >= self._due:
-            self._show(
-                f"{format_bytes(self._done)} of {format_bytes(self._total)} ({self._done / self._total:.0%})", False
-            )
+            self._show(f"{format_bytes(self._done)} of {format_bytes(self._total)} ({self._done / self._total:.0%})")
 
-    def _show(self, state: str, is_last: bool) -> None:
+    def _show(self, state: str, end: str = "") -> None:
         with contextlib.suppress(AttributeError, OSError, ValueError):  # there may be no stream, or a closed one
             in_place = sys.stderr.isatty() or "ipykernel" in sys.modules
             self._due, self._shown = time.monotonic() + (_REDRAW if in_place else _NEW_LINE), True
             line = f"{self._what}: {state}"
-            sys.stderr.write(f"\r{line:{len(self._what) + 32}}" + "\n" * is_last if in_place else f"{line}\n")
+            sys.stderr.write(f"\r{line:{len(self._what) + 32}}{end}" if in_place else f"{line}\n")
             sys.stderr.flush()
 
     def __enter__(self) -> "Progress":
@@ -52,6 +50,5 @@ class Progress:
 
     def __exit__(self, error: object, *_: object) -> None:
         if self._shown:
-            self._show(
-                "failed" if error else f"{format_bytes(self._done)} in {time.monotonic() - self._began:.1f} s", True
-            )
+            seconds = time.monotonic() - self._began
+            self._show("failed" if error else f"{format_bytes(self._done)} in {seconds:.1f} s", end="\n")

@@ -17,8 +17,9 @@ class CheckpointError(ValueError):
 def check_stored(name: str, array: NDArray[Any], lowest: Any, highest: Any) -> None:
     """Refuse a stored array unless it lies within the bounds, each of which is a number or an array. NaN never does."""
     if np.ndim(lowest) or np.ndim(highest) or (array.size and not lowest <= array.min() <= array.max() <= highest):
-        for value in array[~((array >= lowest) & (array <= highest))][:1]:
-            raise CheckpointError(f"the array {name!r} holds {describe(value)}, which is out of range")
+        outside = array[~((array >= lowest) & (array <= highest))]
+        if outside.size:
+            raise CheckpointError(f"the array {name!r} holds {describe(outside[0])}, which is out of range")
 
 
 @contextmanager

@@ -19,7 +19,7 @@ import torch
 from gymnasium.vector import AutoresetMode
 
 import jitreplay as jr
-from jitreplay.collecting import pool as crew
+from jitreplay.collecting import pool
 from tests.helpers import ROOT, held
 
 slow = pytest.mark.slow
@@ -411,7 +411,7 @@ def test_collecting_after_an_inline_error_raises(error):
 
 def test_a_pickled_module_is_a_copy_and_keeps_its_transform():
     net = Constant(1)
-    job = pickle.loads(crew._pickle(inline(Counter, net, None, transform=net.reward)._job))
+    job = pickle.loads(pool._pickle(inline(Counter, net, None, transform=net.reward)._job))
     net.value.data += 1
     assert (job.policy.value.item(), job.transform.__self__) == (1, job.policy)
 
@@ -590,7 +590,7 @@ SCRIPT = """
         jr.Collector(make_env, lambda obs: 0, buffer, num_workers=0, steps=2).run()
     policy = lambda obs: 1 // (len(sys.argv) == 2) if os.path.exists("go") else time.sleep(0.01) or 0
     collector = jr.Collector(make_env, policy, buffer, num_workers=workers, start_method=sys.argv[1]).start()
-    print(buffer._table.arrays.folder, collector._crew.board.address.folder, *collector.pids, flush=True)
+    print(buffer._table.arrays.folder, collector._pool.stats.address.folder, *collector.pids, flush=True)
     open("go", "w")
     while any(collector.pids):
         buffer.sample(1) if len(sys.argv) == 3 and len(buffer) > 10 else time.sleep(0.01)

@@ -14,7 +14,7 @@ from torch.nn.functional import mse_loss, smooth_l1_loss
 from jitreplay.adapters.sb3.priorities import PrioritizedAlgorithm
 
 
-def _descend(optimizer: Any, loss: Any) -> float:
+def _optimize(optimizer: Any, loss: Any) -> float:
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
@@ -32,11 +32,11 @@ class PrioritizedDQN(PrioritizedAlgorithm, DQN):
         optimizer, history = self.policy.optimizer, defaultdict(list)
         beta = self._begin_training(optimizer)
         for _ in range(gradient_steps):
-            steps = (draw := self._draw(batch_size, beta)).steps
+            steps, weights, ids = self._sample_weighted(batch_size, beta)
             with torch.no_grad():
                 next_value = self.q_net_target(steps.next_observations).amax(1, keepdim=True)
             value = self.q_net(steps.observations).gather(1, steps.actions.long())
-            loss: Any = self._td_loss(draw, [value], next_value, smooth_l1_loss)
+            loss: Any = self._td_loss(steps, weights, ids, [value], next_value, smooth_l1_loss)
             optimizer.zero_grad()
             loss.backward()
             torch.nn.utils.clip_grad_norm_(self.policy.parameters(), self.max_grad_norm)
@@ -56,7 +56,7 @@ class PrioritizedSAC(PrioritizedAlgorithm, SAC):
         actor, critic, history = self.actor, self.critic, defaultdict(list)
         beta = self._begin_training(actor.optimizer, critic.optimizer, self.ent_coef_optimizer)
         for count in range(gradient_steps):
-            steps = (draw := self._draw(batch_size, beta)).steps
+            steps, weights, ids = self._sample_weighted(batch_size, beta)
             if self.use_sde:
                 actor.reset_noise()
             action, log_prob = actor.action_log_prob(steps.observations)
@@ -66,18 +66,19 @@ class PrioritizedSAC(PrioritizedAlgorithm, SAC):
             else:
                 temperature = self.log_ent_coef.detach().exp()
                 surplus = -log_prob.detach() - self.target_entropy
-                history["ent_coef_loss"].append(_descend(self.ent_coef_optimizer, (self.log_ent_coef * surplus).mean()))
+                loss = (self.log_ent_coef * surplus).mean()
+                history["ent_coef_loss"].append(_optimize(self.ent_coef_optimizer, loss))
             history["ent_coef"].append(temperature.item())
 
             with torch.no_grad():
                 next_action, next_log_prob = actor.action_log_prob(steps.next_observations)
                 next_value = _lowest(self.critic_target(steps.next_observations, next_action))
                 next_value -= temperature * next_log_prob.reshape(-1, 1)
-            loss = self._td_loss(draw, critic(steps.observations, steps.actions), next_value, mse_loss)
-            history["critic_loss"].append(_descend(critic.optimizer, loss / 2))
+            loss = self._td_loss(steps, weights, ids, critic(steps.observations, steps.actions), next_value, mse_loss)
+            history["critic_loss"].append(_optimize(critic.optimizer, loss / 2))
 
             loss = (temperature * log_prob - _lowest(critic(steps.observations, action))).mean()
-            history["actor_loss"].append(_descend(actor.optimizer, loss))
+            history["actor_loss"].append(_optimize(actor.optimizer, loss))
             if count % self.target_update_interval == 0:
                 polyak_update(critic.parameters(), self.critic_target.parameters(), self.tau)
                 polyak_update(self.batch_norm_stats, self.batch_norm_stats_target, 1.0)
@@ -92,20 +93,20 @@ class PrioritizedTD3(PrioritizedAlgorithm, TD3):
         actor, critic, history = self.actor, self.critic, defaultdict(list)
         beta = self._begin_training(actor.optimizer, critic.optimizer)
         for _ in range(gradient_steps):
-            steps = (draw := self._draw(batch_size, beta)).steps
+            steps, weights, ids = self._sample_weighted(batch_size, beta)
             with torch.no_grad():
                 noise = torch.empty_like(steps.actions).normal_(0, self.target_policy_noise)
                 noise.clamp_(-self.target_noise_clip, self.target_noise_clip)
                 next_action = (self.actor_target(steps.next_observations) + noise).clamp_(-1, 1)
                 next_value = _lowest(self.critic_target(steps.next_observations, next_action))
-            loss = self._td_loss(draw, critic(steps.observations, steps.actions), next_value, mse_loss)
-            history["critic_loss"].append(_descend(critic.optimizer, loss))
+            loss = self._td_loss(steps, weights, ids, critic(steps.observations, steps.actions), next_value, mse_loss)
+            history["critic_loss"].append(_optimize(critic.optimizer, loss))
 
             self._n_updates += 1
             if self._n_updates % self.policy_delay:
                 continue
             loss = -critic.q1_forward(steps.observations, actor(steps.observations)).mean()
-            history["actor_loss"].append(_descend(actor.optimizer, loss))
+            history["actor_loss"].append(_optimize(actor.optimizer, loss))
             for network, target, stats, target_stats in (
                 (critic, self.critic_target, self.critic_batch_norm_stats, self.critic_batch_norm_stats_target),
                 (actor, self.actor_target, self.actor_batch_norm_stats, self.actor_batch_norm_stats_target),

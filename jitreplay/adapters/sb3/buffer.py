@@ -12,7 +12,7 @@ from stable_baselines3.common import buffers
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 
 from jitreplay.adapters.sb3.returns import Returns
-from jitreplay.adapters.sb3.steps import Images, exact, fields_of, flags_of
+from jitreplay.adapters.sb3.steps import Images, cast_step, fields_of, flags_of
 from jitreplay.buffer.cards import Adapter
 from jitreplay.buffer.replay import ReplayBuffer as Buffer
 from jitreplay.delivery.batch import Batch, usable_device
@@ -140,7 +140,10 @@ class ReplayBuffer(buffers.ReplayBuffer, Adapter):
             "truncated": truncated,
         }
         try:
-            self.buffer.add(step) if self._returns is None else self._returns.add(self.buffer, step)
+            if self._returns is None:
+                self.buffer.add(step)
+            else:
+                self._returns.add(self.buffer, step)
         except ValueError:
             self._add_reshaped(step)
         self.pos += 1
@@ -149,10 +152,13 @@ class ReplayBuffer(buffers.ReplayBuffer, Adapter):
 
     def _add_reshaped(self, step: dict[str, Any]) -> None:
         try:
-            step = exact(self._fields, step, self.n_envs)
+            step = cast_step(self._fields, step, self.n_envs)
         except ValueError as error:
             raise error from None
-        self.buffer.add(step) if self._returns is None else self._returns.add(self.buffer, step)
+        if self._returns is None:
+            self.buffer.add(step)
+        else:
+            self._returns.add(self.buffer, step)
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
         """The library's named tuple of tensors, normalised by `env` if that is a `VecNormalize`."""

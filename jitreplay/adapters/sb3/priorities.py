@@ -1,12 +1,13 @@
 """What the prioritized algorithms share: their buffer, the schedule of beta, and the weighted loss."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from stable_baselines3.common import buffers
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from torch import Tensor
 
 from jitreplay.adapters.sb3.buffer import ReplayBuffer
 from jitreplay.buffer.replay import ReplayBuffer as Buffer
@@ -15,12 +16,6 @@ from jitreplay.utils.checks import check_float
 from jitreplay.utils.messages import describe
 
 _DEFAULTS = (None, buffers.ReplayBuffer, buffers.DictReplayBuffer, buffers.NStepReplayBuffer)
-
-
-class Draw(NamedTuple):
-    steps: Any
-    weights: torch.Tensor
-    ids: torch.Tensor
 
 
 class PrioritizedAlgorithm(OffPolicyAlgorithm):
@@ -125,21 +120,22 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
         self._check_returns()  # a callback may have changed gamma
         self.policy.set_training_mode(True)
         self._update_learning_rate([each for each in optimizers if each is not None])
-        self.logger.record("train/beta", beta := self.current_beta)
+        beta = self.current_beta
+        self.logger.record("train/beta", beta)
         return beta
 
-    def _draw(self, batch_size: int, beta: float) -> Draw:
-        return Draw(*self.replay_buffer.sample_weighted(batch_size, self._vec_normalize_env, beta))
+    def _sample_weighted(self, batch_size: int, beta: float) -> tuple[Any, Tensor, Tensor]:
+        return self.replay_buffer.sample_weighted(batch_size, self._vec_normalize_env, beta)
 
     def _td_loss(
-        self, draw: Draw, values: Sequence[torch.Tensor], next_value: torch.Tensor, loss: Callable[..., torch.Tensor]
-    ) -> torch.Tensor:
+        self, steps: Any, weights: Tensor, ids: Tensor, values: Sequence[Tensor], next_value: Tensor, loss: Any
+    ) -> Tensor:
         """The sum of each critic's weighted loss. A step's largest error among them becomes its priority."""
-        steps, estimates = draw.steps, torch.cat(list(values), 1)
+        estimates = torch.cat(list(values), 1)
         discount = self.gamma if steps.discounts is None else steps.discounts
         goal = (steps.rewards + (1 - steps.dones) * discount * next_value).expand_as(estimates)
-        self.replay_buffer.update_priorities(draw.ids, (estimates.detach() - goal).abs().amax(1))
-        return (draw.weights * loss(estimates, goal, reduction="none")).mean(0).sum()
+        self.replay_buffer.update_priorities(ids, (estimates.detach() - goal).abs().amax(1))
+        return (weights * loss(estimates, goal, reduction="none")).mean(0).sum()
 
     def _end_training(self, history: dict[str, list[float]]) -> None:
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jitreplay.adapters.sb3.steps import StepValues, exact
+from jitreplay.adapters.sb3.steps import StepValues, cast_step
 from jitreplay.buffer.replay import ReplayBuffer
 from jitreplay.delivery.batch import Batch
 from jitreplay.fields.specs import Field
@@ -43,7 +43,7 @@ class Returns:
         except (AttributeError, LookupError, TypeError, ValueError):
             obs = None
         if obs != self._latest:
-            step = exact(self._given, step, self._envs)  # refuses a bad step before any episode is ended
+            step = cast_step(self._given, step, self._envs)  # refuses a bad step before any episode is ended
             obs, latest = self._bytes(step["obs"]), self._bytes(step["next_obs"])
             self._rewards[:, phase] = step["reward"]
             buffer.end_episode(self._changed(obs))

@@ -1,15 +1,14 @@
 """The library's spaces as fields, and its steps as values for them."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
 from numpy.typing import NDArray
 
 from jitreplay.fields import casting
-from jitreplay.fields.specs import Field, Frames
+from jitreplay.fields.spaces import field_of, map_spaces, transition_fields
+from jitreplay.fields.specs import Ends, Field, Frames, complete_frames, plain_field
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import Mask, to_array
 from jitreplay.utils.messages import describe
@@ -19,42 +18,39 @@ StepValues = dict[str, Any]
 
 def fields_of(observation_space: Any, action_space: Any, given: Any) -> dict[str, Any]:
     """The usual fields of a transition, with the library's dtypes: it narrows float64 actions, but not observations."""
-    if not isinstance(given := {} if given is None else given, Mapping) or given.keys() - {"obs"}:
+    given = {} if given is None else given
+    if not isinstance(given, Mapping) or given.keys() - {"obs"}:
         raise ValueError(
             f"fields can only say which observations are frames, as in {{'obs': Frames(4)}}: {describe(given)}"
         )
-    obs = _observation(observation_space, given.get("obs"), ("obs",))
-    action = Field(action_space.shape, np.float32 if action_space.dtype == np.float64 else action_space.dtype)
-    flags = dict.fromkeys(("terminated", "truncated"), Field((), bool))
-    return {"obs": obs, "action": action, "reward": Field(), "next_obs": obs, **flags}
+    obs = map_spaces(lambda space: field_of(space, narrow=False), observation_space)
+    action = field_of(action_space, narrow=action_space.dtype == np.float64)
+    return transition_fields(_with_frames(obs, given.get("obs"), ("obs",)), action, Ends())
 
 
-def _observation(space: Any, given: Any, path: nests.Path) -> Any:
-    if isinstance(space, spaces.Dict):
-        if not isinstance(given := {} if given is None else given, Mapping) or given.keys() - space.keys():
-            raise ValueError(
-                f"{nests.label(path)} needs a dict with some of {list(space.keys())}, not {describe(given)}"
-            )
-        return {key: _observation(child, given.get(key), (*path, key)) for key, child in space.items()}
+def _with_frames(nest: Any, given: Any, path: nests.Path) -> Any:
     if given is None:
-        return Field(space.shape, space.dtype)
+        return nest
+    if isinstance(nest, dict):
+        if not isinstance(given, Mapping) or given.keys() - nest.keys():
+            raise ValueError(f"{nests.label(path)} needs a dict with some of {list(nest)}, not {describe(given)}")
+        return {key: _with_frames(child, given.get(key), (*path, key)) for key, child in nest.items()}
     if not isinstance(given, Frames):
         raise TypeError(f"{nests.label(path)} follows its space, so it can only be Frames(...), not {describe(given)}")
-    if given.shape not in (None, space.shape) or np.dtype(given.dtype or space.dtype) != space.dtype:
-        raise ValueError(f"{nests.label(path)} is {space.dtype}{list(space.shape)}, so it can't be {given}")
-    return replace(given, shape=space.shape, dtype=space.dtype)
+    if given.shape not in (None, nest.shape) or (given.dtype or nest.dtype) != nest.dtype:
+        raise ValueError(f"{nests.label(path)} is {nest.dtype}{list(nest.shape)}, so it can't be {given}")
+    return complete_frames(given, nest)
 
 
-def exact(fields: dict[str, Any], step: StepValues, envs: int) -> StepValues:
+def cast_step(fields: dict[str, Any], step: StepValues, envs: int) -> StepValues:
     """A step as checked arrays of its fields' shapes. Axes of length 1 may be missing or extra, and actions flat."""
     arrays, step = [], {name: step[name] for name in fields}
     for (path, value), (_, spec) in zip(casting.match(fields, step), nests.leaves(fields), strict=True):
-        field = Field(spec.shape, spec.dtype) if isinstance(spec, Frames) else spec
-        arrays.append(_exact(path, field, value, envs))
+        arrays.append(_cast(path, plain_field(spec), value, envs))
     return nests.fill(fields, iter(arrays))
 
 
-def _exact(path: nests.Path, field: Field, value: Any, envs: int) -> NDArray[Any]:
+def _cast(path: nests.Path, field: Field, value: Any, envs: int) -> NDArray[Any]:
     array, shape = to_array(nests.label(path), value), (envs, *field.shape)
     if array.shape != shape:
         allowed = [shape, (envs, int(np.prod(field.shape)))] if path == ("action",) else [shape]
@@ -86,7 +82,7 @@ class Images:
 def flags_of(done: Any, infos: Any, envs: int, timeouts: bool) -> tuple[Mask, Mask]:
     """`terminated` and `truncated`. The library's `done` is set for both, and `infos` tells them apart."""
     if not (type(done) is np.ndarray and done.dtype == bool and done.shape == (envs,)):
-        done = _exact(("done",), Field((), bool), done, envs)
+        done = _cast(("done",), Field((), bool), done, envs)
     truncated = np.zeros(envs, bool)
     if timeouts:
         if not isinstance(infos, list | tuple | np.ndarray) or len(infos) != envs:
@@ -95,4 +91,4 @@ def flags_of(done: Any, infos: Any, envs: int, timeouts: bool) -> tuple[Mask, Ma
             if not isinstance(infos[env], Mapping):
                 raise TypeError(f"infos must hold a dict for each env, not {describe(infos[env])}")
             truncated[env] = infos[env].get("TimeLimit.truncated", False)
-    return done ^ truncated, truncated
+    return done & ~truncated, truncated

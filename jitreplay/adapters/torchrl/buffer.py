@@ -15,7 +15,7 @@ from jitreplay.adapters.torchrl.keys import MASK, REWARD, Columns, Key
 from jitreplay.buffer import replay as core
 from jitreplay.buffer.cards import Adapter
 from jitreplay.fields import casting
-from jitreplay.fields.specs import Field, Frames
+from jitreplay.fields.specs import Field, Frames, plain_field
 from jitreplay.storage import Heap
 from jitreplay.utils import nests
 from jitreplay.utils.checks import batch_shape, check_bool, check_choice, check_int, check_names
@@ -56,8 +56,8 @@ class ReplayBuffer(Adapter):
     ) -> None:
         with needed_by("the TorchRL adapter", extra="torchrl"):
             from tensordict import TensorDict
-        for name in options.keys() & {"ends", "output"}:
-            raise TypeError(f"this buffer takes no {name}=: it reads TorchRL's flags, and gives TensorDicts")
+        if refused := options.keys() & {"ends", "output"}:
+            raise TypeError(f"this buffer takes no {min(refused)}=: it reads TorchRL's flags, and gives TensorDicts")
         if batch_size is not None:
             batch_shape(batch_size)
         if td_error is not None:
@@ -75,8 +75,9 @@ class ReplayBuffer(Adapter):
                 "or say td_error='squared' or td_error='absolute'"
             )
         given = options.get("views")
-        views.check(given := tuple(given) if isinstance(given, list | tuple) else ())
-        self._fit = None if loss is None else losses.Fit(loss, self._weighted)
+        given = tuple(given) if isinstance(given, list | tuple) else ()
+        views.check(given)
+        self._fit = None if loss is None else losses.LossCheck(loss, self._weighted)
         if self._fit is not None:
             self._fit.require(given)
         self.buffer = core.ReplayBuffer(capacity, keys.nest_of(self._declared.items()), **options)
@@ -113,10 +114,11 @@ class ReplayBuffer(Adapter):
             return
         views.check_keys(self.buffer.views, columns, timed=rows is not None)
         links = trajectories.link(columns, rows, self._rings)
-        if links.breaker and self.buffer.views:
+        if links.mismatched_key and self.buffer.views:
             warnings.warn(
-                f"in most steps, {keys.label(links.breaker)} differs from its value under 'next' in the step before, "
-                "so returns and windows stop there. Add steps in order, and let the policy write to another key.",
+                f"in most steps, {keys.label(links.mismatched_key)} differs from its value under 'next' in the step "
+                "before, so returns and windows stop there. Add steps in order, and let the policy write to another "
+                "key.",
                 stacklevel=2,
             )
         with self._lock:
@@ -127,14 +129,12 @@ class ReplayBuffer(Adapter):
             values = keys.nest_of(columns.items())
             values |= {"terminated": links.terminated.ravel(), "truncated": links.truncated.ravel()}
             values |= {"ring_time": times.astype(np.int32), "next_ring_time": (times + 1).astype(np.int32)}
-            priority = self._priorities_of(errors) if self._weighted and errors is not None else None
+            priority = self._by_time(self._priorities_of(errors)) if self._weighted and errors is not None else None
             broken = [not head or head != tail for head, tail in zip(links.heads, self._tails, strict=True)]
             if len(buffer) and any(broken):
                 _require_fit(buffer, values, count)  # a cut can't be taken back
                 buffer.end_episode(broken if buffer.num_envs else None)
-            buffer.extend(
-                nests.map_leaves(self._by_time, values), priority=None if priority is None else self._by_time(priority)
-            )
+            buffer.extend(nests.map_leaves(self._by_time, values), priority=priority)
             self.buffer, self._tails, self._axes = buffer, links.tails, axes
             self._time += count // self._rings
 
@@ -171,7 +171,8 @@ class ReplayBuffer(Adapter):
 
     def _follow_views(self) -> None:
         """Views can be set on the buffer inside, and a checkpoint can bring steps that were added under others."""
-        views.check(now := self.buffer.views)
+        now = self.buffer.views
+        views.check(now)
         if len(self.buffer):
             views.check_keys(now, keys.keys_of(self.buffer.fields), timed=True)
         self._returns, self._windows = (any(isinstance(view, kind) for view in now) for kind in (NStep, Sequence))
@@ -207,8 +208,9 @@ class ReplayBuffer(Adapter):
         largest = self.buffer.sampler.largest_priority(self.buffer.capacity)
         with np.errstate(invalid="ignore"):
             sizes = (np.sqrt if self._squared else np.abs)(errors.astype(np.float64)).reshape(len(errors), -1).max(1)
-        for error in errors[~(sizes <= largest)][:1]:
-            raise ValueError(f"{keys.label(self._priority_key)} holds {error}, which gives no priority")
+        invalid = errors[~(sizes <= largest)]
+        if len(invalid):
+            raise ValueError(f"{keys.label(self._priority_key)} holds {invalid[0]}, which gives no priority")
         return sizes
 
     def sample(self, batch_size: int | None = None, return_info: bool = False) -> Any:
@@ -302,6 +304,6 @@ def _tensordict(data: Any) -> Any:
 
 
 def _require_fit(buffer: core.ReplayBuffer, values: dict[str, Any], count: int) -> None:
-    specs = dict(nests.leaves(fields := buffer.fields))
-    for path, value in casting.match(fields, values):
-        casting.cast(path, Field(specs[path].shape, specs[path].dtype), value, (count,), None)
+    specs = dict(nests.leaves(buffer.fields))
+    for path, value in casting.match(buffer.fields, values):
+        casting.cast(path, plain_field(specs[path]), value, (count,))

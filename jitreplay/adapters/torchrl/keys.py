@@ -27,8 +27,12 @@ def as_key(key: Any) -> Key:
     return parts
 
 
+def _as_written(key: Key) -> Key | str:
+    return key if len(key) > 1 else key[0]
+
+
 def label(key: Key) -> str:
-    return f"key {key if key[1:] else key[0]!r}"
+    return f"key {_as_written(key)!r}"
 
 
 def path_of(key: Key) -> Key:
@@ -51,8 +55,13 @@ def key_of(name: str) -> tuple[bool, str | None]:
 
 
 def keys_of(fields: Mapping[str, Any]) -> list[Key]:
-    found = [(*key_of(str(name)), rest) for (name, *rest), _ in nests.leaves(fields)]
-    return [(*["next"] * is_next, name, *map(str, rest)) for is_next, name, rest in found if name is not None]
+    keys = []
+    for (field, *rest), _ in nests.leaves(fields):
+        is_next, name = key_of(str(field))
+        if name is not None:
+            key = (name, *map(str, rest))
+            keys.append(("next", *key) if is_next else key)
+    return keys
 
 
 def carried(keys: Collection[Key]) -> list[Key]:
@@ -61,9 +70,8 @@ def carried(keys: Collection[Key]) -> list[Key]:
 
 
 def require_same(given: Collection[Key], stored: Collection[Key]) -> None:
-    extra, missing = (
-        [key if key[1:] else key[0] for key in a if key not in b] for a, b in ((given, stored), (stored, given))
-    )
+    extra = [_as_written(key) for key in given if key not in stored]
+    missing = [_as_written(key) for key in stored if key not in given]
     if found := [f"{verb} {keys}" for verb, keys in (("has the new keys", extra), ("lacks", missing)) if keys]:
         raise ValueError(
             f"every step needs the keys of the first, but the data {' and '.join(found)}. Drop keys with "
@@ -75,7 +83,10 @@ def nest_of(values: Iterable[tuple[Key, Any]]) -> dict[str, Any]:
     nest: dict[str, Any] = {}
     for key, value in values:
         *parents, name = path_of(key)
-        functools.reduce(lambda node, parent: node.setdefault(parent, {}), parents, nest)[name] = value
+        node = nest
+        for parent in parents:
+            node = node.setdefault(parent, {})
+        node[name] = value
     return nest
 
 

@@ -7,16 +7,16 @@ from jitreplay.adapters.torchrl.keys import STEPS
 from jitreplay.utils.messages import describe
 from jitreplay.views import NStep, Sequence, View
 
-# Whether each loss writes the square of its error. A subclass may write anything, so names must match exactly.
-_SQUARED = {
-    "DQNLoss": True,
-    "DDPGLoss": True,
-    "TD3Loss": True,
-    "DistributionalDQNLoss": False,
-    "DiscreteSACLoss": False,
+# What each loss writes as its error. A subclass may write anything, so names must match exactly.
+_TD_ERRORS = {
+    "DQNLoss": "squared",
+    "DDPGLoss": "squared",
+    "TD3Loss": "squared",
+    "DistributionalDQNLoss": "absolute",
+    "DiscreteSACLoss": "absolute",
 }
 # Those that raise gamma to `steps_to_next_obs`. Others, such as IQL and REDQ, drop that key.
-_TAKE_RETURNS = (*_SQUARED, "SACLoss", "CQLLoss", "DiscreteCQLLoss", "CrossQLoss", "TD3BCLoss")
+_TAKE_RETURNS = (*_TD_ERRORS, "SACLoss", "CQLLoss", "DiscreteCQLLoss", "CrossQLoss", "TD3BCLoss")
 
 
 def check(loss: Any) -> None:
@@ -30,13 +30,12 @@ def _name(part: Any) -> str:
 
 def td_error_of(loss: Any) -> str | None:
     """`"squared"` or `"absolute"`, or None for an unknown loss."""
-    name = _name(loss)
-    # SAC's first version, which has a network for state values, squares its error, and the second doesn't.
-    squared = getattr(loss, "value_network", None) is not None if name == "SACLoss" else _SQUARED.get(name)
-    return None if squared is None else "squared" if squared else "absolute"
+    if _name(loss) == "SACLoss":  # only its first version, which has a network for state values, squares its error
+        return "absolute" if getattr(loss, "value_network", None) is None else "squared"
+    return _TD_ERRORS.get(_name(loss))
 
 
-class Fit:
+class LossCheck:
     """Refuses a loss that would misread the samples. Losses and views can be changed, so it is asked at each one."""
 
     def __init__(self, loss: Any, weighted: bool) -> None:

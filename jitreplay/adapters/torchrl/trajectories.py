@@ -20,14 +20,14 @@ class Links:
         truncated: Likewise. It is also set where the next row isn't the next step.
         heads: A digest of where each piece starts, or "" if that is unknown.
         tails: Likewise, of where it ends. A piece continues its ring if its head is that ring's last tail.
-        breaker: A key that broke most links which the trajectory ids allowed.
+        mismatched_key: A key that broke most links which the trajectory ids allowed.
     """
 
     terminated: Mask
     truncated: Mask
     heads: list[str]
     tails: list[str]
-    breaker: Key | None
+    mismatched_key: Key | None
 
 
 def link(columns: Columns, rows: NDArray[np.int64] | None, rings: int) -> Links:
@@ -49,7 +49,8 @@ def link(columns: Columns, rows: NDArray[np.int64] | None, rings: int) -> Links:
         terminated |= final.all(-1)
 
     ids, keys = columns.get(TRAJECTORY, rows), carried(columns)
-    follows, heads, tails, breaker = np.zeros((rings, shape[1] - 1), bool), [""] * rings, [""] * rings, None
+    follows = np.zeros((rings, shape[1] - 1), bool)
+    heads, tails, mismatched_key = [""] * rings, [""] * rings, None
     if ids is not None and keys:
         ids = pieces(ids).view(np.uint8)
         starts, stops = [ids[:, 0]], [ids[:, -1]]
@@ -58,14 +59,14 @@ def link(columns: Columns, rows: NDArray[np.int64] | None, rings: int) -> Links:
             now, after = pieces(columns[key]).view(np.uint8), pieces(columns[("next", *key)]).view(np.uint8)
             equal = (now[:, 1:] == after[:, :-1]).all(-1) if now.shape == after.shape else np.zeros_like(allowed)
             if (allowed & ~equal).sum() > max(allowed.sum() / 2, 4):
-                breaker = key
+                mismatched_key = key
             follows = follows & equal
             starts.append(now[:, 0])
             stops.append(after[:, -1])
         if TRAJECTORY in columns:
             heads, tails = _digests(starts), _digests(stops)
     ended[:, :-1] |= ~follows
-    return Links(terminated, ended & ~terminated, heads, tails, breaker)
+    return Links(terminated, ended & ~terminated, heads, tails, mismatched_key)
 
 
 def _digests(parts: list[Bytes]) -> list[str]:

@@ -18,8 +18,8 @@ def check_keys(views: Collection[View], keys: Collection[Key], timed: bool) -> N
     if not views:
         return
     returns = any(isinstance(view, NStep) for view in views)
-    needed: list[Key] = [("next", "done"), ("next", "terminated"), *[REWARD] * returns]
-    for key in needed:
+    needed: list[Key] = [("next", "done"), ("next", "terminated")]
+    for key in [*needed, REWARD] if returns else needed:
         if key not in keys:
             raise ValueError(f"the views need {label(key)}, which the data lacks")
     if not carried(keys):
@@ -29,7 +29,9 @@ def check_keys(views: Collection[View], keys: Collection[Key], timed: bool) -> N
             f"the views must tell trajectories apart, but the data has neither {label(TRAJECTORY)} nor a batch axis "
             "named 'time'. Keep that key, or add rollouts without flattening them."
         )
-    for key in keys if returns else ():
+    if not returns:
+        return
+    for key in keys:
         if key == (STEPS,):
             raise ValueError(f"the data has {STEPS!r}, so it holds returns already. Drop MultiStep or NStep.")
         if key[0] == "next" and key[2:] and key[-1] in ("reward", "done"):

@@ -1,5 +1,6 @@
 """Handles on a buffer's steps, for other threads and processes: writers of some rings, and further readers."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -81,6 +82,11 @@ class BufferReader(ReadCalls):
 
     def __repr__(self) -> str:
         return f"<BufferReader of {self.capacity:,} steps, with {self.sampler}>"
+
+
+def positional_add(writer: Any) -> Callable[[dict[str, Any], None, None, None], None]:
+    """A writer's `add`, past the frame that sorts its keywords, which costs a twentieth of a light env's step."""
+    return writer._writer.add if type(writer) is BufferWriter else lambda values, *_: writer.add(values)
 
 
 def lend_writer(parts: Parts, envs: Any) -> BufferWriter:

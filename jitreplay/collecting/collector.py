@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from jitreplay.buffer.calls import ReadCalls, reader_of
 from jitreplay.collecting.delivery import is_remote
 from jitreplay.collecting.loops import Job
 from jitreplay.collecting.monitor import Monitor, table
@@ -139,9 +140,10 @@ class Collector:
         if is_remote(self._writers[0]):
             self._buffer._collectors.add(token := object())
             self._held.callback(self._buffer._collectors.discard, token)
-        elif (steps := getattr(self._buffer, "_table", None)) is not None:
-            steps.arrays.claims.join(WRITERS)
-            self._held.callback(steps.arrays.claims.leave, WRITERS, os.getpid())
+        elif isinstance(self._buffer, ReadCalls):
+            claims = reader_of(self._buffer).table.arrays.claims
+            claims.join(WRITERS)
+            self._held.callback(claims.leave, WRITERS, os.getpid())
         if self._first_weights is not None:
             self._post_weights(self._first_weights, self._version)
         monitor.begin(self._pool.stats)

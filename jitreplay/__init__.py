@@ -7,6 +7,7 @@ from jitreplay.adapters.recording import record
 from jitreplay.buffer.advantages import gae
 from jitreplay.buffer.handles import BufferReader, BufferWriter
 from jitreplay.buffer.mixing import Mix, mix
+from jitreplay.buffer.protocols import Readable, Writable
 from jitreplay.buffer.replay import ReplayBuffer, load
 from jitreplay.buffer.rollout import RolloutBuffer
 from jitreplay.collecting import Collector, Worker, WorkerError, current_worker
@@ -53,6 +54,7 @@ __all__ = [
     "Ranked",
     "RateLimit",
     "RateLimitError",
+    "Readable",
     "ReplayBuffer",
     "RolloutBuffer",
     "Scenarios",
@@ -64,6 +66,7 @@ __all__ = [
     "Uniform",
     "Worker",
     "WorkerError",
+    "Writable",
     "audit",
     "classic",
     "current_worker",

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitreplay.buffer.cards import HasCard, buffer_card, closed_card
+from jitreplay.buffer.looping import LoopCalls
 from jitreplay.delivery.batch import Batch
 from jitreplay.engine.config import Config
 from jitreplay.engine.prefetching import Batches
@@ -108,7 +109,7 @@ class WriteCalls(CommonCalls):
     push = store = append
 
 
-class ReadCalls(CommonCalls, HasCard):
+class ReadCalls(CommonCalls, LoopCalls, HasCard):
     _reader: Reader
 
     def _repr_html_(self) -> str:

@@ -9,27 +9,23 @@ from typing import Any
 
 import numpy as np
 
-from jitreplay.delivery.batch import Batch, host_ids
-from jitreplay.delivery.joining import WEIGHTS, SourceRows, device_of, join
+from jitreplay.buffer.looping import LoopCalls
+from jitreplay.buffer.sources import check_source, optional_call, require_alike, rows_of
+from jitreplay.delivery.batch import Batch
+from jitreplay.delivery.joining import SourceRows, join
+from jitreplay.delivery.tags import SOURCE
 from jitreplay.kernels.uniform import permute
 from jitreplay.samplers import Sampler
-from jitreplay.utils import nests
-from jitreplay.utils.arrays import Ids, to_int_array
+from jitreplay.utils.arrays import Floats, Ids, to_int_array
 from jitreplay.utils.checks import batch_shape, check_float, check_int, check_names, first_rng_state
 from jitreplay.utils.memory import require_memory
 from jitreplay.utils.messages import describe
-from jitreplay.utils.nests import Path, label
 from jitreplay.utils.priorities import check_errors, to_update_arrays
 
-MAX_SOURCES = 16
-
-_SHIFT = 59  # a mixed id is its source's position, in bits 59 to 62, above the source's own id
-_OWN_BITS = 2**_SHIFT - 1
-_STEP_IDS: Path = ("step_ids",)
-_ALIKE = "The sources of a mix need the same fields and views."
+MAX_SOURCES = SOURCE.limit
 
 
-class Mix:
+class Mix(LoopCalls):
     """Draws from several sources as from one buffer. Make one with `mix`. Any call is safe from any thread."""
 
     def __init__(self, sources: Mapping[str, tuple[Any, float]], *, seed: int | None = None) -> None:
@@ -88,7 +84,7 @@ class Mix:
             counts, owed = _apportion(self._shares, self._owed, math.prod(shape[:-1]), shape[-1])
             parts, order = self._draw_one(counts[0], beta) if len(shape) == 1 else self._draw_many(counts, beta)
             for part in parts[1:]:
-                self._compare(parts[0], part)
+                require_alike(self._names, parts[0], part)
             rng = np.array([self._rng], np.int64)
             for start in range(0, len(order), shape[-1]):
                 permute(rng, order[start : start + shape[-1]])
@@ -115,83 +111,88 @@ class Mix:
         return parts, np.concatenate(owners).argsort(kind="stable").astype(np.int64, copy=False)
 
     def _draw(self, position: int, shape: tuple[int, ...], beta: Any) -> SourceRows:
-        name, source, n = self._names[position], self._sources[position], shape if len(shape) > 1 else shape[0]
+        name, source = self._names[position], self._sources[position]
+        n = shape if len(shape) > 1 else shape[0]
         try:
             batch = source.sample(n) if beta is None else source.sample(n, beta=beta)
         except ValueError as error:
-            raise ValueError(f"source {name!r}: {error}") from error
-        if not isinstance(batch, Batch):
-            raise TypeError(f"source {name!r} must give a jitreplay.Batch, not {describe(batch)}")
-        _refuse_source_field(name, vars(batch))
-        ids = to_int_array("ids", host_ids(batch))  # `batch.ids` would go to the device and back
-        if ids.shape != shape and not (ids.ndim == len(shape) == 1 and 0 < len(ids) < shape[0]):
-            raise ValueError(f"source {name!r} was asked for a batch of {n}, but gave one of {batch.batch_size}")
-        if (ids + 1).view(np.uint64).max() > 2**_SHIFT:
-            raise ValueError(f"source {name!r} must give ids from -1 to 2**{_SHIFT} - 1, not {describe(ids.tolist())}")
-        leaves: dict[Path, Any] = {}
-        for key, value in vars(batch).items():
-            if hasattr(value, "dtype"):  # far quicker than finding that it is no container
-                leaves[key,] = value
-            else:
-                leaves.update(nests.leaves(value, (key,)))
-        leaves[WEIGHTS] = batch.weights
-        # -1 has every bit set, so a tag leaves it as it is. A stored field named `step_ids` is the user's own data.
-        tag = position << _SHIFT
-        if tag and _STEP_IDS in leaves and "step_ids" not in getattr(source, "fields", ()):
-            leaves[_STEP_IDS] = leaves[_STEP_IDS] | tag
-        if len(shape) > 1:
-            leaves = {path: leaf.reshape(ids.size, *leaf.shape[2:]) for path, leaf in leaves.items()}
-        return SourceRows(position, batch, leaves, ids.ravel() | tag)
+            raise _from_source(name, error) from error
+        return rows_of(name, position, source, batch, shape)
 
-    def _compare(self, first: SourceRows, other: SourceRows) -> None:
-        """Refuse parts that could only be joined by casting or broadcasting."""
-        a, b = self._names[first.source], self._names[other.source]
-        if (here := device_of(first.leaves[WEIGHTS])) != (there := device_of(other.leaves[WEIGHTS])):
-            here, there = ("numpy arrays" if place is None else f"tensors on {place}" for place in (here, there))
-            raise ValueError(f"source {a!r} gives {here}, but {b!r} gives {there}. Give them one output and device.")
-        if first.leaves.keys() != other.leaves.keys():
-            path = min(first.leaves.keys() ^ other.leaves.keys(), key=str)
-            has, lacks = (a, b) if path in first.leaves else (b, a)
-            raise ValueError(f"source {has!r} gives {label(path)}, but {lacks!r} doesn't. {_ALIKE}")
-        for path, x in first.leaves.items():
-            y = other.leaves[path]
-            if x.dtype != y.dtype or x.shape[1:] != y.shape[1:]:
-                here, there = (f"{str(v.dtype).removeprefix('torch.')}{list(v.shape[1:])}" for v in (x, y))
-                raise ValueError(f"{label(path)} is {here} in source {a!r}, but {there} in {b!r}. {_ALIKE}")
+    def get(self, ids: Any) -> Batch:
+        """The steps with these mixed ids, of any shape, as their sources' `get` gives them, and with `source`."""
+        ids = self._checked_ids(ids)
+        if (ids == -1).any():
+            raise ValueError("the id -1 is no step")
+        positions, own = SOURCE.read(ids.ravel()), SOURCE.strip(ids.ravel())
+        # With no ids, the source with the largest share says what the fields are.
+        asked = np.unique(positions).tolist() or [int(np.argmax(self._shares))]
+        parts = [self._get_from(position, own[positions == position]) for position in asked]
+        for part in parts[1:]:
+            require_alike(self._names, parts[0], part)
+        order = np.empty(ids.size, np.int64)
+        order[positions.argsort(kind="stable")] = np.arange(ids.size)
+        if ids.ndim == 0:
+            return join(parts, order)[0]
+        return join(parts, order.reshape(ids.shape))
+
+    def _get_from(self, position: int, ids: Ids) -> SourceRows:
+        name, source = self._names[position], self._sources[position]
+        try:
+            batch = optional_call(name, source, "get")(ids)
+        except ValueError as error:
+            raise _from_source(name, error) from error
+        rows = rows_of(name, position, source, batch, ids.shape)
+        if len(rows.ids) < len(ids):
+            raise ValueError(f"source {name!r} was asked for {len(ids):,} steps, but gave {len(rows.ids):,}")
+        return rows
+
+    def stats(self) -> dict[str, Any]:
+        """Each source's `stats()`, under its name."""
+        return {name: optional_call(name, source, "stats")() for name, source in self.sources.items()}
+
+    def __len__(self) -> int:
+        """The sum over its sources, whatever their shares."""
+        return sum(optional_call(name, source, "__len__")() for name, source in self.sources.items())
+
+    def __bool__(self) -> bool:
+        """True even when it is empty, and when a source has no length."""
+        return True
 
     def update_priorities(self, ids: Any, errors: Any) -> None:
         """Hand each error to the source that its id came from. A refused call changes no buffer."""
         ids, errors = to_update_arrays(self._checked_ids(ids), errors)
         check_errors(errors, sys.float_info.max)
-        positions, own = ids >> _SHIFT, ids & _OWN_BITS
-        updates = [
-            (name, source, own[rows], errors[rows])
-            for position, (name, source) in enumerate(zip(self._names, self._sources, strict=True))
-            if len(rows := (positions == position).nonzero()[0])
-        ]
+        positions, own = SOURCE.read(ids), SOURCE.strip(ids)
+        updates = []
+        for position, (name, source) in enumerate(zip(self._names, self._sources, strict=True)):
+            rows = (positions == position).nonzero()[0]
+            if len(rows):
+                updates.append((name, source, own[rows], errors[rows]))
         # The first update is its own check, so that place goes to a source that can't be asked beforehand.
         updates.sort(key=lambda update: hasattr(update[1], "masses"))
-        try:
-            for name, source, its_ids, its_errors in updates[1:]:  # noqa: B007 (the handler reads `name`)
-                if hasattr(source, "masses"):
-                    source.masses(its_ids)
-                if isinstance(sampler := getattr(source, "sampler", None), Sampler):
-                    check_errors(its_errors, sampler.largest_priority(source.capacity))
-            for name, source, its_ids, its_errors in updates:  # noqa: B007
+        for name, source, its_ids, its_errors in updates[1:]:
+            try:
+                _check_update(source, its_ids, its_errors)
+            except ValueError as error:
+                raise _from_source(name, error) from error
+        for name, source, its_ids, its_errors in updates:
+            try:
                 source.update_priorities(its_ids, its_errors)
-        except ValueError as error:
-            raise ValueError(f"source {name!r}: {error}") from error
+            except ValueError as error:
+                raise _from_source(name, error) from error
 
     def split(self, ids: Any) -> dict[str, Ids]:
         """For each source, a mixed batch's ids as that source knows them, with -1 in the other sources' places."""
         ids = self._checked_ids(ids)
-        return {name: np.where(ids >> _SHIFT == i, ids & _OWN_BITS, -1) for i, name in enumerate(self._names)}
+        positions, own = SOURCE.read(ids), SOURCE.strip(ids)
+        return {name: np.where(positions == i, own, -1) for i, name in enumerate(self._names)}
 
     def _checked_ids(self, ids: Any) -> Ids:
         array = to_int_array("ids", ids)
         if array.size:
             for value in (int(array.min()), int(array.max())):
-                if value < -1 or value >> _SHIFT >= len(self._names):
+                if value < -1 or SOURCE.read(value) >= len(self._names):
                     raise ValueError(f"this mix never issued the id {value}. Ids come from its batches.")
         return array
 
@@ -244,15 +245,21 @@ def _checked_source(name: Any, entry: Any) -> Any:
     source = entry[0]
     if isinstance(source, Mix):
         raise TypeError(f"source {name!r} is a mix, and mixes don't nest. List its sources in this one.")
-    if not all(callable(getattr(source, method, None)) for method in ("sample", "update_priorities")):
-        raise TypeError(f"source {name!r} must have sample() and update_priorities(), but is {describe(source)}")
-    _refuse_source_field(name, getattr(source, "fields", ()))
+    check_source(name, source)
     return source
 
 
-def _refuse_source_field(name: str, fields: Any) -> None:
-    if "source" in fields:
-        raise ValueError(f"source {name!r} has a field named 'source', which a mix's batches use. Rename the field.")
+def _check_update(source: Any, ids: Ids, errors: Floats) -> None:
+    """Raise what the source's `update_priorities` would, as far as it can be asked."""
+    if hasattr(source, "masses"):
+        source.masses(ids)
+    sampler = getattr(source, "sampler", None)
+    if isinstance(sampler, Sampler):
+        check_errors(errors, sampler.largest_priority(source.capacity))
+
+
+def _from_source(name: str, error: ValueError) -> ValueError:
+    return ValueError(f"source {name!r}: {error}")
 
 
 def _apportion(shares: list[float], owed: list[float], k: int, n: int) -> tuple[list[list[int]], list[float]]:

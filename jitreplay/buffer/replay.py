@@ -121,15 +121,6 @@ class ReplayBuffer(ReadCalls, WriteCalls):
         """
         return lend_reader(self._parts, overrides | {"seed": seed})
 
-    def dataset(self, batch_size: int | tuple[int, int], *, count: int | None = None, beta: float | None = None) -> Any:
-        """A torch `IterableDataset` of `count` batches, or endless ones, for `DataLoader(dataset, batch_size=None)`.
-
-        Each of the loader's workers draws batches of its own, and they share the count.
-        """
-        from jitreplay.buffer.dataset import BufferDataset
-
-        return BufferDataset(self, batch_size, count, beta)
-
     def save(self, path: str | os.PathLike[str], *, progress: bool | Callable[[int, int], Any] = True) -> None:
         """Write a checkpoint into the folder `path`, whole or not at all. Saving there again writes only what changed.
 

@@ -1,28 +1,35 @@
 """A buffer for one on-policy rollout at a time."""
 
+import math
 import threading
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from jitreplay.buffer.advantages import gae
-from jitreplay.buffer.cards import HasCard, buffer_card
+from jitreplay.buffer.calls import CLOSED
+from jitreplay.buffer.cards import HasCard, buffer_card, closed_card
 from jitreplay.buffer.replay import ReplayBuffer, parts_of
+from jitreplay.checkpoint import StateDictSource
 from jitreplay.delivery.batch import Batch
 from jitreplay.engine import editing
+from jitreplay.engine.parts import Parts
 from jitreplay.engine.writer import merge_values
 from jitreplay.fields.declaring import infer
 from jitreplay.fields.layout import Layout
 from jitreplay.fields.specs import Ends
 from jitreplay.kernels.ring import CUT, ENDED, TERMINATED
 from jitreplay.samplers import Epochs
+from jitreplay.table.table import Table
 from jitreplay.utils.arrays import Floats, Ids, to_array, to_float_array
-from jitreplay.utils.checks import check_int, check_names
+from jitreplay.utils.checks import check_bool, check_int, check_names
+from jitreplay.utils.messages import describe
 from jitreplay.views import Sequence
 from jitreplay.views.base import check_flags, require_real
 
+_R = TypeVar("_R", bound="RolloutBuffer")
 _COMPUTED = ("advantages", "returns")
 
 
@@ -48,12 +55,19 @@ class RolloutBuffer(HasCard):
         capacity = self.steps * (1 if num_envs is None else check_int("num_envs", num_envs))
         options = {"ends": ends, "device": device, "output": output, "seed": seed}
         self._buffer = ReplayBuffer(capacity, fields, num_envs=num_envs, sampler=Epochs(), **options)
-        self._parts = parts_of(self._buffer)  # for what its calls don't offer: cursors, marks and single columns
-        self._table, self._ring = self._parts.table, self._parts.table.ring
         self._lock = threading.RLock()
         self._finished = False
         self._in_step = True  # whether every add so far was for all envs
-        self._pass = 0
+        self._pass = 0  # it rises when a loop over minibatches can't go on
+
+    @property
+    def _parts(self) -> Parts:
+        """For what the buffer's calls don't offer: cursors, marks and single columns. A load replaces them."""
+        return parts_of(self._buffer)
+
+    @property
+    def _table(self) -> Table:
+        return self._parts.table
 
     @property
     def num_envs(self) -> int | None:
@@ -71,19 +85,24 @@ class RolloutBuffer(HasCard):
         return len(self._buffer)
 
     def __repr__(self) -> str:
+        if self._parts is CLOSED:
+            return f"<RolloutBuffer of {self._buffer.capacity:,} steps, closed>"
         state = "finished" if self._finished else "collecting"
         return f"<RolloutBuffer: {len(self):,} of {self._buffer.capacity:,} steps, {state}>"
 
     def _repr_html_(self) -> str:
+        if self._parts is CLOSED:
+            return closed_card(type(self).__name__, self._buffer.capacity)
         return buffer_card(type(self).__name__, self._buffer, self._parts.reader, self._parts.config)
 
     def _counts(self) -> NDArray[np.int64]:
-        return (self._ring.ends - self._ring.floors) // self._ring.envs
+        ring = self._table.ring
+        return (ring.ends - ring.floors) // ring.envs
 
     @property
     def full(self) -> bool:
         """Whether an env holds `steps` steps and the rollout isn't finished yet."""
-        return not self._finished and bool(self._counts().max() >= self.steps)
+        return bool(self._counts().max() >= self.steps) and not self._finished
 
     def add(
         self, values: Mapping[str, Any] | None = None, /, *, where: Any = None, envs: Any = None, **named: Any
@@ -96,19 +115,27 @@ class RolloutBuffer(HasCard):
                 raise ValueError(
                     f"an env already holds the rollout's {self.steps:,} steps: call finish() when .full is true"
                 )
-            for name in step.keys() & _COMPUTED:
-                raise ValueError(f"finish() fills in {name!r}, so no field can have that name")
-            shape = self._check_fields(step, len(lead)) if self._table.layout is None else self._reward_shape()
-            step = {**step, **dict.fromkeys(_COMPUTED, np.zeros(lead + shape, np.float32))}
-            if "value" in step and getattr(self._table.nest.get("value"), "shape", shape) == shape:
-                # A critic's (N, 1) would broadcast against returns of (N,), so only a declared field keeps that axis.
-                value = to_array("field 'value'", step["value"])
-                step["value"] = value[..., 0] if value.shape == (*lead, *shape, 1) else step["value"]
-            ends_before = self._ring.ends.copy() if self._finished else None
+            for name in _COMPUTED:
+                if name in step:
+                    raise ValueError(f"finish() fills in {name!r}, so no field can have that name")
+            step = self._completed(step, lead)
+            ends_before = self._table.ring.ends.copy() if self._finished else None
             self._buffer.add(step, where=where, envs=envs)
             if ends_before is not None:  # only now, so that a refused add loses nothing
                 self._restart(ends_before)
             self._in_step &= bool((lanes >= 0).sum() == (self.num_envs or 1))
+
+    def _completed(self, step: dict[str, Any], lead: tuple[int, ...]) -> dict[str, Any]:
+        """The step as it is stored: with zeros for what `finish` fills in, and its value shaped like its reward."""
+        table = self._table
+        shape = self._check_fields(step, len(lead)) if table.layout is None else self._reward_shape()
+        step = step | dict.fromkeys(_COMPUTED, np.zeros(lead + shape, np.float32))
+        # A critic's (N, 1) would broadcast against returns of (N,), so only a declared field keeps that axis.
+        if "value" in step and getattr(table.nest.get("value"), "shape", shape) == shape:
+            value = to_array("field 'value'", step["value"])
+            if value.shape == (*lead, *shape, 1):
+                step["value"] = value[..., 0]
+        return step
 
     def clear(self) -> None:
         """Drop the rollout, finished or not."""
@@ -124,7 +151,8 @@ class RolloutBuffer(HasCard):
         return self._table.nest["reward"].shape
 
     def _check_fields(self, step: dict[str, Any], lead: int) -> tuple[int, ...]:
-        layout = Layout(infer(self._buffer.fields, step, lead))
+        declared = {name: field for name, field in self._buffer.fields.items() if name not in _COMPUTED}
+        layout = Layout(infer(declared, step, lead))
         check_flags("RolloutBuffer", layout, self.ends)
         reward, value = (require_real("RolloutBuffer", name, layout.nest.get(name)) for name in ("reward", "value"))
         if value.shape not in (reward.shape, (*reward.shape, 1)):
@@ -161,42 +189,44 @@ class RolloutBuffer(HasCard):
             broken[lasts] = True
             needed = np.flatnonzero(broken & ~terminated)
             following = np.roll(values, -1, axis=0)
-            following[needed] = self._bootstraps(next_values, ids, needed, shape)
+            if next_values is None or callable(next_values):
+                following[needed] = self._bootstraps_from_fields(next_values, ids[needed], shape)
+            else:
+                following[needed] = self._bootstraps_from_array(next_values, ids[needed], shape)
             # The envs lie one after another, and each ends with a break, so they are one sequence to `gae`.
-            flags = (
-                np.broadcast_to(flag.reshape(-1, *[1] * len(shape)), rewards.shape) for flag in (terminated, broken)
-            )
-            buffer.assign(
-                ids, dict(zip(_COMPUTED, gae(rewards, values, following, *flags, gamma=gamma, lam=lam), strict=True))
-            )
+            flags = [flag.reshape(-1, *[1] * len(shape)) for flag in (terminated, broken)]
+            flags = [np.broadcast_to(flag, rewards.shape) for flag in flags]
+            advantages, returns = gae(rewards, values, following, *flags, gamma=gamma, lam=lam)
+            buffer.assign(ids, advantages=advantages, returns=returns)
             buffer.end_episode()  # so that padded windows reach the last steps
             self._finished = True
 
-    def _bootstraps(self, source: Any, ids: Ids, needed: Ids, shape: tuple[int, ...]) -> Floats:
-        """The values after the steps at positions `needed`."""
-        buffer, envs = self._buffer, self.num_envs or 1
-        if source is None or callable(source):
-            name = "next_value" if source is None else "next_obs"
-            if name not in buffer.fields:
-                raise ValueError(
-                    f"finish() was given {'nothing' if source is None else 'a function'}, so it needs a field {name!r}"
-                )
-            if not len(needed):
-                return np.zeros((0, *shape))
-            stored = buffer.get(ids[needed])[name]
-            found = to_float_array("next_values", stored if source is None else source(stored))
-            if found.shape not in ((len(needed), *shape), (len(needed), *shape, 1)):
-                raise ValueError(f"{len(needed)} values of shape {shape} are needed, but got shape {found.shape}")
-            return found.reshape(-1, *shape)
-        given, env = to_float_array("next_values", source), ids[needed] % envs
-        lead, longest = () if self.num_envs is None else (envs,), int(self._counts().max())
+    def _bootstraps_from_fields(self, value_of: Any, ids: Ids, shape: tuple[int, ...]) -> Floats:
+        """The values after these steps: a function's of their `next_obs`, or with None, their `next_value`."""
+        name, given = ("next_value", "nothing") if value_of is None else ("next_obs", "a function")
+        if name not in self._buffer.fields:
+            raise ValueError(f"finish() was given {given}, so it needs a field {name!r}")
+        if not len(ids):
+            return np.zeros((0, *shape))
+        stored = self._buffer.get(ids)[name]
+        found = to_float_array("next_values", stored if value_of is None else value_of(stored))
+        if found.shape not in ((len(ids), *shape), (len(ids), *shape, 1)):
+            raise ValueError(f"{len(ids)} values of shape {shape} are needed, but got shape {found.shape}")
+        return found.reshape(-1, *shape)
+
+    def _bootstraps_from_array(self, next_values: Any, ids: Ids, shape: tuple[int, ...]) -> Floats:
+        """The values after these steps, out of those after each env's last step, or after every step."""
+        given = to_float_array("next_values", next_values)
+        ring, longest = self._table.ring, int(self._counts().max())
+        envs, env = ring.envs, ids % ring.envs
+        lead = () if self.num_envs is None else (envs,)
         if given.shape in ((*lead, *shape), (*lead, *shape, 1)) and given.shape != (longest, *lead, *shape):
-            ring = self._ring
-            ended = ring.marks_of(ids[needed]) & ENDED
-            cut_by_finish = self._finished & (ids[needed] + envs == ring.ends[env]) & (ended == CUT)
-            for truncated in env[(ended != 0) & ~cut_by_finish][:1]:
+            ended = ring.marks_of(ids) & ENDED
+            cut_by_finish = self._finished & (ids + envs == ring.ends[env]) & (ended == CUT)
+            truncated = env[(ended != 0) & ~cut_by_finish]
+            if len(truncated):
                 raise ValueError(
-                    f"env {truncated} was truncated or reset during the rollout, so the values of the latest "
+                    f"env {truncated[0]} was truncated or reset during the rollout, so the values of the latest "
                     "observations aren't enough. Store next_obs, and pass finish() the value function."
                 )
             return given.reshape(envs, *shape)[env]
@@ -209,7 +239,7 @@ class RolloutBuffer(HasCard):
                 "some adds skipped an env, as record() does at a next-step autoreset, so rows of next_values can't be "
                 "matched to steps. Pass finish() the value function, or store a next_value field."
             )
-        return given.reshape(longest, envs, *shape)[(ids[needed] - self._ring.floors[env]) // envs, env]
+        return given.reshape(longest, envs, *shape)[(ids - ring.floors[env]) // envs, env]
 
     def minibatches(
         self, size: int, epochs: int = 1, *, length: int | None = None, burn_in: int = 0, first_only: Any = ()
@@ -219,26 +249,28 @@ class RolloutBuffer(HasCard):
         With `length`, the rows are windows that don't overlap, padded at each episode's end, as `Sequence` gives them.
         """
         size, epochs = check_int("size", size), check_int("epochs", epochs)
-        if length is None and (check_int("burn_in", burn_in, 0) or check_names("first_only", first_only)):
+        views = []
+        if length is not None:
+            views.append(Sequence(length, edges="pad", stride=length, burn_in=burn_in, first_only=first_only))
+        elif check_int("burn_in", burn_in, 0) or check_names("first_only", first_only):
             raise ValueError("burn_in and first_only need length=")
-        views = (
-            []
-            if length is None
-            else [Sequence(length, edges="pad", stride=length, burn_in=burn_in, first_only=first_only)]
-        )
         with self._lock:
+            reader = self._parts.reader
             if not self._finished:
                 raise ValueError("call finish() before minibatches()")
             self._buffer.views = views
-            self._parts.reader.restart_sampler()
+            reader.restart_sampler()
             self._pass += 1
-            return self._draw(size, epochs * -(-self._buffer.stats()["servable"] // size), self._pass)
+            per_epoch = math.ceil(self._buffer.stats()["servable"] / size)
+            return self._draw(size, epochs * per_epoch, self._pass)
 
     def _draw(self, size: int, count: int, this_pass: int) -> Iterator[Batch]:
         for _ in range(count):
             with self._lock:
                 if this_pass != self._pass:
-                    raise RuntimeError("the rollout was added to, or minibatches() was called again, during this loop")
+                    raise RuntimeError(
+                        "the rollout was added to or loaded, or minibatches() was called again, during this loop"
+                    )
                 batch = self._buffer.sample(size)
             yield batch
 
@@ -248,3 +280,49 @@ class RolloutBuffer(HasCard):
             batch = self._buffer.get(self._buffer.ids())
             shown = {name: batch[name] for name in batch if self._finished or name not in _COMPUTED}
             return Batch(shown, batch.ids, batch.weights)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The rollout, finished or not, and the random stream. `torch.load` reads it with its defaults."""
+        with self._lock:
+            return {"buffer": self._buffer.state_dict(), "finished": self._finished, "in_step": self._in_step}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue from the `state_dict` of a rollout buffer with the same `steps`, `num_envs`, `ends` and fields."""
+        if not isinstance(state, Mapping) or set(state) != {"buffer", "finished", "in_step"}:
+            raise ValueError(f"the state must come from a RolloutBuffer's state_dict(), but is {describe(state)}")
+        finished, in_step = (check_bool(f"the state's {key}", state[key]) for key in ("finished", "in_step"))
+        stored = StateDictSource(state["buffer"]).manifest.description
+        if stored.complete and not stored.config.fields.keys() >= {"reward", "value", *_COMPUTED}:
+            raise ValueError(f"the state holds no rollout: its fields are {describe(list(stored.config.fields))}")
+        steps, num_envs = stored.config.capacity // stored.config.envs, stored.config.num_envs
+        if (steps, num_envs) != (self.steps, self.num_envs):
+            raise ValueError(
+                f"the state is of a RolloutBuffer({steps}, {num_envs}), "
+                f"but this is a RolloutBuffer({self.steps}, {self.num_envs}). Load it into one of its own size."
+            )
+        with self._lock:
+            self._buffer.load_state_dict(state["buffer"])
+            self._finished, self._in_step = finished, in_step
+            self._pass += 1
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self._lock:  # the steps are copied here, so that they agree with the flags
+            state = vars(self) | {"_buffer": self._buffer.__getstate__()}
+        del state["_lock"]
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        buffer = ReplayBuffer.__new__(ReplayBuffer)
+        buffer.__setstate__(state["_buffer"])
+        vars(self).update(state, _buffer=buffer, _lock=threading.RLock())
+
+    def close(self) -> None:
+        """Free the memory. Batches stay valid, closing again does nothing, and any other use raises."""
+        with self._lock:
+            self._buffer.close()
+
+    def __enter__(self: _R) -> _R:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

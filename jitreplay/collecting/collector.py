@@ -19,6 +19,7 @@ from jitreplay.collecting.pool import InlineWorker, RunSettings, WorkerPool
 from jitreplay.collecting.stats import VERSION
 from jitreplay.fields.spaces import env_count
 from jitreplay.fields.specs import Ends
+from jitreplay.sharding.buffer import counting_as_writer
 from jitreplay.storage.claims import WRITERS
 from jitreplay.storage.files import require_posix
 from jitreplay.utils.checks import check_choice, check_float, check_function, check_int, first_rng_state
@@ -138,8 +139,7 @@ class Collector:
         atexit.register(self.close)
         # The collector counts as a writer, so that a restart isn't taken for the end.
         if is_remote(self._writers[0]):
-            self._buffer._collectors.add(token := object())
-            self._held.callback(self._buffer._collectors.discard, token)
+            self._held.enter_context(counting_as_writer(self._buffer))
         elif isinstance(self._buffer, ReadCalls):
             claims = reader_of(self._buffer).table.arrays.claims
             claims.join(WRITERS)

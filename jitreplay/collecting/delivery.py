@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jitreplay.collecting.stats import FLUSHED, FLUSHES, LOST, WorkerStats, steps_word
+from jitreplay.sharding.writer import sender_of
 
 _LOOK_EVERY = 0.01  # seconds
 
@@ -26,11 +27,14 @@ def delivering(writer: Any, board: WorkerStats, worker: int) -> Iterator[None]:
 
     def serve() -> None:
         while not over.wait(_LOOK_EVERY):
-            if (asked := words[FLUSHES]) > words[word + FLUSHED]:
-                writer._sender.deliver()
-            words[word + LOST], words[word + FLUSHED] = earlier + writer.lost_steps, asked
+            asked = words[FLUSHES]
+            if asked > words[word + FLUSHED]:
+                sender_of(writer).deliver()
+            words[word + LOST] = earlier + writer.lost_steps
+            words[word + FLUSHED] = asked
 
-    (thread := threading.Thread(target=serve, name="jitreplay-delivery", daemon=True)).start()
+    thread = threading.Thread(target=serve, name="jitreplay-delivery", daemon=True)
+    thread.start()
     try:
         with contextlib.closing(writer):
             yield

@@ -34,7 +34,8 @@ def join(parts: list[SourceRows], order: Ids) -> Batch:
     """The batch whose rows are those at `order` in the parts, laid end to end."""
     first = parts[0]
     device = device_of(first.leaves[WEIGHTS])
-    convert, joined, sent = _converter(first.batch, device), [], None
+    convert = _converter(first.batch, device)
+    joined, order_on_device = [], None
     for path in first.leaves:
         pieces = [part.leaves[path] for part in parts]
         if device is None:
@@ -42,8 +43,9 @@ def join(parts: list[SourceRows], order: Ids) -> Batch:
         elif (arrays := _host_arrays(pieces)) is not None:
             joined.append(convert(_join_arrays(arrays, order)))
         else:
-            sent = convert(order) if sent is None else sent
-            joined.append(_join_tensors(pieces, sent))
+            if order_on_device is None:
+                order_on_device = convert(order)
+            joined.append(_join_tensors(pieces, order_on_device))
     values = iter(joined)
     fields = {
         key: next(values) if (key,) in first.leaves else nests.fill(nest, values)
@@ -71,7 +73,7 @@ def _host_arrays(tensors: list[Any]) -> list[NDArray[Any]] | None:
 
 def _join_arrays(arrays: list[NDArray[Any]], order: Ids) -> NDArray[Any]:
     first = arrays[0]
-    if first.nbytes // len(first) * order.size < _LARGE:
+    if not len(first) or first.nbytes // len(first) * order.size < _LARGE:
         return np.concatenate(arrays, dtype=first.dtype).take(order, axis=0)
     places = np.empty(order.size, np.int64)
     places[order.ravel()] = np.arange(order.size)
@@ -82,12 +84,14 @@ def scatter(arrays: Sequence[NDArray[Any]], places: Ids, shape: tuple[int, ...])
     """The arrays' rows, laid end to end, each moved to its place among rows of that leading shape."""
     joined, start = np.empty((len(places), *arrays[0].shape[1:]), arrays[0].dtype), 0
     for array in arrays:
-        joined[places[start : (start := start + len(array))]] = array
+        joined[places[start : start + len(array)]] = array
+        start += len(array)
     return joined.reshape(*shape, *joined.shape[1:])
 
 
 def _join_tensors(tensors: list[Any], order: Any) -> Any:
     joined, start = tensors[0].new_empty((order.numel(), *tensors[0].shape[1:])), 0
     for tensor in tensors:
-        joined[start : (start := start + len(tensor))] = tensor
+        joined[start : start + len(tensor)] = tensor
+        start += len(tensor)
     return joined[order]

@@ -20,36 +20,31 @@ from jitreplay.utils.priorities import check_beta
 
 MAX_PREFETCH = 64
 
-_DRAWING_AHEAD: "weakref.WeakKeyDictionary[Reader, weakref.ref[Batches]]" = weakref.WeakKeyDictionary()
+_DRAWING_AHEAD: "weakref.WeakKeyDictionary[Reader, weakref.ref[_Prefetcher]]" = weakref.WeakKeyDictionary()
 
 
 class Batches:
-    """Made by `buffer.batches(...)`. It ends when it is used up, closed or collected, and drops what it drew ahead.
+    """Made by `batches(...)`. It ends when it is used up, closed or collected, and drops what it drew ahead.
 
     A buffer has one that draws ahead at a time: a new one ends the last. After a load, the first one to ask for
     batches of the same size starts with those that were queued at the save.
     """
 
-    def __init__(self, reader: Callable[[], Reader], size: Any, count: Any, prefetch: Any, beta: Any) -> None:
+    def __init__(self, source: Callable[[], Any], size: Any, count: Any, prefetch: Any, beta: Any) -> None:
+        """`source` gives what is sampled, which a load may replace. Only a `Reader` is drawn from ahead."""
         shape = batch_shape(size)
-        self._reader, self._size = reader, shape if len(shape) > 1 else shape[0]
+        self._source = source
+        self._size = shape if len(shape) > 1 else shape[0]
         self._left = math.inf if count is None else check_int("count", count, 0, 2**62)
-        self._prefetch = check_int("prefetch", prefetch, 0, MAX_PREFETCH)
+        prefetch = check_int("prefetch", prefetch, 0, MAX_PREFETCH)
         self.beta = beta
-        self._jobs: SimpleQueue[Any] = SimpleQueue()
-        self._process, self._replaced = os.getpid(), False
-        self._stop: Any = None
         self._turn = threading.Lock()
-        self._queue: deque[Any] = deque()
-        self._streams: deque[Any] = deque()  # for each draw that is asked for and not handed out
-        own = reader()
-        own.state.check_shape(shape)
-        last = _DRAWING_AHEAD.get(own, lambda: None)()
-        if last is not None and last._left and self._prefetch:
-            last.close()
-            last._replaced = True
-        if self._prefetch or (own.queue and (last is None or not last._left)):
-            self._take_queue(own)
+        self._prefetcher: _Prefetcher | None = None
+        reader = source()
+        if isinstance(reader, Reader):
+            reader.state.check_shape(shape)
+            if _claim_queue(reader, prefetch):
+                self._prefetcher = _Prefetcher(reader, self._size, prefetch, is_open=self._left > 0)
 
     @property
     def beta(self) -> float | None:
@@ -60,45 +55,81 @@ class Batches:
     def beta(self, beta: float | None) -> None:
         self._beta = check_beta(beta)
 
-    def _take_queue(self, reader: Reader) -> None:
-        with reader.lock:
-            if reader.queued_size == self._size:
-                self._queue.extend(reader.queue)
-                self._streams.extend([reader.delivery.stream()] * len(self._queue))
-            reader.queue, reader.queued_size, reader.queue_is_taken = self._queue, self._size, True
-        _DRAWING_AHEAD[reader] = weakref.ref(self)
-        thread = threading.Thread(target=_serve, args=(self._jobs,), name="jitreplay-prefetch", daemon=True)
-        thread.start()
-        self._stop = weakref.finalize(self, _stop, self._jobs, thread, self._queue, self._process)
-
     def __iter__(self) -> "Batches":
         return self
 
     def __next__(self) -> Batch:
         with self._turn:
-            if self._replaced:
+            prefetcher = self._prefetcher
+            if prefetcher is not None and prefetcher.is_replaced:
                 raise RuntimeError(
                     "this iterator was ended by a later batches(prefetch=...). Use a buffer.reader() for each."
                 )
-            if not self._left:
+            if not self._left or (prefetcher is not None and not prefetcher.is_open):
                 raise StopIteration
-            reader = self._reader()
-            if not self._prefetch and not self._streams:
-                batch = reader.sample(self._size, self.beta)
+            if prefetcher is None:
+                batch: Batch = self._source().sample(self._size, self.beta)
             else:
-                batch = self._hand_out(reader)
+                batch = prefetcher.hand_out(self._source(), self.beta, self._left)
             self._left -= 1
             if not self._left:
                 self.close()
             return batch
 
-    def _hand_out(self, reader: Reader) -> Batch:
+    def close(self) -> None:
+        """Stop the thread. Closing again does nothing."""
+        self._left = 0
+        if self._prefetcher is not None:
+            self._prefetcher.close()
+
+    def __enter__(self) -> "Batches":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _claim_queue(reader: Reader, prefetch: int) -> bool:
+    """Whether a new iterator gets the reader's queue. One that draws ahead takes it from the last, which ends."""
+    last = _DRAWING_AHEAD.get(reader, lambda: None)()
+    if last is None or not last.is_open:
+        return bool(prefetch or reader.queue)
+    if prefetch:
+        last.close()
+        last.is_replaced = True
+    return bool(prefetch)
+
+
+class _Prefetcher:
+    """A reader's queue of batches, and the thread that keeps `depth` of them drawn. With 0 it only empties it."""
+
+    def __init__(self, reader: Reader, size: Any, depth: int, *, is_open: bool) -> None:
+        self._size, self._depth = size, depth
+        self.is_open, self.is_replaced = is_open, False
+        self._process = os.getpid()
+        self._jobs: SimpleQueue[Any] = SimpleQueue()
+        self._queue: deque[Any] = deque()
+        self._streams: deque[Any] = deque()  # for each draw that is asked for and not handed out
+        with reader.lock:
+            if reader.queued_size == size:
+                self._queue.extend(reader.queue)
+                self._streams.extend([reader.delivery.stream()] * len(self._queue))
+            reader.queue, reader.queued_size, reader.queue_is_taken = self._queue, size, True
+        _DRAWING_AHEAD[reader] = weakref.ref(self)
+        thread = threading.Thread(target=_serve, args=(self._jobs,), name="jitreplay-prefetch", daemon=True)
+        thread.start()
+        self._stop = weakref.finalize(self, _stop, self._jobs, thread, self._queue, self._process)
+
+    def hand_out(self, reader: Reader, beta: float | None, wanted: float) -> Batch:
+        """The next of the `wanted` batches that are left."""
+        if not self._depth and not self._streams:
+            return reader.sample(self._size, beta)
         if os.getpid() != self._process:
             raise RuntimeError("an iterator's thread doesn't survive a fork: call batches() in the child")
         if reader.queue is not self._queue:
             raise RuntimeError("the buffer's content was replaced during this loop: call batches() again")
-        while len(self._streams) < min(self._prefetch + 1, self._left) and self._may_draw(reader):
-            self._ask(reader)
+        while len(self._streams) < min(self._depth + 1, wanted) and self._may_draw(reader):
+            self._ask(reader, beta)
         if not self._queue:
             with reader.lock:  # which the thread holds until it has queued the batch
                 pass
@@ -116,24 +147,16 @@ class Batches:
             return True
         return reader.pace.may_sample_after(reader.lock)
 
-    def _ask(self, reader: Reader) -> None:
+    def _ask(self, reader: Reader, beta: float | None) -> None:
         begun, stream = threading.Lock(), reader.delivery.stream()
         begun.acquire()
-        self._jobs.put((reader, self._size, self.beta, stream, self._queue, begun))
+        self._jobs.put((reader, self._size, beta, stream, self._queue, begun))
         self._streams.append(stream)
         begun.acquire()
 
     def close(self) -> None:
-        """Stop the thread. Closing again does nothing."""
-        self._left = 0
-        if self._stop is not None:
-            self._stop()
-
-    def __enter__(self) -> "Batches":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+        self.is_open = False
+        self._stop()
 
 
 def _serve(jobs: "SimpleQueue[Any]") -> None:

@@ -10,11 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jitreplay.delivery.tags import RESTORES, SHARD, SOURCE
 from jitreplay.engine.pacing import RateLimit, writers_lead
+from jitreplay.fields.layout import Layout
 from jitreplay.sharding import cluster
 from jitreplay.sharding.cluster import CallFailure
 from jitreplay.sharding.shard import LearnerNews, Shard, ShardReport, ShardRows
-from jitreplay.sharding.spec import ID_BITS, MAX_SHARDS, OWN_BITS, RESTORES, RESTORES_SHIFT, SHARD_SHIFT, Spec
+from jitreplay.sharding.spec import MAX_SHARDS, Spec
+from jitreplay.utils import nests
 from jitreplay.utils.arrays import Floats, Ids, Mask
 from jitreplay.utils.priorities import check_errors, to_update_arrays
 
@@ -58,7 +61,7 @@ class ShardActors:
         self._tags = np.full(MAX_SHARDS, -1)
 
     def tag(self, shard: int) -> int:
-        return shard << SHARD_SHIFT | self.restores[shard] % RESTORES << RESTORES_SHIFT
+        return SHARD.bits_for(shard) | RESTORES.bits_for(self.restores[shard])
 
     def start(self, sources: Mapping[int, tuple[int | None, Path | None]]) -> None:
         """Start these shards, each with a seed and perhaps from a checkpoint: all of them, or none."""
@@ -69,8 +72,9 @@ class ShardActors:
                 arguments = self.spec, shard, self.views, seed, path
                 started[shard] = cluster.start(Shard, self.address, shard, self._options, *arguments)
             reports = {shard: cluster.answer(cluster.call(actor, "check")) for shard, actor in started.items()}
-            for shard in [shard for shard, report in reports.items() if isinstance(report, CallFailure)]:
-                raise RuntimeError(f"shard {shard} died as it started. Is jitreplay installed on each node?")
+            for shard, report in reports.items():
+                if isinstance(report, CallFailure):
+                    raise RuntimeError(f"shard {shard} died as it started. Is jitreplay installed on each node?")
         except BaseException:
             for actor in started.values():
                 cluster.stop(actor)
@@ -116,9 +120,10 @@ class ShardActors:
         """The writers' lead, as of the last reports."""
         return writers_lead(limit, self._added(), self.sampled)
 
-    def level(self) -> None:
+    def mark_paid(self) -> None:
         """Count the steps added so far as paid for."""
-        if (limit := self.spec.rate_limit) is not None and (self.sampled or self._added() > limit.min_size):
+        limit = self.spec.rate_limit
+        if limit is not None and (self.sampled or self._added() > limit.min_size):
             self._prepaid += limit.min_size + math.ceil(self.sampled / limit.samples_per_insert) - self._added()
 
     def _added(self) -> int:
@@ -130,16 +135,17 @@ class ShardActors:
         if self._waiting:
             ids, errors = map(np.concatenate, zip(*self._waiting, strict=True))
         self._waiting, self._waiting_rows = [], 0
-        room = math.inf
-        if (limit := self.spec.rate_limit) is not None:
+        room, limit = math.inf, self.spec.rate_limit
+        if limit is not None:
             room = limit.min_size + (self.sampled + limit.tolerance) / limit.samples_per_insert - self._added()
-        tags, calls, living = ids & ~OWN_BITS, {}, self.living
+        own = SHARD.strip(ids)
+        tags, calls, living = ids - own, {}, self.living
         self.stale += int(np.count_nonzero(ids >= 0))
         for shard, actor in self.actors.items():
             rows = np.flatnonzero(tags == self.tag(shard))
             self.stale -= len(rows)
             largest = max((report.largest for other, report in living.items() if other != shard), default=0.0)
-            news = LearnerNews(ids[rows] & OWN_BITS, errors[rows], largest, self.reports[shard].added + room)
+            news = LearnerNews(own[rows], errors[rows], largest, self.reports[shard].added + room)
             calls[shard] = cluster.call(actor, "visit", news, None if counts is None else counts[:, shard].copy())
         self._serial += 1
         return PendingCalls(self._serial, calls)
@@ -147,43 +153,81 @@ class ShardActors:
     def receive(self, visit: PendingCalls) -> dict[int, tuple[ShardReport, ShardRows | None]]:
         """The answers of the shards that gave one. Reports that are older than those at hand aren't noted."""
         answers = {shard: cluster.answer(pending) for shard, pending in visit.calls.items()}
-        for shard, answer in answers.items() if visit.serial > self._heard else ():
-            if isinstance(answer, CallFailure):
-                self._fail(shard, answer)
-            else:
-                self._note(shard, answer[0])
-        self._heard = max(self._heard, visit.serial)
+        if visit.serial > self._heard:
+            self._heard = visit.serial
+            for shard, answer in answers.items():
+                if isinstance(answer, CallFailure):
+                    self._fail(shard, answer)
+                else:
+                    self._note(shard, answer[0])
         return {shard: answer for shard, answer in answers.items() if not isinstance(answer, CallFailure)}
 
     def refresh(self) -> None:
         self.receive(self.send())
 
-    def ask(self, method: str, arguments: Mapping[int, Any] | None = None) -> dict[int, Any]:
-        """Call every shard that may be alive, with its own argument if there are any."""
+    def ask(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
+        """Call these shards, each with its own arguments. Returns the answers of those that gave one."""
         calls = {
-            shard: cluster.call(actor, method, *([] if arguments is None else [arguments[shard]]))
-            for shard, actor in sorted(self.actors.items())
+            shard: cluster.call(self.actors[shard], method, *arguments[shard])
+            for shard in sorted(arguments.keys() & self.actors.keys())
         }
-        answers = {shard: cluster.answer(pending) for shard, pending in calls.items()}
-        for shard in [shard for shard, answer in answers.items() if isinstance(answer, CallFailure)]:
-            self._fail(shard, answers.pop(shard))
+        answers = {}
+        for shard, pending in calls.items():
+            answer = cluster.answer(pending)
+            if isinstance(answer, CallFailure):
+                self._fail(shard, answer)
+            else:
+                answers[shard] = answer
         return answers
+
+    def get(self, ids: Ids) -> dict[str, Any]:
+        """The fields of the steps with these ids, of any shape."""
+        flat = ids.ravel()
+        gone = flat[~self._check_issued(flat)]
+        if len(gone):
+            raise ValueError(
+                "the id -1 is no step" if gone[0] < 0 else f"the step with id {gone[0]} has left the buffer"
+            )
+        shards = _shards_of(flat)
+        rows = {shard: np.flatnonzero(shards == shard) for shard in np.unique(shards).tolist()}
+        answers = self.ask("get", {shard: (flat[its_rows],) for shard, its_rows in rows.items()})
+        lost = sorted(rows.keys() - answers.keys())
+        if lost:
+            raise RuntimeError(f"the step with id {flat[rows[lost[0]][0]]} is on shard {lost[0]}, which is lost")
+        columns = []
+        for path, leaf in Layout(self.spec.fields).leaves.items():
+            column = np.empty((ids.size, *leaf.field.shape), leaf.field.dtype)
+            for shard, leaves in answers.items():
+                column[rows[shard]] = leaves[path]
+            columns.append(column.reshape(ids.shape + leaf.field.shape))
+        return nests.fill(self.spec.fields, iter(columns))
 
     def update(self, ids: Any, errors: Any) -> None:
         """Refuse whatever a shard would, and keep a copy of the rest for the next call."""
         ids, errors = to_update_arrays(ids, errors)
         check_errors(errors, self.spec.largest_priority)
-        shards, own = ids >> SHARD_SHIFT & MAX_SHARDS - 1, ids & OWN_BITS
-        is_current = ids - own == self._tags[shards]
-        if not (issued := is_current & (own < self._ends[shards, own % self._envs[shards]])).all():
-            for value in ids[~issued & (is_current | ~self._is_earlier(ids, shards))][:1]:
-                raise ValueError(f"this buffer never issued the id {value}. Ids come from batch.ids.")
+        self._check_issued(ids)
         self._waiting.append((ids, errors))
         self._waiting_rows += len(ids) + 16
         if self._waiting_rows > _MOST_WAITING:
             self.refresh()
 
+    def _check_issued(self, ids: Ids) -> Mask:
+        """Refuse ids that no batch can have held. Returns which are of their shard since its last restore."""
+        shards, own = _shards_of(ids), SHARD.strip(ids)
+        is_current = ids - own == self._tags[shards]
+        is_issued = is_current & (own < self._ends[shards, own % self._envs[shards]])
+        if not is_issued.all():
+            unknown = ids[~is_issued & (is_current | ~self._is_earlier(ids, shards))]
+            if len(unknown):
+                raise ValueError(f"this buffer never issued the id {unknown[0]}. Ids come from batch.ids.")
+        return is_issued
+
     def _is_earlier(self, ids: Ids, shards: Ids) -> Mask:
         """Whether each id is -1, or may be from before its shard was restored."""
         restores = np.array(self.restores + [0] * (MAX_SHARDS - len(self.restores)))[shards]
-        return (ids == -1) | ((ids >> ID_BITS == 0) & (ids >> RESTORES_SHIFT < restores))
+        return (ids == -1) | ((SOURCE.read(ids) == 0) & (RESTORES.read(ids) < restores))
+
+
+def _shards_of(ids: Ids) -> Ids:
+    return SHARD.read(ids) & (MAX_SHARDS - 1)

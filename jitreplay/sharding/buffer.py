@@ -1,14 +1,16 @@
 """`ShardedBuffer`, which wires the shards, the batches fetched ahead and the writers together."""
 
+import contextlib
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
 
 from jitreplay.buffer.calls import CLOSED
+from jitreplay.buffer.looping import LoopCalls
 from jitreplay.buffer.replay import ReplayBuffer
 from jitreplay.delivery.batch import Batch
 from jitreplay.engine.description import CodeStandIn
@@ -24,6 +26,7 @@ from jitreplay.sharding.spec import PAUSES, Spec
 from jitreplay.sharding.writer import ShardedWriter
 from jitreplay.storage.disk import as_path
 from jitreplay.utils import nests
+from jitreplay.utils.arrays import to_int_array
 from jitreplay.utils.checks import batch_shape, check_instance, check_int, first_rng_state
 from jitreplay.utils.priorities import check_beta_of_sample
 from jitreplay.views import View
@@ -33,7 +36,7 @@ _FIXED = ("capacity", "fields", "num_shards", "num_envs", "ends")
 _SUMMED = ("size", "added", "nbytes", "servable", "unservable_steps")
 
 
-class ShardedBuffer:
+class ShardedBuffer(LoopCalls):
     """One learner's buffer, whose rings are spread over Ray actors. Any call is safe from any thread.
 
     The arguments that are not listed are those of `ReplayBuffer`.
@@ -72,39 +75,39 @@ class ShardedBuffer:
         size: Any = capacity
         self._spec = spec = Spec(size, fields, num_shards, num_envs, sampler, ends, rate_limit, block, flush_after)
         ReplayBuffer(1, spec.fields, sampler=sampler, ends=ends, device=device, output=output).close()  # its checks
-        check_instance(
-            "actor_options", actor_options := {} if actor_options is None else actor_options, Mapping, "{'num_cpus': 1}"
-        )
+        actor_options = {} if actor_options is None else actor_options
+        check_instance("actor_options", actor_options, Mapping, "{'num_cpus': 1}")
         self._device = None if output == "numpy" else device or "cpu"
         self._views = as_views(views)
         self._lock = threading.RLock()
         self._collectors: set[object] = set()  # those that run, and so will replace a writer that dies
         prefetch = check_int("prefetch", prefetch, 0, 1024)
-        own, *seeds = (
-            np.random.default_rng(first_rng_state(seed) % 2**64).integers(2**63, size=1 + spec.num_shards).tolist()
-        )
-        self._seeds: list[int] = seeds
-        self._actors = fleet = ShardActors(spec, self._views, dict(actor_options), [0] * spec.num_shards)
-        sources: dict[int, tuple[int | None, Path | None]] = {shard: (each, None) for shard, each in enumerate(seeds)}
+        rng = np.random.default_rng(first_rng_state(seed) % 2**64)
+        own_seed, *self._seeds = rng.integers(2**63, size=1 + spec.num_shards).tolist()
+        self._actors = actors = ShardActors(spec, self._views, dict(actor_options), [0] * spec.num_shards)
+        sources: dict[int, tuple[int | None, Path | None]] = {i: (each, None) for i, each in enumerate(self._seeds)}
         if self._saved is not None:
             saved = self._saved[1]
-            fleet.restores, own = saved.restores[:], saved.seed if seed is None else own
-            fleet.sampled, fleet.stale = saved.sampled, saved.stale
-            for shard in range(spec.num_shards):
-                if (path := folders.source_of(shard, self._saved)) is not None:
-                    sources[shard] = None if seed is None else seeds[shard], path
-        self._rounds = Rounds(fleet, prefetch, own)
-        fleet.start(sources)
+            actors.restores, actors.sampled, actors.stale = saved.restores[:], saved.sampled, saved.stale
+            if seed is None:
+                own_seed = saved.seed
+            for shard, shard_seed in enumerate(self._seeds):
+                path = folders.source_of(shard, self._saved)
+                if path is not None:
+                    sources[shard] = (None if seed is None else shard_seed, path)
+        self._rounds = Rounds(actors, prefetch, own_seed)
+        actors.start(sources)
         if self._saved is not None:
-            fleet.level()
-            fleet.refresh()
+            actors.mark_paid()
+            actors.refresh()
 
     @classmethod
     def from_env(
         cls, env: Any, capacity: int | float, fields: Mapping[str, Any] | None = None, **options: Any
     ) -> "ShardedBuffer":
         """As `ReplayBuffer.from_env`. `num_envs` counts the envs of all writers, and defaults to a vector env's."""
-        check_instance("ends", ends := options.get("ends", Ends()), Ends, "Ends()")
+        ends = options.get("ends", Ends())
+        check_instance("ends", ends, Ends, "Ends()")
         options.setdefault("num_envs", env_count(env) or 1)
         return cls(capacity, fields_of(env, fields, ends), **options)
 
@@ -114,9 +117,11 @@ class ShardedBuffer:
 
         `sampler` and `views` default to the saved ones, and the other options to the constructor's defaults.
         """
-        saved = folders.read(folder := as_path(path))
-        for name in options.keys() & _FIXED:
-            raise TypeError(f"load() can't change {name}: the shards are loaded as they were saved")
+        folder = as_path(path)
+        saved = folders.read(folder)
+        for name in _FIXED:
+            if name in options:
+                raise TypeError(f"load() can't change {name}: the shards are loaded as they were saved")
         arguments = folders.stored_arguments(folder, saved) | options
         if "views" not in options and any(isinstance(view, CodeStandIn) for view in arguments["views"]):
             raise ValueError(f"a checkpoint holds no code, so pass the views again: views={list(arguments['views'])}")
@@ -141,7 +146,8 @@ class ShardedBuffer:
         beta = check_beta_of_sample(beta)
         if beta is None:
             beta = getattr(self.sampler, "beta", 0.0)
-        if (limit := self._spec.rate_limit) is not None:
+        limit = self._spec.rate_limit
+        if limit is not None:
             with self._lock:
                 is_held = self._actors.lead(limit) < -limit.tolerance
             if is_held:
@@ -151,7 +157,16 @@ class ShardedBuffer:
             fields, ids, odds = _stack([take(size) for _ in range(count[0])]) if count else take(size)
             self._actors.sampled += ids.size
         weights = np.ones(ids.shape, np.float32) if odds is None else np.exp(-beta * odds).astype(np.float32)
-        batch = Batch(fields, ids, weights)
+        return self._deliver(Batch(fields, ids, weights))
+
+    def get(self, ids: Any) -> Batch:
+        """The steps with these ids, of any shape, as they were added. All must still be held, by living shards."""
+        ids = to_int_array("ids", ids).copy()
+        with self._lock:
+            fields = self._actors.get(ids)
+        return self._deliver(Batch(fields, ids, np.ones(ids.shape, np.float32)))
+
+    def _deliver(self, batch: Batch) -> Batch:
         return batch if self._device is None else batch.to(self._device)
 
     def _may_sample(self, limit: RateLimit) -> bool:
@@ -184,16 +199,16 @@ class ShardedBuffer:
     def stats(self) -> dict[str, Any]:
         """A buffer's figures over the living shards, the `lost_shards`, and under `shards` each living one's own."""
         with self._lock:
-            fleet = self._actors
-            fleet.refresh()
-            shards = fleet.ask("stats")
+            actors = self._actors
+            actors.refresh()
+            shards = actors.ask("stats", dict.fromkeys(range(self.num_shards), ()))
             stats = {name: sum(shard[name] for shard in shards.values()) for name in _SUMMED}
-            stale = fleet.stale + sum(shard["stale_updates"] for shard in shards.values())
-            stats |= {"capacity": self.capacity, "sampled": fleet.sampled, "stale_updates": stale}
+            stale = actors.stale + sum(shard["stale_updates"] for shard in shards.values())
+            stats |= {"capacity": self.capacity, "sampled": actors.sampled, "stale_updates": stale}
             if isinstance(self.sampler, Prioritized):
                 stats["total_mass"] = sum(shard["total_mass"] for shard in shards.values())
                 stats["max_mass"] = max((shard["max_mass"] for shard in shards.values()), default=0.0)
-            return stats | {"lost_shards": sorted(fleet.lost), "shards": shards}
+            return stats | {"lost_shards": sorted(actors.lost), "shards": shards}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Have each shard write its checkpoint into the folder `path`, which all nodes must share.
@@ -201,17 +216,23 @@ class ShardedBuffer:
         Each is written whole or not at all. For a lost shard, its checkpoint in the last save or load is copied.
         """
         with self._lock:
-            fleet, folder = self._actors, as_path(path)
+            actors, folder = self._actors, as_path(path)
             folders.prepare(folder)
             self.flush()
-            kept = set(fleet.ask("save", {shard: folders.shard_folder(folder, shard) for shard in fleet.actors}))
+            paths = {shard: (folders.shard_folder(folder, shard),) for shard in range(self.num_shards)}
+            kept = set(actors.ask("save", paths))
             if not kept:
                 raise RuntimeError("every shard is lost, so nothing was saved")
-            if (last := self._saved) is not None:
-                kept |= {shard for shard in set(last[1].kept) - kept if folders.carry(shard, last[0], folder)}
-            restores = [count + (shard in fleet.lost) for shard, count in enumerate(fleet.restores)]
-            counts = self._rounds.restart(), fleet.sampled, fleet.stale
-            saved = folders.Saved(self.capacity, self.num_envs, restores, sorted(kept), *counts)
+            if self._saved is not None:
+                last_folder, last = self._saved
+                for shard in set(last.kept) - kept:
+                    if folders.carry(shard, last_folder, folder):
+                        kept.add(shard)
+            restores = [count + (shard in actors.lost) for shard, count in enumerate(actors.restores)]
+            seed = self._rounds.restart()
+            saved = folders.Saved(
+                self.capacity, self.num_envs, restores, sorted(kept), seed, actors.sampled, actors.stale
+            )
             folders.write(folder, saved)
             self._saved = folder, saved
 
@@ -221,18 +242,22 @@ class ShardedBuffer:
         They come from the save at `path`, which defaults to the last save or load. With none, they start empty.
         """
         with self._lock:
-            fleet, source = self._actors, self._saved if path is None else (as_path(path), folders.read(as_path(path)))
-            if source and (len(source[1].restores), source[1].capacity) != (self.num_shards, self.capacity):
-                raise ValueError(
-                    f"{source[0]} holds {source[1].capacity:,} steps in {len(source[1].restores)} shards, "
-                    f"but this buffer has {self.capacity:,} in {self.num_shards}"
-                )
-            fleet.refresh()
-            if lost := sorted(fleet.lost):
+            actors = self._actors
+            source = self._saved if path is None else (as_path(path), folders.read(as_path(path)))
+            if source is not None:
+                folder, saved = source
+                if (len(saved.restores), saved.capacity) != (self.num_shards, self.capacity):
+                    raise ValueError(
+                        f"{folder} holds {saved.capacity:,} steps in {len(saved.restores)} shards, "
+                        f"but this buffer has {self.capacity:,} in {self.num_shards}"
+                    )
+            actors.refresh()
+            lost = sorted(actors.lost)
+            if lost:
                 paths = {shard: folders.source_of(shard, source) for shard in lost}
                 self._rounds.restart()
-                fleet.start({shard: (self._seeds[shard] + fleet.restores[shard] + 1, paths[shard]) for shard in lost})
-                fleet.refresh()
+                actors.start({shard: (self._seeds[shard] + actors.restores[shard] + 1, paths[shard]) for shard in lost})
+                actors.refresh()
             return lost
 
     def __len__(self) -> int:
@@ -289,9 +314,19 @@ class ShardedBuffer:
         return f"<ShardedBuffer of {self.capacity:,} steps, {self.num_envs:,} envs, {self.num_shards} shards{closed}>"
 
 
+@contextlib.contextmanager
+def counting_as_writer(buffer: ShardedBuffer) -> Iterator[None]:
+    """The door for a collector. Meanwhile a rate limit waits for writers even if none lives, as during a restart."""
+    collectors, token = buffer._collectors, object()
+    collectors.add(token)
+    try:
+        yield
+    finally:
+        collectors.discard(token)
+
+
 def _stack(batches: list[Drawn]) -> Drawn:
     fields, ids, odds = zip(*batches, strict=True)
-    leaves = zip(*([leaf for _, leaf in nests.leaves(each)] for each in fields), strict=True)
-    return Drawn(
-        nests.fill(fields[0], map(np.stack, leaves)), np.stack(ids), None if odds[0] is None else np.stack(odds)
-    )
+    by_batch = [[leaf for _, leaf in nests.leaves(each)] for each in fields]
+    leaves = map(np.stack, zip(*by_batch, strict=True))
+    return Drawn(nests.fill(fields[0], leaves), np.stack(ids), None if odds[0] is None else np.stack(odds))

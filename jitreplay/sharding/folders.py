@@ -33,7 +33,9 @@ def shard_folder(folder: Path, shard: int) -> Path:
 
 def prepare(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    for path in () if (folder / DOCUMENT).exists() else folder.iterdir():
+    if (folder / DOCUMENT).exists():
+        return
+    for path in folder.iterdir():
         if not path.name.lstrip(".").startswith("shard-") and path.name != DOCUMENT_DRAFT:
             raise FileExistsError(f"{folder} holds {path.name!r} and no sharded buffer. Save to a folder of its own.")
 
@@ -49,16 +51,18 @@ def carry(shard: int, source: Path, target: Path) -> bool:
     with open_folder(old) as checkpoint:
         names = [file.name for file in checkpoint.manifest.files]
     new.mkdir(exist_ok=True)
+    draft = new / DOCUMENT_DRAFT
     for name in [*names, MANIFEST]:
-        (draft := new / DOCUMENT_DRAFT).unlink(missing_ok=True)
+        draft.unlink(missing_ok=True)
         with open_plain(old / name) as given, open(draft, "xb") as copy:
             shutil.copyfileobj(given, copy)
             copy.flush()
             sync(copy.fileno())
         draft.replace(new / name)
         sync_folder(new)
-    for path in [path for path in new.iterdir() if FILE_NAME.fullmatch(path.name) and path.name not in names]:
-        path.unlink()
+    for path in list(new.iterdir()):
+        if FILE_NAME.fullmatch(path.name) and path.name not in names:
+            path.unlink()
     return True
 
 

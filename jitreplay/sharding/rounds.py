@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitreplay.delivery.joining import scatter
+from jitreplay.delivery.tags import tag_step_ids
 from jitreplay.samplers import Prioritized
 from jitreplay.sharding.actors import PendingCalls, ShardActors
 from jitreplay.sharding.shard import ShardReport, ShardRows
@@ -40,8 +41,8 @@ class _Round:
 class Rounds:
     """No batch is handed out more than `prefetch` batches after it was asked for."""
 
-    def __init__(self, fleet: ShardActors, prefetch: int, seed: int) -> None:
-        self._actors, self._prefetch = fleet, prefetch
+    def __init__(self, actors: ShardActors, prefetch: int, seed: int) -> None:
+        self._actors, self._prefetch = actors, prefetch
         self._rounds: list[_Round] = []
         self._row_bytes = 1
         self.restart(seed)
@@ -60,7 +61,8 @@ class Rounds:
             current = next((each for each in self._rounds if each.size == size), None)
             if current is None:
                 self._actors.refresh()
-                if (current := self._send(size, 1)) is None:
+                current = self._send(size, 1)
+                if current is None:
                     raise self._too_few(size)
             if current.visit is not None:
                 self._receive(current, current.visit)
@@ -86,8 +88,10 @@ class Rounds:
 
     def _round_length(self, size: int) -> int:
         """Rounds start small, so that a caller who wants one batch doesn't pay for many."""
-        totals, batch_bytes = [report.total for report in self._actors.reports.values()], size * self._row_bytes
-        inline = int(_INLINE_BYTES / batch_bytes / (max(totals) / sum(totals) if any(totals) else 1))
+        totals = [report.total for report in self._actors.reports.values()]
+        largest_share = max(totals) / sum(totals) if any(totals) else 1
+        batch_bytes = size * self._row_bytes
+        inline = int(_INLINE_BYTES / batch_bytes / largest_share)
         fitting = inline if inline >= 4 else _ROUND_BYTES // batch_bytes
         return max(min((self._prefetch + 1) // 2, fitting, self._taken), 1)
 
@@ -111,21 +115,24 @@ class Rounds:
         else:
             counts, some = np.zeros((count, len(totals)), np.int64), totals > 0
             counts[:, some] = self._rng.multinomial(size, totals[some] / totals.sum(), count)
-        self._rounds.append(new := _Round(size, self._taken, totals, counts, self._actors.send(counts)))
-        return new
+        self._rounds.append(_Round(size, self._taken, totals, counts, self._actors.send(counts)))
+        return self._rounds[-1]
 
     def _too_few(self, size: int) -> Exception:
-        if not (living := self._actors.living):
+        living, able = self._actors.living, int(self._totals().sum())
+        held = sum(report.size for report in living.values())
+        if not living:
             return RuntimeError("every shard is lost: restore() brings them back")
-        if not (held := sum(report.size for report in living.values())):
+        if not held:
             return ValueError("the buffer is empty: add steps, and flush their writers, before sampling")
-        if able := int(self._totals().sum()):
+        if able:
             return ValueError(f"a batch of {size:,} distinct steps was asked for, but only {able:,} can be drawn")
         return ValueError(f"none of the {held:,} steps held has any mass, or starts a window that the views can serve")
 
     def _receive(self, current: _Round, visit: PendingCalls) -> None:
         """Join the shards' rows into shuffled batches. If any are missing, the round has none."""
-        answers, current.visit = self._actors.receive(visit), None
+        answers = self._actors.receive(visit)
+        current.visit = None
         asked = np.flatnonzero(current.counts.any(axis=0)).tolist()
         parts = {shard: rows for shard, (_, rows) in answers.items() if rows is not None}
         if len(parts) < len(asked):
@@ -140,11 +147,12 @@ class Rounds:
             return scatter(arrays, places, (count, size))
 
         nest = parts[asked[0]].fields
-        leaves = [join(arrays) for arrays in zip(*map(self._leaves, parts, parts.values()), strict=True)]
+        by_shard = [self._leaves(shard, rows) for shard, rows in parts.items()]
+        leaves = [join(arrays) for arrays in zip(*by_shard, strict=True)]
         ids = join([rows.ids | self._actors.tag(shard) for shard, rows in parts.items()])
         self._row_bytes = sum(leaf.nbytes for leaf in leaves) // ids.size + 16
-        odds = None
-        if isinstance(sampler := self._actors.spec.sampler, Prioritized):
+        odds, sampler = None, self._actors.spec.sampler
+        if isinstance(sampler, Prioritized):
             reports = {shard: report for shard, (report, _) in answers.items()}
             scales = _scales(current.totals, reports)
             odds = join([np.log(rows.masses) + scales[shard] for shard, rows in parts.items()])
@@ -159,9 +167,9 @@ class Rounds:
             current.batches.append(Drawn(fields, ids[i], None if odds is None else odds[i]))
 
     def _leaves(self, shard: int, rows: ShardRows) -> list[NDArray[Any]]:
-        # -1 has every bit set, so a tag leaves it as it is. A stored field named `step_ids` is the user's own data.
-        tagged = None if "step_ids" in self._actors.spec.fields else ("step_ids",)
-        return [leaf | self._actors.tag(shard) if path == tagged else leaf for path, leaf in nests.leaves(rows.fields)]
+        leaves = dict(nests.leaves(rows.fields))
+        tag_step_ids(leaves, self._actors.tag(shard), self._actors.spec.fields)
+        return list(leaves.values())
 
 
 def _scales(totals: Floats, reports: dict[int, ShardReport]) -> dict[int, float]:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from jitreplay.buffer.calls import reader_of
 from jitreplay.buffer.replay import ReplayBuffer, load
+from jitreplay.delivery.tags import SHARD
 from jitreplay.fields.layout import Layout
 from jitreplay.samplers import Prioritized
 from jitreplay.sharding import cluster
@@ -114,9 +115,10 @@ class Shard:
         if len(news.ids):
             self._buffer.update_priorities(news.ids, news.errors)
         report = self._report()
-        if counts is None or not (width := int(counts.max())):
+        if counts is None:
             return report, None
-        if not report.total or (self._spec.sampler.distinct and width > report.total):
+        width = int(counts.max())
+        if not width or not report.total or (self._spec.sampler.distinct and width > report.total):
             return report, None
         if not (self._spec.stratified or self._spec.sampler.distinct):
             width += -width % (1 << max(width.bit_length() - 4, 0))  # few shapes, so that their memory is reused
@@ -132,6 +134,15 @@ class Shard:
         masses = self._buffer.masses(ids) if self._spec.sampler.prioritized else np.zeros(0)
         return report, ShardRows(nests.map_leaves(trim, dict(batch)), ids, masses)
 
+    def get(self, ids: Ids) -> dict[nests.Path, NDArray[Any]]:
+        """The leaves of these steps. The ids keep their tags, so that an error names one that the user knows."""
+        reader, own = reader_of(self._buffer), SHARD.strip(ids)
+        reader.catch_up()
+        gone = ids[~reader.snapshot.holds(own)]
+        if len(gone):
+            raise ValueError(f"the step with id {gone[0]} has left the buffer")
+        return dict(nests.leaves(dict(self._buffer.get(own))))
+
     def stats(self) -> dict[str, Any]:
         return self._buffer.stats() | {"node": cluster.this_node(), "pid": os.getpid()}
 
@@ -144,7 +155,8 @@ class Shard:
         """Give a writer these rings, or else return who holds them, and for how many seconds each has been silent."""
         now, others = time.monotonic(), {self._writer_ids.get(env, writer) for env in envs} - {writer}
         silent = {other: now - self._leases[other].heard for other in others}
-        if living := {other: seconds for other, seconds in silent.items() if seconds < LEASE and other not in dead}:
+        living = {other: seconds for other, seconds in silent.items() if seconds < LEASE and other not in dead}
+        if living:
             return living
         for other in others:
             self.release(other)
@@ -182,7 +194,8 @@ class Shard:
         sampler = self._spec.sampler
         if not isinstance(sampler, Prioritized):
             return None
-        if not (missing := np.isnan(given)).any():
+        missing = np.isnan(given)
+        if not missing.any():
             return given
         mass = max(self._report().largest, self._largest_elsewhere) or 1.0
         with np.errstate(over="ignore"):

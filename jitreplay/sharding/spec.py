@@ -1,8 +1,9 @@
-"""How a buffer is cut into shards: which env lives where, what ids say, and which samplers survive the cut."""
+"""How a buffer is cut into shards: which env lives where, and which samplers survive the cut."""
 
 from dataclasses import dataclass
 from typing import Any
 
+from jitreplay.delivery.tags import SHARD
 from jitreplay.engine.pacing import RateLimit
 from jitreplay.fields.declaring import complete, declare
 from jitreplay.fields.specs import Ends
@@ -10,10 +11,7 @@ from jitreplay.samplers import Epochs, Prioritized, Ranked, Sampler, Uniform
 from jitreplay.table.ring import MAX_ENVS
 from jitreplay.utils.checks import check_float, check_instance, check_int, set_frozen
 
-# An id is a shard's own, under the shard's number in bits 48 to 53 and its restores in bits 54 to 58.
-SHARD_SHIFT, RESTORES_SHIFT, ID_BITS = 48, 54, 59
-MAX_SHARDS, RESTORES = 2 ** (RESTORES_SHIFT - SHARD_SHIFT), 2 ** (ID_BITS - RESTORES_SHIFT)
-OWN_BITS = 2**SHARD_SHIFT - 1
+MAX_SHARDS = SHARD.limit
 
 #: The seconds between a writer's signs of life, and those of silence after which another may take its rings.
 HEARTBEAT, LEASE = 1.0, 10.0
@@ -39,7 +37,8 @@ class Spec:
         check_sampler(self.sampler)
         if self.rate_limit is not None:
             check_instance("rate_limit", self.rate_limit, RateLimit, "RateLimit(8, 1000, 2000)")
-        if not (fields := complete(declare({} if self.fields is None else self.fields))):
+        fields = complete(declare({} if self.fields is None else self.fields))
+        if not fields:
             raise ValueError("other processes need to know the fields: declare all of them with fields= or from_env()")
         set_frozen(self, fields=fields, num_envs=check_int("num_envs", self.num_envs, 1, MAX_ENVS))
         set_frozen(self, num_shards=check_int("num_shards", self.num_shards, 1, MAX_SHARDS))
@@ -48,12 +47,10 @@ class Spec:
                 f"each env's ring lives on one shard, so num_shards={self.num_shards} needs at least as many envs, "
                 f"not num_envs={self.num_envs}"
             )
-        set_frozen(self, capacity=-(-check_int("capacity", self.capacity, 1, 2**62) // self.num_envs) * self.num_envs)
-        set_frozen(
-            self,
-            block=check_int("block", self.block),
-            flush_after=check_float("flush_after", self.flush_after, 1e-3, LEASE / 2),
-        )
+        capacity = check_int("capacity", self.capacity, 1, 2**62)
+        set_frozen(self, capacity=capacity + -capacity % self.num_envs)  # rounded up to whole rings
+        set_frozen(self, block=check_int("block", self.block))
+        set_frozen(self, flush_after=check_float("flush_after", self.flush_after, 1e-3, LEASE / 2))
 
     def envs_on(self, shard: int) -> int:
         return len(range(shard, self.num_envs, self.num_shards))

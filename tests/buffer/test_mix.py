@@ -354,6 +354,54 @@ def test_a_bad_state_is_refused_whole(change):
     assert mix.state_dict() == before
 
 
+def test_len_sums_the_sources_and_stats_has_each_under_its_name():
+    a, b = numbered(0, 3), numbered(100, 4)
+    mix = jr.mix({"a": (a, 1), "b": (b, 0)})
+    mix.sample(2)
+    assert len(mix) == 7
+    assert mix.stats() == {"a": a.stats(), "b": b.stats()}
+
+
+def test_an_empty_mix_is_true():
+    mix = halves(jr.ReplayBuffer(4), jr.ReplayBuffer(4))
+    assert (len(mix), bool(mix)) == (0, True)
+
+
+@pytest.mark.parametrize("output", ["numpy", "torch"])
+def test_get_takes_mixed_ids_and_says_where_each_is_from(output):
+    mix, _, b = pair(output=output)
+    batch = mix.sample((3, 4))
+    steps = mix.get(batch.ids)
+    assert type(steps.x) is type(steps.source) is type(batch.x)
+    assert [steps[key].tolist() for key in ("x", "source")] == [batch[key].tolist() for key in ("x", "source")]
+    b.clear()
+    with pytest.raises(ValueError, match=r"source 'b': the step with id \d has left"):
+        mix.get(batch.ids)
+
+
+def test_get_refuses_sources_whose_steps_differ():
+    with pytest.raises(ValueError, match=r"int64\[\] in source 'a', but float32\[\] in 'b'"):
+        halves(holding(x=[1]), holding(x=[0.5])).get([0, 2**59])
+
+
+def test_a_source_that_lacks_a_call_raises_only_when_it_is_needed():
+    mix = halves(numbered(0), Counter())
+    assert mix
+    (batch,) = mix.batches(4, count=1)
+    assert mix.get(batch.ids[batch.source == 0]).x.tolist() == batch.x[batch.source == 0].tolist()
+    for call in (lambda: len(mix), mix.stats, lambda: mix.get(batch.ids)):
+        with pytest.raises(TypeError, match="source 'b', but Counter has none"):
+            call()
+
+
+def test_a_loop_draws_nothing_ahead_so_a_copy_made_during_it_goes_on_alike():
+    mix = pair(0.3)[0]
+    batches = mix.batches(5, count=4, prefetch=2)
+    next(batches)
+    twin = copy.deepcopy(mix)
+    assert [batch.ids.tolist() for batch in batches] == [twin.sample(5).ids.tolist() for _ in range(3)]
+
+
 @pytest.mark.slow
 def test_numpy_output_never_imports_torch():
     code = """

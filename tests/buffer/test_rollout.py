@@ -1,3 +1,6 @@
+import io
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -160,3 +163,111 @@ def test_calls_out_of_order_are_refused_and_lose_nothing():
         next(batches)
     with pytest.raises(ValueError, match="field 'value'"):
         jr.RolloutBuffer(4, None).add(reward=1, terminated=False, truncated=False)
+
+
+def add_step(rollout, t, **options):
+    flags = {"terminated": [t == 1, False], "truncated": [False, False]}
+    rollout.add(reward=[t, -t], value=[[0.5], [t]], **flags, **options)
+
+
+def history():
+    """Each call of two rollouts, so that a copy can be made between any two."""
+    for length in (2, None):
+        for t in range(4):
+            yield lambda rollout, t=t: add_step(rollout, t)
+        yield lambda rollout: rollout.finish([1, 2], **OPTIONS)
+        yield lambda rollout, length=length: [
+            (batch.ids.tolist(), batch.advantages.tolist()) for batch in rollout.minibatches(3, 2, length=length)
+        ]
+
+
+def through_torch(rollout):
+    torch.save(rollout.state_dict(), file := io.BytesIO())
+    twin = jr.RolloutBuffer(4, 2, seed=99)
+    twin.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    return twin
+
+
+@pytest.mark.parametrize("output", ["numpy", "torch"])
+@pytest.mark.parametrize("copied", [through_torch, lambda rollout: pickle.loads(pickle.dumps(rollout))])
+def test_a_rollout_resumes_exactly_from_any_point(copied, output):
+    calls = list(history())
+    for point in range(len(calls)):
+        rollout = jr.RolloutBuffer(4, 2, output=output, seed=0)
+        for call in calls[:point]:
+            call(rollout)
+        twin = copied(rollout)
+        for call in calls[point:]:
+            assert (twin.full, repr(twin)) == (rollout.full, repr(rollout))
+            assert call(twin) == call(rollout)
+
+
+def test_a_load_rewinds_a_rollout_and_ends_its_loop():
+    rollout = jr.RolloutBuffer(4, 2, seed=0)
+    empty = rollout.state_dict()
+    add_step(rollout, 0, where=[True, False])
+    uneven = rollout.state_dict()
+    rollout.finish([1, 2], **OPTIONS)
+    loop = rollout.minibatches(1)
+    rollout.load_state_dict(empty)
+    with pytest.raises(RuntimeError, match="loaded"):
+        next(loop)
+    add_step(rollout, 3)
+    assert rollout.batch().reward.tolist() == [3, -3]
+    rollout.load_state_dict(uneven)
+    with pytest.raises(ValueError, match="skipped an env"):
+        rollout.finish([[1, 2]], **OPTIONS)
+
+
+def state_of_another(steps=4, num_envs=2, **options):
+    rollout = jr.RolloutBuffer(steps, num_envs, **options)
+    rollout.add(dict.fromkeys(("reward", "value", "terminated", "truncated"), np.zeros(num_envs)))
+    return rollout.state_dict()
+
+
+def state_of_a_replay_buffer():
+    buffer = jr.ReplayBuffer(8, num_envs=2)
+    buffer.add(x=[0, 1])
+    return buffer.state_dict()
+
+
+@pytest.mark.parametrize(
+    ("changed", "match"),
+    [
+        (lambda _: None, "must come from a RolloutBuffer"),
+        (lambda _: state_of_a_replay_buffer(), "must come from a RolloutBuffer"),
+        (lambda _: state_of_another(steps=5), r"of a RolloutBuffer\(5, 2\)"),
+        (lambda _: state_of_another(steps=2, num_envs=4), r"of a RolloutBuffer\(2, 4\)"),
+        (lambda _: state_of_another(ends=jr.Ends(truncated=None)), "ends="),
+        (lambda _: state_of_another(), "terminated"),
+        (lambda state: state | {"finished": "yes"}, "finished"),
+        (lambda state: state | {"buffer": state_of_a_replay_buffer()}, "holds no rollout"),
+        (lambda state: state | {"finished": True, "buffer": state["buffer"] | {"pieces": []}}, "damaged"),
+    ],
+)
+def test_a_state_that_does_not_fit_changes_nothing(changed, match):
+    rollout = jr.RolloutBuffer(4, 2, output="numpy", seed=0)
+    add_step(rollout, 0)
+    before = rollout.state_dict()
+    with pytest.raises((ValueError, TypeError), match=match):
+        rollout.load_state_dict(changed(before))
+    assert rollout.state_dict() == before
+
+
+def test_a_pickled_rollout_keeps_its_owners_attributes():
+    rollout = jr.RolloutBuffer(4, 2)
+    rollout.updates = 7
+    assert pickle.loads(pickle.dumps(rollout)).updates == 7
+
+
+def test_a_closed_rollout_keeps_its_batches_valid_and_refuses_any_use():
+    with jr.RolloutBuffer(4, 2) as rollout:
+        add_step(rollout, 3)
+        batch = rollout.batch()
+    assert batch.reward.tolist() == [3, -3]
+    assert "closed" in repr(rollout)
+    assert "closed" in rollout._repr_html_()
+    calls = [rollout.batch, rollout.clear, rollout.state_dict, lambda: rollout.minibatches(1), lambda: rollout.full]
+    for call in (*calls, lambda: rollout.finish(**OPTIONS), lambda: pickle.dumps(rollout)):
+        with pytest.raises(ValueError, match="closed"):
+            call()

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -119,6 +121,33 @@ def test_the_loaders_seed_repeats_its_workers_draws():
     dataset = counting(1000).dataset(4, count=4)
     runs = [[batch.x.tolist() for batch in loaded(dataset, seed)] for seed in (1, 1, 2)]
     assert runs[0] == runs[1] != runs[2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("storage", "context"), [(jr.Heap(), "fork"), (jr.Shared(), "spawn")], ids=str)
+def test_each_worker_draws_a_mixs_shares_from_streams_of_its_own(storage, context):
+    with counting(1000, storage=storage) as buffer:
+        mix = jr.mix({"a": (buffer, 0.25), "b": (buffer.reader(seed=0), 0.75)}, seed=0)
+        batches = list(loaded(mix.dataset(8, count=4), multiprocessing_context=context))
+        assert [batch.source.sum() for batch in batches] == [6] * 4
+        assert len({x for batch in batches for x in batch.x.tolist()}) > 26
+        assert all(mix.get(batch.ids).x.tolist() == batch.x.tolist() for batch in batches)
+
+
+@pytest.mark.slow
+def test_each_worker_draws_its_own_batches_from_a_reader():
+    batches = loaded(counting(1000).reader(seed=0).dataset(8, count=4))
+    assert len({tuple(batch.x.tolist()) for batch in batches}) == 4
+
+
+@pytest.mark.slow
+def test_workers_refuse_a_source_that_they_would_all_draw_alike_from():
+    buffer = counting(4)
+    source = SimpleNamespace(sample=buffer.sample, update_priorities=buffer.update_priorities)
+    dataset = jr.mix({"a": (source, 1)}).dataset(2, count=1)
+    assert len(list(dataset)) == 1
+    with pytest.raises(TypeError, match="Use num_workers=0"):
+        list(DataLoader(dataset, batch_size=None, num_workers=1, multiprocessing_context="fork"))
 
 
 @pytest.mark.slow

@@ -7,6 +7,7 @@ import functools
 import importlib
 import inspect
 import textwrap
+import typing
 from pathlib import Path
 
 import gymnasium
@@ -61,7 +62,10 @@ def members(kind):
 
 
 def has_constructor(name, kind):
-    return name not in HANDED_OUT and not issubclass(kind, Exception) and not inspect.isabstract(kind)
+    is_protocol = typing.Protocol in kind.__bases__
+    return (
+        name not in HANDED_OUT and not is_protocol and not issubclass(kind, Exception) and not inspect.isabstract(kind)
+    )
 
 
 def parameters(function, skip=0):

@@ -19,9 +19,11 @@ import numpy as np
 import pytest
 import torch
 from scipy import stats
+from torch.utils.data import DataLoader
 
 import jitreplay as jr
 from examples.local_ray import local_cluster
+from tests.buffer import test_protocols as protocols
 from tests.helpers import ROOT, plain
 from tests.sharding.ray_actor import count
 
@@ -115,6 +117,32 @@ def test_draws_and_weights_match_one_buffers(sampler):
             drawn = masses[batch.x]
             least = masses.min() if getattr(sampler, "normalize", "") == "buffer" else drawn.min(-1, keepdims=True)
             assert batch.weights == pytest.approx((drawn / least) ** -beta, rel=1e-5)
+
+
+def test_a_sharded_buffer_and_its_writer_keep_the_protocols():
+    with sharded(16, protocols.FIELDS, sampler=plain(), prefetch=0) as buffer:
+        writer = buffer.writer()
+
+        def stored():
+            writer.flush()
+            batch = buffer.sample(4096) if len(buffer) else {"x": []}
+            return np.unique(batch["x"]).tolist()
+
+        protocols.check_writable(writer, stored)
+        with buffer.writer() as writer:
+            writer.extend(protocols.FULL)
+        protocols.check_readable(buffer, 16)
+        protocols.check_readable(jr.mix({"a": (protocols.filled(), 0.5), "b": (buffer, 0.5)}, seed=0), 32)
+
+        with pytest.raises(TypeError, match="Use num_workers=0"):
+            list(DataLoader(buffer.dataset(2, count=1), None, num_workers=1, multiprocessing_context="fork"))
+        old = ids_of(buffer)[1]
+        with buffer.writer() as writer:
+            writer.extend(protocols.FULL)
+        with pytest.raises(ValueError, match=f"id {old} has left"):
+            buffer.get([old])
+    with pytest.raises(ValueError, match="closed"):
+        buffer.get([old])
 
 
 def test_uniform_without_replacement_draws_evenly_among_the_windows_that_can_be_served():
@@ -227,6 +255,11 @@ def test_steps_arrive_as_one_buffer_would_hold_them():
             return {tuple(leaf[i].numpy().tobytes() for leaf in leaves) for i in range(batch.batch_size)}
 
         assert windows(buffer.sample(1024)) == windows(one.sample(1024))
+        drawn = buffer.sample(64)
+        steps = buffer.get(drawn.ids)
+        assert torch.equal(steps.obs, drawn.obs[:, 0])
+        assert torch.equal(steps.info["pair"][0], drawn.info["pair"][0][:, 0])
+        assert buffer.get(drawn.ids[0]).x.shape == ()
         batches = [buffer.sample(4) for _ in range(40)]
         assert all(batch.obs.is_contiguous() and batch.weights.tolist() == [1] * 4 for batch in batches)
         batches[20].obs.numpy()[:] = 9999
@@ -292,6 +325,10 @@ def test_a_lost_shard_is_reported_and_returns_from_its_checkpoint(tmp_path, capl
         assert [buffer.sample(64) for _ in range(40)][-1].x.max() == 2
         assert (buffer.stats()["lost_shards"], len(buffer)) == ([1], 3)
         assert "shard 1 is lost" in caplog.text
+        kept = old[old.x[:, 0] < 10]
+        assert buffer.get(kept.ids).x.tolist() == kept.x[:, 0].tolist()
+        with pytest.raises(RuntimeError, match="on shard 1, which is lost"):
+            buffer.get(old.ids)
         count(writer, [14, 14])
         writer.flush()
         assert writer.lost_steps == 2
@@ -304,6 +341,8 @@ def test_a_lost_shard_is_reported_and_returns_from_its_checkpoint(tmp_path, capl
         count(writer, [15, 16])
         writer.flush()
         assert seen(buffer) == [[0, 1], [1, 2], [10, 11], [11, 12], [15, 16]]
+        with pytest.raises(ValueError, match="has left"):
+            buffer.get(old.ids)
         buffer.update_priorities(old.ids, np.full(64, 5))
         assert buffer.stats()["stale_updates"] == (old.x[:, 0] >= 10).sum() > 0
         assert buffer.stats()["total_mass"] == 5 + 5 + 1 + 1 + 1

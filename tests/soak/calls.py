@@ -158,10 +158,18 @@ def writing(owner: str, subject: Callable[[], Any], **options: Any) -> list[Call
     ]
 
 
+def looping(owner: str, subject: Callable[[], Any], **options: Any) -> list[Call]:
+    call = partial(Call, subject=subject, **options)
+    return [
+        call(f"{owner}.batches", {"size": 2, "prefetch": 1}, then=lambda made: (next(made, None), made.close())),
+        call(f"{owner}.dataset", {"batch_size": 2}, then=lambda made: use(iter(made))),
+    ]
+
+
 def _reading(owner: str, subject: Callable[[], Any]) -> list[Call]:
     return [
         Call(f"{owner}.sample", {"n": (2, 2)}, subject, inside=("n",)),
-        Call(f"{owner}.batches", {"size": 2, "prefetch": 1}, subject, lambda made: (next(made, None), made.close())),
+        *looping(owner, subject),
         Call(f"{owner}.update_priorities", {"ids": IDS, "errors": ERRORS}, subject),
         *(Call(f"{owner}.{name}", {"ids": IDS}, subject) for name in ("get", "masses", "sample_counts")),
         Call(f"{owner}.episode", {"i": 0}, subject),
@@ -222,7 +230,6 @@ CALLS = [
     ),
     Call("ReplayBuffer.assign", {"ids": IDS, "reward": ERRORS}, buffer),
     Call("ReplayBuffer.reader", OPTIONS, buffer),
-    Call("ReplayBuffer.dataset", {"batch_size": 2}, buffer, lambda made: use(iter(made))),
     Call("ReplayBuffer.save", lambda _: {"path": new_folder()}, buffer),
     Call("ReplayBuffer.load_state_dict", lambda made: {"state": made.state_dict()}, buffer, inside=("state",)),
     *plain("ReplayBuffer", buffer, "writer clear state_dict"),
@@ -283,14 +290,17 @@ CALLS = [
     _of_mix("Mix.split", {"ids": IDS}),
     _of_mix("Mix.shares=", {"value": {"a": 1.0, "b": 0.0}}, inside=("value",)),
     _of_mix("Mix.load_state_dict", lambda made: {"state": made.state_dict()}, inside=("state",)),
-    _of_mix("Mix.state_dict"),
+    _of_mix("Mix.get", {"ids": IDS}),
+    *plain("Mix", _mix, "state_dict stats", state=_mix_state),
+    *looping("Mix", _mix, state=_mix_state),
     Call("RolloutBuffer", {"steps": 4, "num_envs": 2}),
     Call("RolloutBuffer.add", steps(2) | {"value": np.ones(2)}, _rollout),
     Call("RolloutBuffer.add", steps(2) | {"value": np.ones(2)}, lambda: jr.RolloutBuffer(4, 2), note="the first"),
     Call("RolloutBuffer.finish", {"next_values": np.ones(2), "gamma": 0.9, "lam": 0.9}, _rollout),
     Call("RolloutBuffer.minibatches", {"size": 2}, partial(_rollout, True)),
     Call("RolloutBuffer.minibatches", {"size": 2, "length": 2}, partial(_rollout, True), note="windows"),
-    *plain("RolloutBuffer", _rollout, "end_episode clear batch"),
+    Call("RolloutBuffer.load_state_dict", lambda made: {"state": made.state_dict()}, _rollout, inside=("state",)),
+    *plain("RolloutBuffer", _rollout, "end_episode clear batch state_dict close"),
     Call("classic.DQNBuffer", {"maxlen": 8}, then=lambda made: (made.store(**_DQN), made.sample(1))),
     _of_classic("classic.DQNBuffer.store", _DQN, _dqn),
     _of_classic("classic.DQNBuffer.sample", {"batch_size": 2}, _dqn),

@@ -11,7 +11,7 @@ import gymnasium
 import numpy as np
 
 import jitreplay as jr
-from tests.soak.calls import ERRORS, STEP, new_folder, steps, writing
+from tests.soak.calls import ERRORS, STEP, looping, new_folder, steps, writing
 from tests.soak.calls_table import Call, plain
 
 _FIELDS = {name: jr.Field(np.shape(value), np.asarray(value).dtype) for name, value in STEP.items()}
@@ -38,6 +38,12 @@ def _state(_: Any) -> Any:
     return _one().stats()["added"]
 
 
+def _held_ids(made: jr.ShardedBuffer) -> Any:
+    _writer().flush()
+    made.flush()
+    return made.sample(3).ids
+
+
 def _sample_and_close(made: jr.ShardedBuffer) -> None:
     with made, made.writer() as writer:
         writer.extend(steps(4, 2))
@@ -60,6 +66,8 @@ ON_RAY = [
     Call("ShardedBuffer", _GOOD, then=_sample_and_close, only=("views", "actor_options")),
     _of_one("ShardedBuffer.sample", {"n": 2}),
     _of_one("ShardedBuffer.update_priorities", lambda made: {"ids": made.sample(3).ids, "errors": ERRORS}),
+    _of_one("ShardedBuffer.get", lambda made: {"ids": _held_ids(made)}),
+    *looping("ShardedBuffer", _one, state=_state),
     _of_one("ShardedBuffer.save", lambda _: {"path": new_folder()}),
     _of_one("ShardedBuffer.restore", {"path": "sharded"}),
     _of_one("ShardedBuffer.load", {"path": "sharded"}, then=_sample_and_close),

@@ -64,11 +64,13 @@ def table() -> list[Call]:
 
 
 def missing(entries: Sequence[Call]) -> list[str]:
-    """The public calls with no entry. A sampler's methods are for a buffer to call."""
+    """The public calls with no entry. A sampler's methods are for a buffer to call, and a protocol's do nothing."""
     needed = {f"cli.{line.split()[1]}" for line in list(test_public.command_lines(cli.parser(), "jitreplay"))[1:]}
     for name, value in test_public.exports().items():
         if inspect.isfunction(value) or (inspect.isclass(value) and test_public.has_constructor(name, value)):
             needed.add(name)
+        if value in (jr.Readable, jr.Writable):
+            continue
         if inspect.isclass(value) and not issubclass(value, Sampler | SamplerState):
             for member, each in test_public.members(value).items():
                 if isinstance(each, property) and each.fset:

@@ -1,0 +1,88 @@
+"""What a mix requires of its sources, and of the batches that they give."""
+
+from typing import Any
+
+import numpy as np
+
+from jitreplay.delivery.batch import Batch, host_ids
+from jitreplay.delivery.joining import WEIGHTS, SourceRows, device_of
+from jitreplay.delivery.tags import SOURCE, tag_step_ids
+from jitreplay.utils import nests
+from jitreplay.utils.arrays import to_int_array
+from jitreplay.utils.messages import describe
+from jitreplay.utils.nests import Path, label
+
+_ALIKE = "The sources of a mix need the same fields and views."
+
+
+def check_source(name: str, source: Any) -> None:
+    if not all(callable(getattr(source, method, None)) for method in ("sample", "update_priorities")):
+        raise TypeError(f"source {name!r} must have sample() and update_priorities(), but is {describe(source)}")
+    _refuse_source_field(name, getattr(source, "fields", ()))
+
+
+def optional_call(name: str, source: Any, call: str) -> Any:
+    """A method that a source needs only once the mix's own is called."""
+    method = getattr(source, call, None)
+    if not callable(method):
+        raise TypeError(f"a mix's {call}() needs that of source {name!r}, but {type(source).__name__} has none")
+    return method
+
+
+def _refuse_source_field(name: str, fields: Any) -> None:
+    if "source" in fields:
+        raise ValueError(f"source {name!r} has a field named 'source', which a mix's batches use. Rename the field.")
+
+
+def rows_of(name: str, position: int, source: Any, batch: Any, shape: tuple[int, ...]) -> SourceRows:
+    """Check and tag the batch that a source gave when asked for this shape. A flat one may be short."""
+    if not isinstance(batch, Batch):
+        raise TypeError(f"source {name!r} must give a jitreplay.Batch, not {describe(batch)}")
+    _refuse_source_field(name, vars(batch))
+    ids = to_int_array("ids", host_ids(batch))  # `batch.ids` would go to the device and back
+    if ids.shape != shape and not (ids.ndim == len(shape) == 1 and 0 < len(ids) < shape[0]):
+        size = shape if len(shape) > 1 else shape[0]
+        raise ValueError(f"source {name!r} was asked for a batch of {size}, but gave one of {batch.batch_size}")
+    if ids.size and (ids + 1).view(np.uint64).max() > 2**SOURCE.shift:  # one pass for both bounds
+        raise ValueError(
+            f"source {name!r} must give ids from -1 to 2**{SOURCE.shift} - 1, not {describe(ids.tolist())}"
+        )
+    leaves: dict[Path, Any] = {}
+    for key, value in vars(batch).items():
+        if hasattr(value, "dtype"):  # far quicker than finding that it is no container
+            leaves[key,] = value
+        else:
+            leaves.update(nests.leaves(value, (key,)))
+    leaves[WEIGHTS] = batch.weights
+    bits = SOURCE.bits_for(position)
+    if "step_ids" in batch:  # a buffer's `fields` is a copy, which takes time
+        tag_step_ids(leaves, bits, getattr(source, "fields", ()))
+    if len(shape) > 1:
+        leaves = {path: leaf.reshape(ids.size, *leaf.shape[2:]) for path, leaf in leaves.items()}
+    return SourceRows(position, batch, leaves, ids.ravel() | bits)
+
+
+def require_alike(names: tuple[str, ...], first: SourceRows, other: SourceRows) -> None:
+    """Refuse rows that could only be joined by casting or broadcasting."""
+    a, b = names[first.source], names[other.source]
+    here, there = device_of(first.leaves[WEIGHTS]), device_of(other.leaves[WEIGHTS])
+    if here != there:
+        raise ValueError(
+            f"source {a!r} gives {_output(here)}, but {b!r} gives {_output(there)}. Give them one output and device."
+        )
+    if first.leaves.keys() != other.leaves.keys():
+        path = min(first.leaves.keys() ^ other.leaves.keys(), key=str)
+        has, lacks = (a, b) if path in first.leaves else (b, a)
+        raise ValueError(f"source {has!r} gives {label(path)}, but {lacks!r} doesn't. {_ALIKE}")
+    for path, x in first.leaves.items():
+        y = other.leaves[path]
+        if x.dtype != y.dtype or x.shape[1:] != y.shape[1:]:
+            raise ValueError(f"{label(path)} is {_row(x)} in source {a!r}, but {_row(y)} in {b!r}. {_ALIKE}")
+
+
+def _output(device: Any) -> str:
+    return "numpy arrays" if device is None else f"tensors on {device}"
+
+
+def _row(leaf: Any) -> str:
+    return f"{str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape[1:])}"

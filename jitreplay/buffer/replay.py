@@ -95,7 +95,8 @@ class ReplayBuffer(ReadCalls, WriteCalls):
 
         `fields` overrides those or adds more, as in `{"obs": Frames()}`. As when inferring, float64 becomes float32.
         """
-        check_instance("ends", ends := options.get("ends", Ends()), Ends, "Ends()")
+        ends = options.get("ends", Ends())
+        check_instance("ends", ends, Ends, "Ends()")
         options.setdefault("num_envs", env_count(env))
         return cls(capacity, fields_of(env, fields, ends), **options)
 

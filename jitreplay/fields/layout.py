@@ -1,6 +1,7 @@
 """Where the fields of a step lie in a packed row."""
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +28,14 @@ class Leaf:
     def size(self) -> int:
         """The bytes that it takes in a row: its value, or a reference to each of its frames."""
         return self.field.nbytes if self.frames is None else 8 * self.frames.stack
+
+    @property
+    def stack_shape(self) -> tuple[int, int, int]:
+        """The bytes of a `Frames` value as three axes, of which the middle one counts its frames."""
+        assert self.frames is not None
+        stack = self.frames.stack
+        runs = math.prod(self.field.shape[: self.frames.axis]) if stack > 1 else 1
+        return runs, stack, self.field.nbytes // runs // stack
 
 
 class Layout:

@@ -1,6 +1,5 @@
 """Steps on their way to a shard. A frame that repeats within a block travels once."""
 
-import math
 import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -36,24 +35,20 @@ class StepBlock(NamedTuple):
             start = stop
 
 
-def _stack_shape(leaf: Leaf) -> tuple[int, int, int]:
-    """A stack's bytes as three axes, of which the middle one counts its frames."""
-    assert leaf.frames is not None
-    outer, stack = math.prod(leaf.field.shape[: leaf.frames.axis]), leaf.frames.stack
-    return outer, stack, leaf.field.nbytes // outer // stack
-
-
 def _compresses(pool: list[Leaf]) -> bool:
     return pool[0].frames is not None and pool[0].frames.compress
 
 
 def share_frames(layout: Layout, values: list[NDArray[Any]]) -> tuple[list[NDArray[Any]], list[bytes]]:
-    """A block's `columns` and `frames`, from each leaf's values."""
+    """A block's `columns` and `frames`, from each leaf's values.
+
+    A table's pool won't do here: it compares a frame only with those of the same env's last step.
+    """
     columns, pools = dict(zip(layout.leaves, values, strict=True)), []
     for leaves in layout.pools:
         seen: dict[bytes, int] = {}
         for leaf in leaves:
-            shape = _stack_shape(leaf)
+            shape = leaf.stack_shape
             stacks = np.ascontiguousarray(columns[leaf.path]).view(np.uint8).reshape(-1, *shape).swapaxes(1, 2)
             found = [seen.setdefault(frame.tobytes(), len(seen)) for stack in stacks for frame in stack]
             columns[leaf.path] = np.array(found, np.int64).reshape(-1, shape[1])
@@ -67,9 +62,9 @@ def values_of(layout: Layout, block: StepBlock) -> list[NDArray[Any]]:
     for leaves, pool in zip(layout.pools, block.frames, strict=True):
         frames = np.frombuffer(zlib.decompress(pool) if _compresses(leaves) else pool, np.uint8)
         for leaf in leaves:
-            outer, _, inner = _stack_shape(leaf)
+            runs, _, piece = leaf.stack_shape
             positions: Ids = columns[leaf.path]
-            stacks = frames.reshape(-1, outer, inner)[positions].swapaxes(1, 2)
+            stacks = frames.reshape(-1, runs, piece)[positions].swapaxes(1, 2)
             flat = np.ascontiguousarray(stacks).reshape(-1)
             columns[leaf.path] = flat.view(leaf.field.dtype).reshape(-1, *leaf.field.shape)
     return list(columns.values())

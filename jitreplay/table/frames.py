@@ -1,7 +1,6 @@
 """The pool behind a `Frames` field and its `next_` twin."""
 
 import inspect
-import math
 import warnings
 from collections.abc import Callable
 
@@ -39,12 +38,13 @@ class FramePool:
     """Reserves address space for frames that never repeat. Only the chunks in use take memory, and nothing moves."""
 
     def __init__(self, arrays: Arrays, name: str, rows: Rows, leaves: list[Leaf]) -> None:
-        frames, field, envs = leaves[0].frames, leaves[0].field, rows.ring.envs
+        frames, envs = leaves[0].frames, rows.ring.envs
         assert frames is not None
         self.name, self.leaves, self._grant = name, leaves, arrays.grant
         self.is_compressed = frames.compress
         self._count = count = len(leaves) * frames.stack
-        size, runs = field.nbytes // frames.stack, math.prod(field.shape[: frames.axis]) if frames.stack > 1 else 1
+        runs, _, piece = leaves[0].stack_shape
+        size = runs * piece
         # Each reference of a ring's rows, and of the step being written, may pin a chunk of its own.
         chunks = (rows.ring.slots // envs + 1) * count + 1
         chunk = 2 * (size + HEADER) if frames.compress else size
@@ -54,7 +54,7 @@ class FramePool:
             offsets=np.array([leaf.offset for leaf in leaves], np.int64),
             stack=frames.stack,
             runs=runs,
-            piece=size // runs,
+            piece=piece,
             size=size,
             chunk=chunk,
             chunks=chunks,

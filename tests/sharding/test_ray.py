@@ -6,9 +6,12 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import jitreplay as jr
+from jitreplay.fields.layout import Layout
+from jitreplay.sharding.blocks import StepBlock, share_frames, values_of
 from jitreplay.sharding.folders import carry
 from tests.helpers import ROOT, counting, held, run_python
 
@@ -49,6 +52,16 @@ def test_ray_is_an_extra():
             print(error)
     """
     assert '"ray" extra' in run_python(code)
+
+
+@pytest.mark.parametrize(("stack", "axis"), [(1, 0), (1, -1), (3, 0), (3, -1)])
+def test_a_frame_that_repeats_anywhere_in_a_block_travels_once(stack, axis):
+    frames = np.arange(5 * 2 * 4, dtype="uint16").reshape(5, 2, 4)
+    stacks = np.array([np.concatenate(frames[(t + np.arange(stack)) % 5], axis) for t in range(12)])
+    layout = Layout({"obs": jr.Frames(stack, axis=axis, shape=stacks.shape[1:], dtype="uint16")})
+    block = StepBlock([0], [12], [False], np.zeros(12, bool), np.ones(12), *share_frames(layout, [stacks]))
+    assert block.frames == [frames.tobytes()]
+    assert values_of(layout, block)[0].tolist() == stacks.tolist()
 
 
 def test_carrying_a_lost_shards_checkpoint_removes_the_files_that_it_replaces(tmp_path):

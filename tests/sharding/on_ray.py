@@ -136,7 +136,7 @@ def test_a_sharded_buffer_and_its_writer_keep_the_protocols():
 
         with pytest.raises(TypeError, match="Use num_workers=0"):
             list(DataLoader(buffer.dataset(2, count=1), None, num_workers=1, multiprocessing_context="fork"))
-        old = ids_of(buffer)[1]
+        old = ids_of(buffer)[3]
         with buffer.writer() as writer:
             writer.extend(protocols.FULL)
         with pytest.raises(ValueError, match=f"id {old} has left"):

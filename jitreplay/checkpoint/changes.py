@@ -61,7 +61,10 @@ def _block_of(array: NDArray[Any]) -> int:
 def _written(parts: Parts, name: str, ends: Ids) -> Bytes:
     """The bytes of a reader's array, as far as they can have been written."""
     arrays = parts.reader.arrays
-    return (arrays.kept[name][: ends.max() + 1] if name in arrays.per_step else arrays.kept[name]).view(np.uint8)
+    array = arrays.kept[name]
+    if name in arrays.per_step:
+        array = array[: ends.max() + 1]
+    return array.view(np.uint8)
 
 
 @contextlib.contextmanager

@@ -66,13 +66,17 @@ def shapes_of(arrays: dict[str, NDArray[Any]]) -> dict[str, tuple[str, int]]:
 
 def write_manifest(parts: Parts, files: list[File], queue: Any) -> dict[str, Any]:
     shapes = shapes_of(parts.kept)
-    if queued := [piece.offset + piece.length for file in files for piece in file.pieces if piece.array == QUEUE]:
+    queued = [piece.offset + piece.length for file in files for piece in file.pieces if piece.array == QUEUE]
+    if queued:
         shapes[QUEUE] = "|u1", max(queued)
-    return {
+    content = {
         "buffer": write_description(parts.config, parts.table, parts.reader.views),
         "arrays": {name: {"dtype": dtype, "bytes": size} for name, (dtype, size) in shapes.items()},
         "files": [{"name": file.name, "pieces": file.pieces} for file in files],
-    } | ({} if queue is None else {"queue": queue})
+    }
+    if queue is not None:
+        content["queue"] = queue
+    return content
 
 
 def read_manifest(content: dict[str, Any], name: object) -> Manifest:
@@ -82,7 +86,7 @@ def read_manifest(content: dict[str, Any], name: object) -> Manifest:
             for key, each in content["arrays"].items()
         }
         files = [_read_file(file, arrays) for file in check_list(content["files"], MAX_FILES)]
-        if not 0 < len(files) == len({file.name for file in files}):
+        if not files or len({file.name for file in files}) < len(files):
             raise ValueError("it must list at least one file, and none twice")
         description = read_description(content["buffer"])
         _require_sizes(description, arrays)

@@ -1,6 +1,5 @@
 """The batches that an iterator has drawn ahead. They are saved whole, since their steps may have left the buffer."""
 
-import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,13 +25,15 @@ def pack_queue(reader: Reader) -> tuple[dict[str, Any] | None, Bytes]:
     described, data = [], [np.zeros(0, np.uint8)]
     if reader.queue:
         reader.delivery.finish()
-    for batch in itertools.takewhile(lambda item: isinstance(item, Batch), reader.queue.copy()):
-        assert isinstance(batch, Batch)
+    for batch in reader.queue.copy():
+        if not isinstance(batch, Batch):  # the error that a draw raised
+            break
         host = batch.numpy()
         fields = nests.map_leaves(lambda array: Field(array.shape, array.dtype), vars(host))
         described.append({"shape": host.ids.shape, "fields": write_nest(fields)})
         data += [array.ravel().view(np.uint8) for _, array in nests.leaves((vars(host), host.ids, host.weights))]
-    return {"size": reader.queued_size, "batches": described} if described else None, np.concatenate(data)
+    queue = {"size": reader.queued_size, "batches": described} if described else None
+    return queue, np.concatenate(data)
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,8 @@ class Queue:
             reader.delivery.accept(Layout(batch[0]))
             values = []
             for _, field in nests.leaves(batch):
-                array, data = data[: field.nbytes].copy().view(field.dtype).reshape(field.shape), data[field.nbytes :]
+                array = data[: field.nbytes].copy().view(field.dtype).reshape(field.shape)
+                data = data[field.nbytes :]
                 values.append(reader.delivery.convert(array))
             reader.queue.append(Batch(*nests.fill(batch, iter(values))))
 

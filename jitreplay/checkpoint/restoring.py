@@ -55,7 +55,8 @@ def restore(
     with opening(config) as arrays:
         parts = Parts(config, arrays, is_complete=stored.complete)
         if config.capacity != stored.config.capacity:
-            progress.expect(work := sum(file.size for file in source.manifest.files))
+            work = sum(file.size for file in source.manifest.files)
+            progress.expect(work)
             move_steps(peek(source, config, progress, check_all=True), parts, progress, work)
         else:
             _fill(source, parts, progress, mapped=mmap, check_all=not mmap)
@@ -107,12 +108,14 @@ def peek(source: CheckpointSource, like: Config | None, progress: Progress, *, c
 
 def _overridden(stored: Description, overrides: dict[str, Any]) -> Config:
     names = [field.name for field in fields(Config)]
-    for name in overrides.keys() - set(names):
+    unknown = [name for name in overrides if name not in names]
+    if unknown:
         raise TypeError(
-            f"load() has no argument {name!r}. It takes mmap, open_episodes, progress and {', '.join(names)}."
+            f"load() has no argument {unknown[0]!r}. It takes mmap, open_episodes, progress and {', '.join(names)}."
         )
     for name in ("num_envs", "ends"):
-        value = overrides.get(name, saved := getattr(stored.config, name))
+        saved = getattr(stored.config, name)
+        value = overrides.get(name, saved)
         if not isinstance(value, Ends | Real | None) or value != saved:
             raise ValueError(f"the buffer was saved with {name}={saved!r}, which can't be changed to {describe(value)}")
     if "views" not in overrides and any(isinstance(view, CodeStandIn) for view in stored.config.views):
@@ -157,8 +160,9 @@ def _fill(source: CheckpointSource, parts: Parts, progress: Progress, *, mapped:
         reader.restore(sampler=continues, exact=exact)
         if queue is not None:
             queue.unpack(arrays[QUEUE], reader)
-        for pool in table.pools if check_all else ():
-            pool.recount(parts.writer.lease.envs)
+        if check_all:
+            for pool in table.pools:
+                pool.recount(parts.writer.lease.envs)
     drop_unkept_priorities(table.ring, manifest.arrays)
     if reader.coverage is not None and not stored.config.track_coverage:
         reader.coverage.begin_late()

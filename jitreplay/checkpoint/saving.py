@@ -93,7 +93,8 @@ def _commit(parts: Parts, folder: Path, last_save: LastSave | None, progress: Pr
     progress.expect(changes.nbytes)
     with open_plain(folder / name, "xb") as file:
         files = [*files, File(name, _write_pieces(file, changes, progress))]
-    return LastSave(changes.mark, write_document(folder / MANIFEST, write_manifest(parts, files, changes.queue)), files)
+    text = write_document(folder / MANIFEST, write_manifest(parts, files, changes.queue))
+    return LastSave(changes.mark, text, files)
 
 
 def _write_pieces(file: FileIO, changes: Changes, progress: Progress) -> list[Piece]:
@@ -127,7 +128,8 @@ class _Output:
     def put(self, data: Bytes, checksum: int) -> int:
         while len(data):
             room = self._stage[self._used :][: len(data)]
-            room[:], data = data[: len(room)], data[len(room) :]
+            room[:] = data[: len(room)]
+            data = data[len(room) :]
             checksum = zlib.crc32(room.data, checksum)
             self._used += len(room)
             if self._used == len(self._stage):
@@ -195,9 +197,9 @@ def _require_ours(folder: Path) -> None:
 
 def _is_intact(folder: Path, last_save: LastSave) -> bool:
     sizes = {path.name: path.stat().st_size for path in _data_files(folder)}
-    return _manifest_text(folder) == last_save.text and all(
-        sizes.get(file.name) == file.size for file in last_save.files
-    )
+    if _manifest_text(folder) != last_save.text:
+        return False
+    return all(sizes.get(file.name) == file.size for file in last_save.files)
 
 
 def _tidy(folder: Path) -> None:

@@ -24,15 +24,14 @@ def capture(parts: Parts, wrap: Callable[[Bytes], Any]) -> dict[str, Any]:
     require_describable(parts.table.nest)
     pieces, data = [], []
     with frozen(parts):
-        for name, offset, run in (changes := Changes(parts, None, Progress())):
+        changes = Changes(parts, None, Progress())
+        for name, offset, run in changes:
             for start in range(0, len(run), _PIECE):
                 copy = run[start : start + _PIECE].copy()
                 pieces.append(Piece(name, offset + start, len(copy), 0, zlib.crc32(copy.data)))
                 data.append(wrap(copy))
-        return {
-            "manifest": seal(write_manifest(parts, [File("000001-00000000.pieces", pieces)], changes.queue)).decode(),
-            "pieces": data,
-        }
+        manifest = write_manifest(parts, [File("000001-00000000.pieces", pieces)], changes.queue)
+        return {"manifest": seal(manifest).decode(), "pieces": data}
 
 
 class StateDictSource(CheckpointSource):
@@ -56,4 +55,4 @@ class StateDictSource(CheckpointSource):
                 )
             require_checksum(piece, zlib.crc32(np.ascontiguousarray(data).data), self.name)
             if piece.array in arrays:
-                arrays[piece.array][piece.offset :][: piece.length] = data
+                arrays[piece.array][piece.offset : piece.offset + piece.length] = data

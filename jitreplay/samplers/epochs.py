@@ -83,11 +83,13 @@ class _EpochsState(SamplerState):
         self._cursor[:_PASSES] = 0
 
     def restore(self, exact: bool) -> None:
-        check_stored("epochs.cursor", self._cursor, 0, np.array([self._cursor[_LENGTH], self.snapshot.capacity, 2**62]))
+        highest = np.array([self._cursor[_LENGTH], self.snapshot.capacity, 2**62])
+        check_stored("epochs.cursor", self._cursor, 0, highest)
         ring, order = self.snapshot.ring, self._order[: self._cursor[_LENGTH]]
         for start in range(0, len(order), 2**20):
             ids = order[start : start + 2**20]
-            check_stored("epochs.order", ids, 0, ring.ends[ids % ring.envs if ring.envs > 1 else 0] - 1)
+            ends = ring.ends[ids % ring.envs] if ring.envs > 1 else ring.ends[0]
+            check_stored("epochs.order", ids, 0, ends - 1)
 
     def stats(self) -> dict[str, float]:
         return {"passes": int(self._cursor[_PASSES])}

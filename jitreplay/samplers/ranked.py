@@ -10,15 +10,17 @@ from numpy.typing import NDArray
 from jitreplay.kernels import priorities
 from jitreplay.samplers.base import Sampler, SamplerState
 from jitreplay.samplers.masses import MassState
+from jitreplay.samplers.ranking import rank_steps
 from jitreplay.samplers.sumtree import TREE_BYTES
 from jitreplay.storage import Arrays
-from jitreplay.table.ring import check_cursors, id_ranges
+from jitreplay.table.ring import check_cursors, id_ranges, id_slices
 from jitreplay.table.snapshot import Snapshot
 from jitreplay.utils.arrays import Floats, Ids
 from jitreplay.utils.checks import check_float, check_int, set_frozen
 from jitreplay.utils.stored import check_stored
 
 _ALWAYS_EXACT = 1024  # steps
+_SLICE = 2**14  # steps that are worked on at a time, so that temporary arrays stay in the caches
 _BANDS = 34
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly, modulo 1
 _CHANGES, _SORTED = range(2)
@@ -46,9 +48,8 @@ class Ranked(Sampler):
     step_bytes: ClassVar[int] = TREE_BYTES + 17
 
     def __post_init__(self) -> None:
-        set_frozen(
-            self, alpha=check_float("alpha", self.alpha, 0, 32), beta=check_float("beta", self.beta)
-        )  # no mass underflows
+        set_frozen(self, alpha=check_float("alpha", self.alpha, 0, 32))  # up to there, no mass underflows
+        set_frozen(self, beta=check_float("beta", self.beta))
         if self.refresh_every is not None:
             set_frozen(self, refresh_every=check_int("refresh_every", self.refresh_every))
 
@@ -80,18 +81,23 @@ class _RankedState(MassState):
         changes = int(((cursors.ends - self._keyed) // ring.envs).sum())
         if snapshot.gated:
             changes += int(((snapshot.decided - self._placed) // ring.envs).sum())
-        if changes:
-            ids = id_ranges(np.maximum(self._keyed, cursors.oldest), cursors.ends)
-            slots = ring.slots_of(ids)
-            self._keys[slots] = np.fmax(-np.abs(ring.given_priorities(ids)), -math.inf)  # which NaN becomes
-            if snapshot.gated:
-                slots = ring.slots_of(id_ranges(np.maximum(self._placed, cursors.oldest), snapshot.decided))
-            self._place(slots, changes)
-            self._keyed[:], self._placed[:] = cursors.ends, snapshot.decided
+        if not changes:
+            return
+        unkeyed = np.maximum(self._keyed, cursors.oldest)
+        arrivals = [id_ranges(unkeyed, cursors.ends)] if changes <= _SLICE else id_slices(unkeyed, cursors.ends, _SLICE)
+        for ids in arrivals:
+            keys = -np.abs(ring.given_priorities(ids))
+            self._keys[ring.slots_of(ids)] = np.fmax(keys, -math.inf)  # which NaN becomes
+        self._counts[_CHANGES] += changes
+        if not self._is_due():
+            unplaced = np.maximum(self._placed, cursors.oldest) if snapshot.gated else unkeyed
+            self._place(ring.slots_of(id_ranges(unplaced, snapshot.decided)))
+        self._keyed[:], self._placed[:] = cursors.ends, snapshot.decided
 
     def refresh_gates(self) -> None:
         super().refresh_gates()
-        self._placed[:], self._counts[_SORTED] = self.snapshot.decided, 0
+        self._placed[:] = self.snapshot.decided
+        self._counts[_SORTED] = 0
 
     def clear(self) -> None:
         super().clear()
@@ -118,25 +124,31 @@ class _RankedState(MassState):
     def update(self, slots: Ids, values: Floats, count: int) -> None:
         self._take_arrivals()
         self._keys[slots[:count]] = -values[:count]
-        self._place(np.unique(slots[:count]), count)
+        self._counts[_CHANGES] += count
+        if not self._is_due():
+            self._place(np.unique(slots[:count]))
 
-    def _place(self, slots: Ids, changes: int) -> None:
-        self._counts[_CHANGES] += changes
-        if self._is_due():
-            return
+    def _place(self, slots: Ids) -> None:
+        """Estimate the ranks of these changed steps."""
         self._band_sizes -= np.bincount(self._bands[slots], minlength=_BANDS)
         self._bands[slots] = 0
-        slots = slots[self.snapshot.servable[slots] != 0] if self.snapshot.gated else slots
+        if self.snapshot.gated:
+            slots = slots[self.snapshot.servable[slots] != 0]
         order, keys = self._sorted[: self._counts[_SORTED]], self._keys[slots]
         first, last = np.searchsorted(order, keys), np.searchsorted(order, keys, "right")
-        places = np.minimum(first, len(order) - 1) + slots * _GOLDEN % 1 * np.maximum(last - first, 1)
-        bands = self._count_in_bands(slots, places)
-        starts, sizes = 2.0 ** (bands - 1) - 1, self._band_sizes[1:]
+        among_ties = slots * _GOLDEN % 1 * np.maximum(last - first, 1)
+        places = np.minimum(first, len(order) - 1) + among_ties
+        bands = self._count_in_bands(slots, np.floor(places) + 1)
+        starts = 2.0 ** (bands - 1) - 1
         within = (places - starts) / np.minimum(starts + 1, len(order) - starts)
-        self._set_ranks(slots, np.floor((np.cumsum(sizes) - sizes)[bands - 1] + within * sizes[bands - 1]) + 1)
+        sizes = self._band_sizes[1:]
+        before = np.cumsum(sizes) - sizes
+        self._set_ranks(slots, np.floor(before[bands - 1] + within * sizes[bands - 1]) + 1)
 
-    def _count_in_bands(self, slots: Ids, places: Floats) -> NDArray[np.intc]:
-        self._bands[slots] = bands = np.frexp(np.floor(places) + 1)[1]
+    def _count_in_bands(self, slots: Ids, ranks: Floats) -> NDArray[np.intc]:
+        """Put steps in the bands of these ranks of the last sort, which are the ranks' lengths in bits."""
+        _, bands = np.frexp(ranks)
+        self._bands[slots] = bands
         self._band_sizes += np.bincount(bands, minlength=_BANDS)
         return bands
 
@@ -154,20 +166,26 @@ class _RankedState(MassState):
             self._counts[_SORTED] = 0  # it stays due, even if the interval grows
         return bool(self._counts[_SORTED] == 0)
 
-    def _slots_by_rank(self) -> Ids:
-        ids = self.snapshot.servable_ids()
-        slots = self.snapshot.ring.slots_of((ids if self.snapshot.ring.envs == 1 else np.sort(ids))[::-1])
-        return slots[np.argsort(self._keys[slots], kind="stable")]
+    def _sort(self) -> None:
+        """Give every servable step its exact rank. This goes in the order of slots, in which the tree lies."""
+        order = rank_steps(self.snapshot, self._keys)
+        count = len(order.sorted_keys)
+        if not count:
+            return
+        self._sorted[:count] = order.sorted_keys
+        self._band_sizes[:] = 0
+        self._bands[: len(order.ranks)] = 0
+        for start in range(0, len(order.ranks), _SLICE):
+            slots = start + np.flatnonzero(order.ranks[start : start + _SLICE] != 0)
+            ranks = order.ranks[slots].astype(np.float64)
+            self._count_in_bands(slots, ranks)
+            self._set_ranks(slots, ranks)
+        self._counts[:] = 0, count
 
     def draw(self, ids: Ids, masses: Floats, size: int) -> int:
         self._take_arrivals()
-        if self._is_due() and len(slots := self._slots_by_rank()):
-            places = np.arange(len(slots)).astype(np.float64)
-            self._sorted[: len(slots)] = self._keys[slots]
-            self._band_sizes[:] = self._bands[: self.snapshot.cursors.ends.max()] = 0
-            self._count_in_bands(slots, places)
-            self._set_ranks(slots, places + 1)
-            self._counts[:] = 0, len(slots)
+        if self._is_due():
+            self._sort()
         return super().draw(ids, masses, size)
 
     def weigh(self, masses: Floats, weights: NDArray[np.float32], size: int, beta: float | None) -> None:
@@ -176,9 +194,8 @@ class _RankedState(MassState):
     def masses(self, ids: Ids) -> Floats:
         """Arrivals are placed as the next sample would place them, and taken out again, so that no draw changes."""
         snapshot = self.snapshot
-        slots = snapshot.ring.slots_of(
-            id_ranges(np.maximum(self._placed, snapshot.cursors.oldest), snapshot.cursors.ends)
-        )
+        unplaced = id_ranges(np.maximum(self._placed, snapshot.cursors.oldest), snapshot.cursors.ends)
+        slots = snapshot.ring.slots_of(unplaced)
         small = [(array, array.copy()) for array in (self._counts, self._band_sizes, self._keyed, self._placed)]
         bands, masses = self._bands[slots], self.state.kept[slots]
         try:
@@ -193,6 +210,5 @@ class _RankedState(MassState):
     def _current_masses(self, ids: Ids) -> Floats:
         if not self._is_due():
             return super().masses(ids)
-        slots, ranks = self._slots_by_rank(), np.empty(self.snapshot.ring.slots)  # as the next sample will set them
-        ranks[slots] = np.arange(1, len(slots) + 1)
-        return self._masses_of(ranks[self.snapshot.ring.slots_of(ids)])
+        ranks = rank_steps(self.snapshot, self._keys).ranks  # as the next sample will set them
+        return self._masses_of(ranks[self.snapshot.ring.slots_of(ids)].astype(np.float64))

@@ -1,0 +1,30 @@
+"""Measures of a call's cost that don't depend on the clock."""
+
+import sys
+import tracemalloc
+
+
+def peak_bytes(call):
+    """The most memory that Python and numpy held for the call at one time."""
+    tracemalloc.start()
+    try:
+        call()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def functions_entered(call):
+    """How many functions, of Python or C, were entered from Python."""
+    count = 0
+
+    def note(frame, event, argument):
+        nonlocal count
+        count += event in ("call", "c_call")
+
+    sys.setprofile(note)
+    try:
+        call()
+    finally:
+        sys.setprofile(None)
+    return count

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from jitreplay.kernels.priorities import weigh
 from jitreplay.samplers.base import Sampler, SamplerState
+from jitreplay.samplers.numbering import HeldNumbering, Numbering, ServableCounts, ServableNumbering, ages_of
 from jitreplay.samplers.sumtree import largest_mass
 from jitreplay.storage import Arrays
 from jitreplay.table.ring import check_cursors, id_ranges
@@ -27,59 +28,40 @@ class Candidates:
     With several envs, each env's newest step comes first, then each one's second newest, and so on.
     """
 
-    def __init__(self, snapshot: Snapshot, priorities: Callable[[Ids], Floats]) -> None:
-        self._snapshot, self._priorities = snapshot, priorities
-        counts = np.diff(snapshot.cursors.before)
-        self._envs = np.argsort(-counts, kind="stable")  # those that hold a step of some age come first
-        self._ranks = np.argsort(self._envs)
-        # From `_ages[i]` on, the i envs that hold the fewest have run out, and `_before[i]` steps are younger.
-        self._ages = np.concatenate([[0], np.sort(counts)[:-1]])
-        self._before = np.cumsum(self._ages) + self._ages * np.arange(len(counts), 0, -1)
-        self._served = (
-            np.flatnonzero(snapshot.can_serve(self._held_at(np.arange(len(snapshot))))) if snapshot.gated else None
-        )
+    def __init__(self, snapshot: Snapshot, numbering: Numbering, priorities: Callable[[Ids], Floats]) -> None:
+        self._snapshot, self._numbering, self._priorities = snapshot, numbering, priorities
 
     def __len__(self) -> int:
-        return len(self._snapshot if self._served is None else self._served)
+        return len(self._numbering)
 
     def at(self, positions: Any) -> Ids:
         """The ids at these positions, where 0 is the newest."""
         positions = to_int_array("positions", positions)
-        for wrong in positions[(positions < 0) | (positions >= len(self))][:1]:
-            raise ValueError(f"there is no position {wrong} among {len(self):,} steps")
-        return self._held_at(positions if self._served is None else self._served[positions])
+        wrong = positions[(positions < 0) | (positions >= len(self))]
+        if len(wrong):
+            raise ValueError(f"there is no position {wrong[0]} among {len(self):,} steps")
+        return self._numbering.ids_at(positions)
 
     def positions(self, ids: Any) -> Ids:
         """The positions of these steps."""
-        ids, envs = self._checked(ids), self._snapshot.ring.envs
-        ages = self._ages_of(ids)
-        ran_out = np.searchsorted(self._ages, ages, "right") - 1
-        positions = self._before[ran_out] + (ages - self._ages[ran_out]) * (envs - ran_out) + self._ranks[ids % envs]
-        return positions if self._served is None else np.searchsorted(self._served, positions)
+        return self._numbering.positions_of(_check_servable(self._snapshot, ids))
 
     def ages(self, ids: Any) -> Ids:
         """For each step, how many its env has added since."""
-        return self._ages_of(self._checked(ids))
+        return ages_of(self._snapshot, _check_servable(self._snapshot, ids))
 
     def priorities(self, ids: Any) -> Floats:
         """The size of each step's latest priority, from `add` or `update_priorities`, or NaN if it has had none."""
-        return self._priorities(self._checked(ids))
+        return self._priorities(_check_servable(self._snapshot, ids))
 
-    def _ages_of(self, ids: Ids) -> Ids:
-        envs = self._snapshot.ring.envs
-        return (self._snapshot.cursors.ends[ids % envs] - ids) // envs - 1
 
-    def _held_at(self, positions: Ids) -> Ids:
-        envs = self._snapshot.ring.envs
-        ran_out = np.searchsorted(self._before, positions, "right") - 1
-        older, rank = np.divmod(positions - self._before[ran_out], envs - ran_out)
-        return self._snapshot.cursors.ends[self._envs[rank]] - (self._ages[ran_out] + older + 1) * envs
-
-    def _checked(self, ids: Any) -> Ids:
-        checked = self._snapshot.issued(ids)
-        for wrong in checked[~self._snapshot.can_serve(checked)][:1]:
-            raise ValueError(f"the step with id {wrong} isn't among those that can be drawn")
-        return checked
+def _check_servable(snapshot: Snapshot, ids: Any) -> Ids:
+    """A user's ids as a new int64 array, refusing any that can't be drawn."""
+    checked = snapshot.issued(ids)
+    wrong = checked[~snapshot.can_serve(checked)]
+    if len(wrong):
+        raise ValueError(f"the step with id {wrong[0]} isn't among those that can be drawn")
+    return checked
 
 
 class CustomSampler(Sampler):
@@ -95,7 +77,7 @@ class CustomSampler(Sampler):
 
     @property
     def step_bytes(self) -> int:  # type: ignore[override]
-        return 8 * self.prioritized
+        return 8 if self.prioritized else 0
 
     def _check(self) -> None:
         for name in _TAKEN:
@@ -131,10 +113,10 @@ class _CustomState(SamplerState):
     def __init__(self, snapshot: Snapshot, arrays: Arrays, rng: Ids, sampler: CustomSampler) -> None:
         super().__init__(snapshot, arrays, rng)
         self._sampler, self._beta = sampler, check_float("beta", sampler.beta)
-        self._values = arrays.new(
-            "custom.priorities", snapshot.ring.slots * sampler.prioritized, np.float64, per_step=True
-        )
+        slots = snapshot.ring.slots if sampler.prioritized else 0
+        self._values = arrays.new("custom.priorities", slots, np.float64, per_step=True)
         self._taken = arrays.new("custom.taken", snapshot.ring.envs)  # per env: the first id that has no value yet
+        self._counts = ServableCounts(snapshot) if snapshot.gated else None
         self._steps: Candidates | None = None
 
     def catch_up(self) -> None:
@@ -142,17 +124,28 @@ class _CustomState(SamplerState):
         if self._sampler.prioritized:
             ids = id_ranges(np.maximum(self._taken, cursors.oldest), cursors.ends)
             self._values[ring.slots_of(ids)] = ring.given_priorities(ids)
-        self._taken[:], self._steps = cursors.ends, None
+        self._taken[:] = cursors.ends
+        self._steps = None
 
-    refresh_gates = clear = catch_up
+    def refresh_gates(self) -> None:
+        self._counts = ServableCounts(self.snapshot) if self.snapshot.gated else None
+        self.catch_up()
+
+    def clear(self) -> None:
+        self.catch_up()
 
     def restore(self, exact: bool) -> None:
         check_cursors("custom.taken", self._taken, self.snapshot.ring.ends, or_zero=True)
 
     def _candidates(self) -> Candidates:
         if self._steps is None:
-            self._steps = Candidates(self.snapshot, self.priorities)
+            self._steps = Candidates(self.snapshot, self._new_numbering(), self.priorities)
         return self._steps
+
+    def _new_numbering(self) -> Numbering:
+        if self._counts is None:
+            return HeldNumbering(self.snapshot)
+        return ServableNumbering(self.snapshot, self._counts)
 
     def draw(self, ids: Ids, masses: Floats, size: int) -> int:
         steps, name = self._candidates(), f"the result of {type(self._sampler).__name__}.draw()"
@@ -164,11 +157,12 @@ class _CustomState(SamplerState):
             drawn = to_int_array(name, self._sampler.draw(steps, size, rng))
             if drawn.shape != (size,):
                 raise ValueError(f"{name} has shape {drawn.shape}, but {size:,} ids were asked for")
-            batch[:] = steps._checked(drawn)
+            batch[:] = _check_servable(self.snapshot, drawn)
             its_masses[:] = self.masses(batch)
-            for wrong in batch[its_masses == 0][:1]:
-                raise ValueError(f"{name} holds the id {wrong}, to which masses() gives 0")
-        steps._checked(ids)  # the sampler's own calls on the buffer may have moved `snapshot` on
+            massless = batch[its_masses == 0]
+            if len(massless):
+                raise ValueError(f"{name} holds the id {massless[0]}, to which masses() gives 0")
+        _check_servable(self.snapshot, ids)  # the sampler's own calls on the buffer may have moved `snapshot` on
         self.rng[0] = following
         return len(ids)
 

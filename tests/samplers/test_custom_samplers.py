@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import jitreplay as jr
+from tests.costs import functions_entered, peak_bytes
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,53 @@ def test_positions_and_ids_agree_for_uneven_envs_under_a_sequence(seed):
     ages = [np.sum((twin.ids() % 4 == i % 4) & (twin.ids() > i)) for i in listed]
     assert (sorted(listed), ages) == (sorted(servable), sorted(ages))
     assert buffer.masses(listed).tolist() == list(range(1, len(listed) + 1))
+
+
+@dataclass(frozen=True)
+class Anywhere(InOrder):
+    """Checks a few look-ups against the list of all candidates."""
+
+    def draw(self, steps, n, rng):
+        listed, positions = steps.at(np.arange(len(steps))), rng.integers(len(steps), size=n)
+        positions[:2] = 0, len(steps) - 1
+        assert steps.at(positions).tolist() == listed[positions].tolist()
+        assert steps.positions(listed[positions].reshape(2, -1)).tolist() == positions.reshape(2, -1).tolist()
+        assert type(steps.at(0)) is type(steps.positions(listed[0])) is np.int64
+        return listed[positions]
+
+
+@pytest.mark.parametrize("envs", [1, 5])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_few_look_ups_agree_with_the_list_through_laps_clears_and_new_views(envs, seed):
+    rng, choices = np.random.default_rng(seed), [jr.Sequence(4, edges="skip"), jr.Sequence(3, edges="pad", stride=2)]
+    buffer = make(Anywhere(), 1000 * envs, num_envs=envs, views=choices[0])
+    for turn in range(15):
+        if turn == 6:
+            buffer.clear()
+        if turn % 5 == 4:
+            buffer.views = choices[turn % 2]
+        for env in range(envs):
+            count = rng.choice([3, 40, 1500] if env else [400, 2500])
+            buffer.extend(x=[0] * count, terminated=rng.random(count) < 0.2, truncated=[False] * count, envs=env)
+        buffer.sample(10)
+        assert buffer.masses(buffer.ids()).max() == buffer.stats()["servable"]
+
+
+def test_a_sample_under_a_sequence_does_not_look_at_every_step():
+    def cost(capacity):
+        buffer, ends = make(InOrder(), capacity, views=jr.Sequence(8, edges="skip")), np.arange(capacity) % 50 == 0
+        buffer.extend(x=ends, terminated=ends, truncated=ends)
+
+        def step():
+            buffer.add(x=False, terminated=False, truncated=False)
+            buffer.sample(32)
+
+        step()
+        return peak_bytes(step), functions_entered(step)
+
+    (few_bytes, few_calls), (many_bytes, many_calls) = cost(2**12), cost(2**19)
+    assert many_bytes < 2 * few_bytes
+    assert many_calls < 2 * few_calls
 
 
 def test_priorities_follow_adds_updates_and_evictions():

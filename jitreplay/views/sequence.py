@@ -114,15 +114,23 @@ class _SequenceState(ViewState):
         plan.steps.append(step)
 
     def stats(self) -> dict[str, Any]:
-        snapshot, ring = self._snapshot, self._snapshot.ring
-        ids = snapshot.ids()
-        servable, index = snapshot.can_serve(ids), np.arange(len(ids))
-        window = np.maximum.accumulate(np.where(servable, index, -self._config.length))  # the latest at or before each
-        covered = index - window < self._config.length
-        if self._windows.pad:
-            ended = ring.are_last(ids)
-            covered &= np.maximum.accumulate(np.where(np.roll(ended, 1), index, 0)) <= window
-        return {"servable": int(servable.sum()), "unservable_steps": int(len(ids) - covered.sum())}
+        snapshot, length = self._snapshot, self._config.length
+        seen = servable = covered = 0
+        window, episode = -length, 0  # where the latest of each began, among the steps seen
+        for ids in snapshot.slices(2**15):
+            index = seen + np.arange(len(ids))
+            starts_window = snapshot.can_serve(ids)
+            windows = np.maximum.accumulate(np.where(starts_window, index, window))  # the latest at or before each
+            is_covered = index - windows < length
+            if self._config.edges == "pad":
+                following = np.maximum.accumulate(np.where(snapshot.ring.are_last(ids), index + 1, episode))
+                is_covered &= np.append(episode, following[:-1]) <= windows
+                episode = following[-1]
+            window = windows[-1]
+            seen += len(ids)
+            servable += int(np.count_nonzero(starts_window))
+            covered += int(np.count_nonzero(is_covered))
+        return {"servable": servable, "unservable_steps": seen - covered}
 
 
 def _real_numbers(name: str, value: Any, is_tensor: bool) -> Any:

@@ -6,16 +6,14 @@ import functools
 import mmap
 import os
 import weakref
-import zlib
 from collections.abc import Container, Iterator
 from io import FileIO
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from jitreplay.checkpoint.changes import LastSave, save_point_of
-from jitreplay.checkpoint.manifest import MANIFEST, CheckpointSource, Piece, read_manifest, require_checksum
+from jitreplay.checkpoint.manifest import MANIFEST, CheckpointSource, Piece, read_manifest
+from jitreplay.checkpoint.reading import read_checked, read_into
 from jitreplay.engine.parts import Parts
 from jitreplay.storage.arrays import HUGE_PAGE, NO_RESERVE
 from jitreplay.storage.disk import open_plain, read_document
@@ -24,7 +22,6 @@ from jitreplay.utils.arrays import Bytes
 from jitreplay.utils.progress import Progress
 from jitreplay.utils.stored import CheckpointError
 
-_SLICE = 2**20  # bytes that are checked while they are still in the caches
 _MOST_MAPS = 2**13  # a process may have about 65,000 in all, and each of these can make two
 _FIXED = 0x10
 _ATTEMPTS = 8
@@ -44,25 +41,28 @@ class Folder(CheckpointSource):
         else:
             raise CheckpointError(f"{missing} is missing")
         for opened, file in zip(self._files, self.manifest.files, strict=True):
-            if (size := os.fstat(opened.fileno()).st_size) != file.size:
+            size = os.fstat(opened.fileno()).st_size
+            if size != file.size:
                 fault = "cut short" if size < file.size else "too long"
                 raise CheckpointError(f"{path / file.name} is {fault}: it has {size:,} bytes instead of {file.size:,}")
 
     def fill(self, arrays: dict[str, Bytes], progress: Progress, *, mapped: bool, check: Container[str]) -> None:
         pieces = [piece for file in self.manifest.files for piece in file.pieces]
-        lengths = sorted((piece.length for piece in pieces), reverse=True)
-        too_short = max(lengths[_MOST_MAPS] if len(lengths) > _MOST_MAPS else 0, 2 * mmap.PAGESIZE)
+        too_short = _too_short_to_map(pieces)
         progress.expect(sum(piece.length for piece in pieces if piece.array in check))
         for opened, file in zip(self._files, self.manifest.files, strict=True):
             for piece, position in file.placed():
-                target = arrays[piece.array][piece.offset :][: piece.length] if piece.array in arrays else None
-                if target is not None and mapped and len(arrays[piece.array]) >= HUGE_PAGE and piece.length > too_short:
-                    _map(opened, position, target)
-                    target = None
+                target = None
+                if piece.array in arrays:
+                    array = arrays[piece.array]
+                    target = array[piece.offset : piece.offset + piece.length]
+                    if mapped and len(array) >= HUGE_PAGE and piece.length > too_short:
+                        _map(opened, position, target)
+                        target = None
                 if piece.array in check:
-                    _read_checked(opened, piece, position, target, progress)
+                    read_checked(opened, piece, position, target, progress)
                 elif target is not None:
-                    _read(opened, position, target)
+                    read_into(opened, position, target)
 
     def defer_checks(self, parts: Parts) -> None:
         weakref.finalize(parts, self._stack.pop_all().close)  # the files stay open, since a save may remove them
@@ -85,28 +85,11 @@ def open_folder(path: Path) -> Iterator[Folder]:
         yield Folder(path, stack)
 
 
-def _read(file: FileIO, position: int, target: Bytes) -> None:
-    while len(target):
-        if hasattr(os, "preadv"):  # a forked child shares the file's own position
-            count = os.preadv(file.fileno(), [target[: 2**30].data], position)
-        else:
-            file.seek(position)
-            count = file.readinto(target.data)
-        if not count:
-            raise CheckpointError(f"{file.name} was cut short while it was being read")
-        target, position = target[count:], position + count
-
-
-def _read_checked(file: FileIO, piece: Piece, position: int, target: Bytes | None, progress: Progress) -> None:
-    scratch = np.empty(max(piece.padding, min(piece.length, _SLICE) if target is None else 0), np.uint8)
-    _read(file, position - piece.padding, scratch[: piece.padding])
-    checksum = zlib.crc32(scratch[: piece.padding].data)
-    for start in range(0, piece.length, _SLICE):
-        part = (scratch if target is None else target[start:])[: min(_SLICE, piece.length - start)]
-        _read(file, position + start, part)
-        checksum = zlib.crc32(part.data, checksum)
-        progress.advance(len(part))
-    require_checksum(piece, checksum, file.name)
+def _too_short_to_map(pieces: list[Piece]) -> int:
+    """The length up to which pieces are copied, so that the maps stay few."""
+    lengths = sorted((piece.length for piece in pieces), reverse=True)
+    longest_left_out = lengths[_MOST_MAPS] if len(lengths) > _MOST_MAPS else 0
+    return max(longest_left_out, 2 * mmap.PAGESIZE)
 
 
 @functools.cache
@@ -121,13 +104,13 @@ def _system_mmap() -> Any:
 def _map(file: FileIO, position: int, target: Bytes) -> None:
     """Lay the file's whole pages over `target`, which lies in an anonymous mapping, and read the ragged ends."""
     head = -target.ctypes.data % mmap.PAGESIZE
-    size = 0 if (position + head) % mmap.PAGESIZE else (len(target) - head) // mmap.PAGESIZE * mmap.PAGESIZE
+    is_aligned = (position + head) % mmap.PAGESIZE == 0
+    size = (len(target) - head) // mmap.PAGESIZE * mmap.PAGESIZE if is_aligned else 0
     if size:
-        address, flags = target.ctypes.data + head, mmap.MAP_PRIVATE | _FIXED | NO_RESERVE
-        if (
-            _system_mmap()(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, file.fileno(), position + head)
-            != address
-        ):
+        address = target.ctypes.data + head
+        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _FIXED | NO_RESERVE
+        placed_at = _system_mmap()(address, size, access, flags, file.fileno(), position + head)
+        if placed_at != address:
             raise OSError(ctypes.get_errno(), f"{file.name} can't be mapped: {os.strerror(ctypes.get_errno())}")
-    _read(file, position, target[:head])
-    _read(file, position + head + size, target[head + size :])
+    read_into(file, position, target[:head])
+    read_into(file, position + head + size, target[head + size :])

@@ -1,11 +1,13 @@
 """Carry steps and priorities over to a buffer of another capacity or another sampler. Ids stay as they were."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from jitreplay.engine.parts import Parts
 from jitreplay.kernels.ring import ENDED
 from jitreplay.table.plan import read_steps
-from jitreplay.table.ring import restore_ring
+from jitreplay.table.ring import id_slices, restore_ring
 from jitreplay.table.snapshot import Snapshot
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import Ids
@@ -21,20 +23,23 @@ def move_steps(old: Parts, new: Parts, progress: Progress, work: int) -> None:
     ends = snapshot.cursors.ends
     firsts = np.maximum(snapshot.cursors.oldest, ends - new.table.capacity)
     ring.ends[:] = ring.floors[:] = firsts
-    ring.origins[:] = [_origin(snapshot, env, int(first)) for env, first in enumerate(firsts)]
+    ring.origins[:] = _origins(snapshot, firsts)
     new.writer.lease.resume()
     leaves = [] if layout is None else list(layout.leaves.values())
-    each = sum(leaf.field.nbytes for leaf in leaves)
-    span = (_CHUNK // (each + 64) + 1) * ring.envs
+    step_bytes = sum(leaf.field.nbytes for leaf in leaves)
     left = int((ends - firsts).sum()) // ring.envs
-    for env in range(ring.envs):
-        for start in range(firsts[env], ends[env], span):
-            ids = np.arange(start, min(start + span, ends[env]), ring.envs)
-            columns = nests.fill(new.table.nest, iter(read_steps(old.table, leaves, ids)))
-            new.writer.extend_now(columns, None if new.config.num_envs is None else env, None)
-            ring.marks[ring.slots_of(ids)] = snapshot.ring.marks_of(ids) & ENDED
-            progress.advance(done := work * len(ids) // left)
-            work, left = work - done, left - len(ids)
+    for envs, grid in _grids(firsts, ends, most=_CHUNK // (step_bytes + 64) + 1):
+        ids = grid.ravel()
+        columns = read_steps(old.table, leaves, ids)
+        if new.config.num_envs is None:
+            new.writer.extend_now(nests.fill(new.table.nest, iter(columns)), None, None)
+        else:
+            by_env = (column.reshape(grid.shape + column.shape[1:]) for column in columns)
+            new.writer.extend_now(nests.fill(new.table.nest, by_env), envs, None)
+        ring.marks[ring.slots_of(ids)] = snapshot.ring.marks_of(ids) & ENDED
+        done = work * len(ids) // left
+        progress.advance(done)
+        work, left = work - done, left - len(ids)
     progress.advance(work)
     new.writer.lease.release()
     np.copyto(ring.floors, snapshot.ring.floors, where=firsts == ends - new.table.capacity)  # strides count from there
@@ -43,9 +48,24 @@ def move_steps(old: Parts, new: Parts, progress: Progress, work: int) -> None:
     new.reader.inherit(old.reader)
 
 
-def _origin(snapshot: Snapshot, env: int, step: int) -> int:
-    """The id that began a held step's episode."""
-    ring = snapshot.ring
-    before: Ids = np.arange(snapshot.cursors.oldest[env], step, ring.envs)
-    lasts = before[ring.are_last(before)]
-    return int(lasts[-1] + ring.envs if len(lasts) else snapshot.cursors.origins[env])
+def _grids(firsts: Ids, ends: Ids, most: int) -> Iterator[tuple[Ids, Ids]]:
+    """Each env's ids from its first to its end, in order: some envs, and up to `most` ids with a column for each."""
+    stride = len(firsts)
+    counts = (ends - firsts) // stride
+    for first_env in range(0, stride, most):
+        envs = np.arange(first_env, min(first_env + most, stride))
+        moved = 0
+        while moved < counts[envs].max():
+            envs = envs[counts[envs] > moved]
+            stop = min(moved + most // len(envs), counts[envs].min())
+            yield envs, firsts[envs] + stride * np.arange(moved, stop)[:, None]
+            moved = stop
+
+
+def _origins(snapshot: Snapshot, steps: Ids) -> Ids:
+    """For one held step of each env, the id that began its episode."""
+    ring, origins = snapshot.ring, snapshot.cursors.origins.copy()
+    for ids in id_slices(snapshot.cursors.oldest, steps, _CHUNK // 64):
+        lasts = ids[ring.are_last(ids)]
+        np.maximum.at(origins, lasts % ring.envs, lasts + ring.envs)
+    return origins

@@ -1,6 +1,5 @@
 import math
 import sys
-import tracemalloc
 import zipfile
 
 import gymnasium as gym
@@ -14,6 +13,7 @@ from minari.data_collector import EpisodeBuffer
 
 import jitreplay as jr
 from jitreplay.datasets import from_arrays, from_d4rl, from_minari, to_minari
+from tests.costs import peak_bytes
 from tests.helpers import ROOT, held, observe, refused, run_python
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore::UserWarning:minari")
@@ -351,15 +351,6 @@ def test_several_envs_get_whole_episodes():
         assert (buffer.capacity, ends(buffer)) == (8, [ENDS[0], ENDS[2], ENDS[1]])
 
 
-def peak(call):
-    tracemalloc.start()
-    try:
-        call()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-
-
 @pytest.mark.parametrize("form", ["npz", "compressed", "fortran", "hdf5"])
 def test_memory_stays_flat(tmp_path, form):
     data = dict.fromkeys(["actions", "rewards", "terminals", "timeouts"], np.zeros(50_000))
@@ -375,7 +366,7 @@ def test_memory_stays_flat(tmp_path, form):
         nonlocal buffer
         buffer = (from_d4rl if form == "hdf5" else from_arrays)(path, capacity=10)
 
-    assert peak(read) < 20e6
+    assert peak_bytes(read) < 20e6
     assert buffer.stats()["added"] == 49_999
 
 
@@ -530,8 +521,8 @@ def test_memory_stays_flat_through_minari():
     data = dict.fromkeys(["actions", "rewards", "timeouts"], np.zeros(4000)) | {"obs": np.zeros((4000, 1000))}
     buffer = from_arrays(data | {"terminals": np.arange(4000) % 100 == 99})  # 32 MB
     from_minari(to_minari(from_arrays(d4rl()), "first-v0"))  # imports and compiles what is needed
-    assert peak(lambda: to_minari(buffer, "large-v0")) < 6e6
-    assert peak(lambda: from_minari("large-v0", capacity=10)) < 6e6
+    assert peak_bytes(lambda: to_minari(buffer, "large-v0")) < 6e6
+    assert peak_bytes(lambda: from_minari("large-v0", capacity=10)) < 6e6
 
 
 def test_a_missing_library_names_the_extra(monkeypatch):

@@ -14,8 +14,9 @@ from jitreplay.engine.prefetching import Batches
 from jitreplay.engine.reader import Reader
 from jitreplay.engine.writer import Writer, merge_values
 from jitreplay.fields.specs import Ends
+from jitreplay.kernels.ring import count_held
 from jitreplay.samplers import Sampler
-from jitreplay.table.ring import filled_share, steps_added, steps_held
+from jitreplay.table.ring import filled_share, steps_added
 from jitreplay.table.table import Table
 from jitreplay.utils import nests
 from jitreplay.utils.checks import check_bool
@@ -37,7 +38,7 @@ class CommonCalls:
     _table: Table
 
     def __len__(self) -> int:
-        return steps_held(self._table.ring)
+        return count_held(self._table.ring)
 
     @property
     def capacity(self) -> int:
@@ -87,13 +88,21 @@ class WriteCalls(CommonCalls):
             envs: The numbers of the envs that the values belong to.
             priority: The step's priority, before alpha: one number, or one for each env.
         """
-        self._writer.add(named if values is None else merge_values("add", values, named), where, envs, priority)
+        writer = self._writer
+        with writer.lock:
+            if writer.add_at_once(values, named, where, envs, priority):
+                return
+        writer.add(named if values is None else merge_values("add", values, named), where, envs, priority)
 
     def extend(
         self, columns: Mapping[str, Any] | None = None, /, *, envs: Any = None, priority: Any = None, **named: Any
     ) -> None:
         """Add many steps. Each value has a leading time axis, before the env axis, which may exceed the capacity."""
-        self._writer.extend(named if columns is None else merge_values("extend", columns, named), envs, priority)
+        writer = self._writer
+        with writer.lock:
+            if writer.extend_at_once(columns, named, None, envs, priority):
+                return
+        writer.extend(named if columns is None else merge_values("extend", columns, named), envs, priority)
 
     def end_episode(self, envs: Any = None) -> None:
         """Say that these envs (numbers or a mask; by default all) were reset with no flag set, as at a truncation."""
@@ -125,7 +134,10 @@ class ReadCalls(CommonCalls, LoopCalls, HasCard):
 
         `beta` overrides the sampler's exponent for the weights.
         """
-        return self._reader.sample(n, beta)
+        reader = self._reader
+        with reader.lock:
+            batch: Batch | None = reader.sample_at_once(n, beta)
+        return reader.sample(n, beta) if batch is None else batch
 
     def batches(
         self, size: int | tuple[int, int], *, count: int | None = None, prefetch: int = 0, beta: float | None = None
@@ -142,7 +154,11 @@ class ReadCalls(CommonCalls, LoopCalls, HasCard):
         Among equal ids the last wins. -1 is skipped, and so are ids that have left the buffer, which `stats()`
         counts. A sampler without priorities checks the arguments and ignores them.
         """
-        self._reader.update(ids, errors)
+        reader = self._reader
+        with reader.lock:
+            if reader.update_at_once(ids, errors):
+                return
+        reader.update(ids, errors)
 
     def masses(self, ids: Any) -> NDArray[np.float64]:
         """What each step is drawn in proportion to, after eps, floor and alpha. It is 0 if the step can't be drawn."""
@@ -154,7 +170,10 @@ class ReadCalls(CommonCalls, LoopCalls, HasCard):
 
     def get(self, ids: Any) -> Batch:
         """The steps with these ids, of any shape, as they were added. All must still be held."""
-        return self._reader.get(ids)
+        reader = self._reader
+        with reader.lock:
+            batch: Batch | None = reader.get_at_once(ids)
+        return reader.get(ids) if batch is None else batch
 
     def episodes(self) -> NDArray[Any]:
         """A structured array with a row for each held episode, env by env and oldest first.

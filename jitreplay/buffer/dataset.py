@@ -39,7 +39,7 @@ class _LoadedBatch(Batch):
 
     def _take(self, fields: dict[str, Any]) -> None:
         vars(self).update(fields)
-        self._ids, self._weights = default_convert([self.ids, self.weights])  # type: ignore[no-untyped-call]
+        self.ids, self.weights = default_convert([self.ids, self.weights])  # type: ignore[no-untyped-call]
 
 
 def _refuse_to_stack(*_: object, **__: object) -> None:

@@ -1,6 +1,5 @@
 """Handles on a buffer's steps, for other threads and processes: writers of some rings, and further readers."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -84,11 +83,6 @@ class BufferReader(ReadCalls):
         return f"<BufferReader of {self.capacity:,} steps, with {self.sampler}>"
 
 
-def positional_add(writer: Any) -> Callable[[dict[str, Any], None, None, None], None]:
-    """A writer's `add`, past the frame that sorts its keywords, which costs a twentieth of a light env's step."""
-    return writer._writer.add if type(writer) is BufferWriter else lambda values, *_: writer.add(values)
-
-
 def lend_writer(parts: Parts, envs: Any) -> BufferWriter:
     count, every = parts.config.envs, np.arange(parts.config.envs, dtype=np.int64)
     chosen = env_numbers(envs, count) if envs is not None else every if parts.config.num_envs else every.reshape(())
@@ -98,8 +92,8 @@ def lend_writer(parts: Parts, envs: Any) -> BufferWriter:
 
 
 def lend_reader(parts: Parts, options: dict[str, Any]) -> BufferReader:
-    for name in options.keys() - set(_READER_OPTIONS):
-        raise TypeError(f"reader() has no argument {name!r}. It takes {', '.join(_READER_OPTIONS)}.")
+    if unknown := options.keys() - set(_READER_OPTIONS):
+        raise TypeError(f"reader() has no argument {min(unknown)!r}. It takes {', '.join(_READER_OPTIONS)}.")
     if "output" in options and check_choice("output", options["output"], "torch", "numpy") == "numpy":
         options = {"device": "cpu", "transfer": "auto"} | options
     owner = parts.lend()

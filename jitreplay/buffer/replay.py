@@ -102,7 +102,11 @@ class ReplayBuffer(ReadCalls, WriteCalls):
 
     def assign(self, ids: Any, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
         """Overwrite fields of these steps, skipping -1 and ids that have left. Among equal ids the last wins."""
-        editing.assign(self._reader, ids, named if values is None else merge_values("assign", values, named))
+        reader = self._reader
+        with reader.lock, reader.table.lock:
+            if reader.assign_at_once(ids, values, named):
+                return
+        editing.assign(reader, ids, named if values is None else merge_values("assign", values, named))
 
     def clear(self) -> None:
         """Drop every step. The fields stay, and no id is ever issued again."""

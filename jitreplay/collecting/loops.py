@@ -11,7 +11,6 @@ import numpy as np
 
 from jitreplay.adapters.recording import record
 from jitreplay.adapters.transitions import adder, check_extra, copied, copied_action, transition
-from jitreplay.buffer.handles import positional_add
 from jitreplay.collecting.delivery import is_remote
 from jitreplay.collecting.monitor import WorkerReport
 from jitreplay.collecting.policy import Worker, copy_policy, load_weights, split_result, version_in_use, wrap_policy
@@ -168,7 +167,7 @@ class SingleLoop(Loop):
 
     def _take_steps(self, goal: float, due: float) -> int:
         env, version, report = self._worker.env, self._worker.version, self._report
-        act, step, add, is_plain = self._act, env.step, positional_add(self._writer), self._is_plain
+        act, step, add, is_plain = self._act, env.step, self._writer.add, self._is_plain
         words, word, array = self._stats.words, self._word, np.ndarray
         (env_obs, total, length), count, now = self._state, words[word], clock()
         in_policy = in_env = in_buffer = 0.0
@@ -196,7 +195,7 @@ class SingleLoop(Loop):
                             "terminated": terminated,
                             "truncated": truncated,
                         }
-                        add(values, None, None, None)
+                        add(values)
                     except RateLimitError as error:
                         if not self._waits_out(error):
                             raise

@@ -5,9 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from jitreplay.delivery.batch import Batch, lazy_batch
+from jitreplay.delivery.batch import Batch, new_batch
+from jitreplay.delivery.forms import array_maker, form_of
 from jitreplay.delivery.pool import BlockPool
 from jitreplay.fields.layout import Layout
+from jitreplay.kernels.batches import BatchForm, make_batch
+from jitreplay.kernels.compiler.tasks import Task
+from jitreplay.kernels.interpreter import AVAILABLE
 from jitreplay.table.plan import Block, Plan
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import Bytes
@@ -17,6 +21,8 @@ class Delivery:
     """Hands out a block's arrays without copying. Each batch gets new array objects, which it may alter at will."""
 
     device: Any = "cpu"
+    #: Whether a batch is made over its block, which a kernel can then do.
+    fills_in_place = AVAILABLE
     convert: Callable[[Any], Any] = staticmethod(np.ndarray.view)
 
     def accept(self, layout: Layout) -> None:
@@ -24,16 +30,24 @@ class Delivery:
 
     def new_pool(self, plan: Plan) -> BlockPool:
         """Finish a plan for samples, and make the pool of its blocks."""
-        return BlockPool(plan.finish())
+        plan.finish()
+        if self.fills_in_place:
+            plan.extra = form_of(plan, self._maker(), self.convert)
+        return BlockPool(plan)
+
+    def _maker(self) -> Task:
+        return array_maker()
 
     def deliver(self, plan: Plan, block: Block, weighted: bool) -> Batch:
         """A batch from a filled block, which is from `new_pool`, or is a plain one that the host filled alone."""
-        convert = self.convert
-        if plan.names is None:
-            fields = nests.fill(plan.nest, map(convert, block.shown))
-        else:
-            fields = dict(zip(plan.names, map(convert, block.shown)))  # noqa: B905 (the keyword costs more than the zip)
-        return lazy_batch(fields, block.shown_ids, block.shown_weights if weighted else None, convert)
+        if not weighted:
+            block.weights.fill(1)
+        if isinstance(plan.extra, BatchForm):
+            batch = make_batch(plan.extra, id(block.owner), plan.shape[0])
+            if isinstance(batch, Batch):
+                return batch
+        *values, ids, weights = (self.convert(block.show(part)) for part in [*plan.shown, plan.ids, plan.weights])
+        return new_batch(nests.fill(plan.nest, iter(values)), ids, weights, ids, self.convert)
 
     def stream(self) -> Any:
         """What a thread that delivers on this one's behalf must know."""
@@ -53,7 +67,3 @@ class Delivery:
     def wrap_bytes(self, data: Bytes) -> Any:
         """New bytes in a form that `torch.load` accepts by default."""
         return data.tobytes()
-
-    def locate(self, ids: Any, errors: Any) -> tuple[int, int, int] | None:
-        """The addresses and length of int64 ids and float32 errors, if they can be read where they lie."""
-        return None

@@ -1,5 +1,6 @@
 """A batch of steps, as the user receives it."""
 
+import functools
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -7,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jitreplay.kernels.intrinsics.primitives import int64s_at
 from jitreplay.utils import nests
-from jitreplay.utils.arrays import check_item_count, check_tensor, to_array
+from jitreplay.utils.arrays import Ids, check_item_count, check_tensor, to_array
 from jitreplay.utils.checks import check_bool, device_name
 from jitreplay.utils.extras import needed_by
 from jitreplay.utils.markup import batch_card
@@ -25,45 +27,35 @@ class Batch(Mapping[str, Any]):
     touches a batch's memory while anything refers to it.
     """
 
-    # The fields are the instance's `__dict__`, so reading one costs a plain attribute look-up. Many loops never read
-    # `ids` or `weights`, so these stay numpy arrays, or None for all ones, until `_convert` is needed.
-    __slots__ = ("__dict__", "__weakref__", "_convert", "_ids", "_raw_ids", "_raw_weights", "_weights")
+    # The fields are the instance's `__dict__`, so reading one costs a plain attribute look-up.
+    __slots__ = {
+        "__dict__": None,
+        "__weakref__": None,
+        "_convert": None,
+        "_host_ids": None,
+        "ids": "Each row's id, for `update_priorities`, `get` and `assign`.",
+        "weights": "Each row's float32 importance weight: all ones unless the sampler has priorities.",
+    }
 
     def __init__(self, fields: Mapping[str, Any], ids: Any, weights: Any) -> None:
         if not isinstance(fields, dict | Mapping):
             raise TypeError(f"a batch's fields must be a dict of arrays or tensors, not {describe(fields)}")
         self.__dict__ = dict(fields)
-        self._ids = self._raw_ids = ids
-        self._weights = weights
+        self.ids = self._host_ids = ids
+        self.weights = weights
         if not _is_a_pytree and "torch" in sys.modules:
             register_pytree()
 
     _convert: Callable[[Any], Any]
-    _raw_weights: Any
 
     if TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any: ...
 
     @property
-    def ids(self) -> Any:
-        """Each row's id, for `update_priorities`, `get` and `assign`."""
-        if self._ids is None:
-            self._ids = self._convert(self._raw_ids)
-        return self._ids
-
-    @property
-    def weights(self) -> Any:
-        """Each row's float32 importance weight: all ones unless the sampler has priorities."""
-        if self._weights is None:
-            raw = self._raw_weights
-            self._weights = self._convert(np.ones(self._raw_ids.shape, np.float32) if raw is None else raw)
-        return self._weights
-
-    @property
     def batch_size(self) -> int | tuple[int, ...]:
         """The number of rows, or their shape where they don't lie along exactly one axis."""
-        shape = tuple(self._raw_ids.shape)
+        shape = tuple(self._host_ids.shape)
         return shape[0] if len(shape) == 1 else shape
 
     def __getitem__(self, key: Any) -> Any:
@@ -211,7 +203,7 @@ def describe_leaves(nest: Any) -> list[str]:
 
 def host_ids(batch: Batch) -> Any:
     """A batch's ids, without the trip to a device and back that `batch.ids` may take."""
-    return batch._raw_ids
+    return batch._host_ids
 
 
 def converter_of(batch: Batch) -> Callable[[Any], Any] | None:
@@ -219,19 +211,18 @@ def converter_of(batch: Batch) -> Callable[[Any], Any] | None:
     return getattr(batch, "_convert", None)
 
 
-def ready_batch(fields: dict[str, Any], ids: Any, weights: Any, raw_ids: Any, convert: Callable[[Any], Any]) -> Batch:
-    """A batch that owns `fields`, and whose `ids` and `weights` are converted already."""
-    batch = lazy_batch(fields, raw_ids, None, convert)
-    batch._ids, batch._weights = ids, weights
-    return batch
-
-
-def lazy_batch(fields: dict[str, Any], ids: Any, weights: Any, convert: Callable[[Any], Any]) -> Batch:
-    """A batch that owns `fields`, and converts the numpy `ids` and `weights` when they are first read."""
+def new_batch(fields: dict[str, Any], ids: Any, weights: Any, on_host: Any, convert: Callable[[Any], Any]) -> Batch:
+    """A buffer's batch, which owns `fields`. `on_host` is its ids again."""
     batch = object.__new__(Batch)
     batch.__dict__ = fields
-    batch._ids = batch._weights = None
-    batch._raw_ids = ids
-    batch._raw_weights = weights
-    batch._convert = convert
+    batch.ids, batch.weights, batch._host_ids, batch._convert = ids, weights, on_host, convert
     return batch
+
+
+@functools.cache
+def slot_words() -> Ids:
+    """The words of a batch that hold what `new_batch` takes after the fields, for a kernel that does the same."""
+    marks: list[Any] = [object() for _ in range(4)]
+    batch = new_batch({}, *marks)
+    words = int64s_at(id(batch), Batch.__basicsize__ // 8).tolist()
+    return np.array([words.index(id(mark)) for mark in marks], np.int64)

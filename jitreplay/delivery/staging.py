@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from jitreplay.delivery.batch import Batch, ready_batch, register_pytree, usable_device
+from jitreplay.delivery.batch import Batch, new_batch, register_pytree, usable_device
 from jitreplay.delivery.pool import BlockPool
 from jitreplay.delivery.tensors import TensorDelivery
 from jitreplay.storage import aligned_zeros
@@ -84,7 +84,11 @@ class StagingPool(BlockPool):
         self._device = device
         self._staged: list[Block] = []
 
-    def take(self) -> Block:
+    @property
+    def nbytes(self) -> int:
+        return len(self._staged) * self.plan.nbytes
+
+    def take(self, queued: int = 0) -> Block:
         staged = self._staged
         if staged and (staged[0].extra.is_free() or len(staged) >= self.most):
             block = staged.pop(0)
@@ -102,12 +106,13 @@ class StagingPool(BlockPool):
 class CopyDelivery(TensorDelivery):
     """Everything is queued on the device's current stream. It works with the CPU as the device too."""
 
+    fills_in_place = False
+
     def __init__(self, table: Table, device: Any) -> None:
         register_pytree()
         self.table = table
         self.device = usable_device(device)
         self.is_cuda = self.device.type == "cuda"
-        self._int64, self._float32, self._tensor = torch.int64, torch.float32, Tensor
         self.convert = functools.partial(_send, self.device)
 
     def new_pool(self, plan: Plan) -> BlockPool:
@@ -128,9 +133,8 @@ class CopyDelivery(TensorDelivery):
             arrived, stage.arrived = stage.arrived, None
         else:
             arrived = cut_up(self.convert(block.memory) if stage is None else stage.send(), self.cuts_of(plan))
-        values = map(arrived.__getitem__, plan.paths)
-        fields = nests.fill(plan.nest, values) if plan.names is None else dict(zip(plan.names, values, strict=True))
-        return ready_batch(fields, arrived["ids"], arrived["weights"], block.shown_ids.copy(), self.convert)
+        fields = nests.fill(plan.nest, map(arrived.__getitem__, plan.paths))
+        return new_batch(fields, arrived["ids"], arrived["weights"], block[plan.ids].copy(), self.convert)
 
     def stream(self) -> Any:
         return torch.cuda.current_stream(self.device) if self.is_cuda else None

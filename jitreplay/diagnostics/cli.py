@@ -9,8 +9,9 @@ import numpy as np
 
 from jitreplay import checkpoint
 from jitreplay.checkpoint.folders import Folder
+from jitreplay.kernels.ring import count_held
 from jitreplay.storage.disk import as_path
-from jitreplay.table.ring import id_slices, oldest_ids, steps_added, steps_held
+from jitreplay.table.ring import id_slices, oldest_ids, steps_added
 from jitreplay.utils import nests
 from jitreplay.utils.memory import format_bytes
 from jitreplay.utils.messages import count_of, printable
@@ -33,7 +34,7 @@ def _info(source: Folder) -> list[str]:
         "checkpoint": source.path,
         "format": source.format,
         "size": _size(source),
-        "steps": f"{steps_held(ring):,} of {config.capacity:,}{envs}",
+        "steps": f"{count_held(ring):,} of {config.capacity:,}{envs}",
         "added": f"{steps_added(ring):,}",
         "sampled": f"{parts.reader.sampled:,}",
         "episodes": f"{ended:,} ended",
@@ -53,7 +54,7 @@ def _verify(source: Folder) -> list[str]:
     """Check every byte of a checkpoint against its checksums, and every stored index."""
     with Progress(f"Verifying {source.path}", True) as progress:
         ring = checkpoint.peek(source, None, progress, check_all=True).table.ring
-    return [f"OK: {source.path} is whole, with {steps_held(ring):,} steps and {_size(source)}"]
+    return [f"OK: {source.path} is whole, with {count_held(ring):,} steps and {_size(source)}"]
 
 
 def parser() -> argparse.ArgumentParser:

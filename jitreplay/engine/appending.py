@@ -1,15 +1,18 @@
 """Write checked steps into their rings, and publish them."""
 
+import functools
 from typing import Protocol
 
 import numpy as np
 
 from jitreplay.engine.lease import RingLease
+from jitreplay.fields.intake import int64s
 from jitreplay.fields.layout import Layout
 from jitreplay.fields.specs import is_flag
 from jitreplay.kernels import ring
-from jitreplay.kernels.rows import Flags, append
-from jitreplay.table.table import Table, columns_of
+from jitreplay.kernels.intake import Intake
+from jitreplay.kernels.writing import AddJob, AppendJob, Flags, append
+from jitreplay.table.table import Table
 from jitreplay.utils.arrays import Floats, Ids
 
 
@@ -31,14 +34,28 @@ class Appender:
 
     def __init__(self, lease: RingLease) -> None:
         self._lease, self._table = lease, lease.table
-        self._layout: Layout | None = None
 
-    def _bind(self, layout: Layout) -> None:
-        leaves = list(layout.leaves.values())
-        self._columns = columns_of(leaves, np.zeros(len(leaves), np.int64))
-        self._flags = _flags_of(layout, self._table)
-        self._pools = [(pool, np.array([leaves.index(leaf) for leaf in pool.leaves])) for pool in self._table.pools]
-        self._layout = layout
+    @functools.cached_property
+    def _job(self) -> AppendJob:
+        table, layout = self._table, self._table.layout
+        assert layout is not None
+        return AppendJob(
+            rows=table.rows,
+            offsets=int64s(leaf.offset for leaf in layout.leaves.values()),
+            sizes=int64s(0 if leaf.frames else leaf.size for leaf in layout.leaves.values()),
+            flags=_flags_of(layout, table),
+            stores=tuple(pool.store_task() for pool in table.pools),
+        )
+
+    def add_job(self, intake: Intake) -> AddJob:
+        """What a kernel needs to do all of this too, whenever there is nothing to prepare."""
+        return AddJob(
+            intake=intake,
+            target=self._job,
+            is_ready=self._lease.ready_envs,
+            device_reads=self._table.reads,
+            doubts=tuple(pool.doubt_task() for pool in self._table.pools),
+        )
 
     def cut(self, lanes: Ids) -> None:
         self._table.finish_reads()
@@ -47,44 +64,16 @@ class Appender:
 
     def append(self, sources: Ids, steps: int, lanes: Ids, priorities: Floats) -> None:
         table = self._table
-        if self._layout is not table.layout and table.layout is not None:
-            self._bind(table.layout)
         if table.reads:
             table.finish_reads()
-        self._columns.places[:] = sources
-        if self._pools:
-            self._append_with_frames(steps, lanes, priorities)
-            return
+        for pool in table.pools:
+            pool.require_room(steps * len(lanes))
         if not self._lease.is_ready and steps:
             self._lease.prepare_write(lanes, sources)
-        if not append(table.rows, self._columns, self._flags, steps, lanes, priorities):
-            raise _out_of_ids()
-
-    def _append_with_frames(self, steps: int, lanes: Ids, priorities: Floats) -> None:
-        """A step's frames go into its spare row before the rest does, so this takes one step at a time."""
-        # `append` checks this too, but only once frames are stored, and after the steps before it are published.
-        if (self._table.ring.version[0] + steps + 1) * self._table.ring.envs > ring.ID_LIMIT:
-            raise _out_of_ids()
-        assert self._layout is not None
-        sources, width = self._columns.places, len(lanes)
-        for pool, _ in self._pools:
-            pool.require_room(steps * width)
-        if not self._lease.is_ready and steps:
-            self._lease.prepare_write(lanes, sources)
-        for step in range(steps):
-            if step:
-                sources += width * self._layout.value_bytes
-            for pool, leaves in self._pools:
-                pool.store(sources[leaves], lanes)
-            append(
-                self._table.rows, self._columns, self._flags, 1, lanes, priorities[step * width : (step + 1) * width]
-            )
-        for pool, _ in self._pools:
+        if not append(self._job, sources, steps, lanes, priorities):
+            raise OverflowError(f"this buffer has run out of ids: it can issue {ring.ID_LIMIT:,}")
+        for pool in table.pools:
             pool.warn_once_if_nothing_overlaps()
-
-
-def _out_of_ids() -> OverflowError:
-    return OverflowError(f"this buffer has run out of ids: it can issue {ring.ID_LIMIT:,}")
 
 
 def _flags_of(layout: Layout, table: Table) -> Flags:

@@ -3,9 +3,23 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from jitreplay.kernels.coverage import AGES, MOST, SEEN, SHOWN, TOTALS, CoverageCounts, count_shown, zero_arrivals
+from jitreplay.kernels.compiler.tasks import new_task
+from jitreplay.kernels.coverage import (
+    AGES,
+    MOST,
+    SEEN,
+    SHOWN,
+    TOTALS,
+    CountJob,
+    CoverageCounts,
+    count_shown,
+    zero_arrivals,
+)
+from jitreplay.kernels.ring import count_held
+from jitreplay.kernels.rows import Fill
 from jitreplay.storage import Arrays
-from jitreplay.table.ring import check_cursors, steps_added, steps_held
+from jitreplay.table.plan import Block, Plan
+from jitreplay.table.ring import check_cursors, steps_added
 from jitreplay.table.snapshot import Snapshot
 from jitreplay.utils.arrays import Ids
 from jitreplay.utils.stored import check_stored
@@ -24,10 +38,12 @@ class Coverage:
             totals=arrays.new("coverage.totals", TOTALS, np.float64),
             slots=np.empty(256, np.int64),
         )
+        self.followers = (new_task(zero_arrivals, self.state),)
+        self._whole = CountJob(state=self.state, ids_at=0)
 
     def begin_late(self) -> None:
         """Leave the steps that are already gone out of the figures."""
-        self._missed[0] = steps_added(self._snapshot.ring) - steps_held(self._snapshot.ring)
+        self._missed[0] = steps_added(self._snapshot.ring) - count_held(self._snapshot.ring)
 
     def restore(self) -> None:
         check_cursors("coverage.zeroed", self.state.zeroed, self._snapshot.ring.ends, or_zero=True)
@@ -44,11 +60,13 @@ class Coverage:
         for ids in self._snapshot.slices():
             self.state.counts[self._snapshot.ring.slots_of(ids)] = other.counts(ids)
 
-    def catch_up(self) -> None:
-        zero_arrivals(self.state)
+    def count(self, plan: Plan, block: Block) -> None:
+        count_shown(self._whole, block.address + plan.positions.offset, 0, len(block.flat[plan.positions.number]))
 
-    def count(self, ids: Ids) -> None:
-        count_shown(self.state, ids)
+    def counter(self, plan: Plan) -> Fill:
+        """`count`, for a kernel."""
+        job = CountJob(state=self.state, ids_at=plan.positions.offset)
+        return plan.fill_of(new_task(count_shown, job), plan.positions)
 
     def counts(self, ids: Ids) -> NDArray[np.int64]:
         return np.where(self._snapshot.holds(ids), self.state.counts[self._snapshot.ring.slots_of(ids)], 0).astype(

@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 
 from jitreplay.engine.reader import Reader
+from jitreplay.engine.shortcuts import decline
 from jitreplay.fields import casting
+from jitreplay.fields.intake import notice_torch
 from jitreplay.kernels.ring import atomic_add
 from jitreplay.utils.arrays import Ids
 from jitreplay.utils.nests import label
@@ -18,7 +20,8 @@ def assign(reader: Reader, ids: Any, values: dict[str, Any]) -> None:
         ids = reader.snapshot.issued(ids)
         if table.layout is None:
             raise ValueError("the buffer is empty: there is nothing to assign to")
-        for name in (table.ends.terminated, table.ends.truncated):
+        flags = table.ends.terminated, table.ends.truncated
+        for name in flags:
             if name in values and name in table.layout.nest:
                 raise ValueError(f"field {name!r} is an episode flag, which can't be assigned. See end_episode().")
         held, leaves = np.asarray(reader.snapshot.holds(ids)), table.layout.leaves
@@ -31,6 +34,9 @@ def assign(reader: Reader, ids: Any, values: dict[str, Any]) -> None:
         with table.editing(slots):
             for (path, _), array in zip(found, arrays, strict=True):
                 table.column(leaves[path])[slots] = array[::-1][last]
+        notice_torch()
+        if reader.assign_at_once is decline and not table.arrays.outlives_process and (binder := reader.binder()):
+            reader.assign_at_once = binder.bind_assign(table, flags)
 
 
 def clear(reader: Reader, floors: Ids | None = None) -> None:

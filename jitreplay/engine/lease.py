@@ -24,12 +24,14 @@ class RingLease:
             their episodes unless another writer has added to them. A handle claims all of its rings, and cuts.
 
     Attributes:
-        settled: Whether nothing is left to do before a write.
+        is_ready: Whether nothing is left to do before a write.
+        ready_envs: The same, for a write to each of the table's envs.
     """
 
     def __init__(self, table: Table, envs: Ids, *, is_own: bool) -> None:
         self.table, self.envs, self.is_own = table, envs, is_own
         self.is_ready = False
+        self.ready_envs = np.zeros(table.ring.envs, np.uint8)
         self._claims = table.arrays.claims
         self._held = np.zeros(table.ring.envs, bool)
         self._left = table.ring.ends.copy() if is_own else np.full_like(table.ring.ends, -1)
@@ -79,11 +81,13 @@ class RingLease:
         if len(asked := np.flatnonzero((lanes >= 0) & (table.unverified[lanes] != 0))):
             cut_episodes(table.ring, lanes[asked[~_continue_episodes(table, lanes, asked, sources)]])
             table.unverified[lanes[asked]] = 0
-        self.is_ready = bool(self._held[self.envs].all() and not table.unverified[self.envs].any())
+        self.ready_envs[:] = self._held & (table.unverified == 0)
+        self.is_ready = bool(self.ready_envs[self.envs].all())
 
     def resume(self) -> None:
         """Go on with the episodes that are open now."""
         self._left[:] = self.table.ring.ends
+        self.ready_envs[:] = 0
         self.is_ready = False
 
     def release(self) -> None:
@@ -95,6 +99,7 @@ class RingLease:
             self._forget()
 
     def _forget(self) -> None:
+        self.ready_envs[:] = 0
         self._held = np.zeros(len(self._held), bool)
         self._release = None
         self.is_ready = self._knows_frames = False

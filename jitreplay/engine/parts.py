@@ -57,7 +57,9 @@ def new_writer(config: Config, lease: RingLease, batched: bool, reader: Reader |
     accept = (lambda layout: None) if reader is None else reader.accept
     announce = functools.partial(_note_description, config, table)
     largest = config.sampler.largest_priority(config.capacity)
-    return Writer(lease, Appender(lease), _new_pace(config, table, lease), batched, largest, accept, announce)
+    sink = Appender(lease)
+    add_job = sink.add_job if config.rate_limit is None else None
+    return Writer(lease, sink, _new_pace(config, table, lease), batched, largest, accept, announce, add_job)
 
 
 def _new_pace(config: Config, table: Table, lease: RingLease | None = None) -> Pace:

@@ -1,5 +1,6 @@
 """The learner's side of a buffer: catch up with the rings, draw, gather, deliver, and take priorities back."""
 
+import math
 import threading
 from collections import deque
 from typing import Any, NoReturn
@@ -7,15 +8,20 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from jitreplay.delivery import BlockPool, BlockPools, Delivery
-from jitreplay.delivery.batch import Batch
+from jitreplay.delivery import BlockPool, Delivery
+from jitreplay.delivery.batch import Batch, host_ids
 from jitreplay.delivery.fetching import to_host
 from jitreplay.engine.coverage import Coverage
-from jitreplay.engine.pacing import Pace
-from jitreplay.engine.redrawing import move_to, redraw
-from jitreplay.fields.intake import address
+from jitreplay.engine.pacing import UNLIMITED, Pace
+from jitreplay.engine.planning import Planner, Shape
+from jitreplay.engine.redrawing import move_to_host, redraw
+from jitreplay.engine.shortcuts import Binder, Shortcut, decline
+from jitreplay.fields.intake import address, notice_torch
 from jitreplay.fields.layout import Layout
+from jitreplay.kernels.compiler.tasks import Task
+from jitreplay.kernels.interpreter import AVAILABLE
 from jitreplay.kernels.priorities import Update, read_update
+from jitreplay.kernels.reading import Followers
 from jitreplay.kernels.ring import finished_edits
 from jitreplay.samplers import Sampler
 from jitreplay.storage import Arrays
@@ -23,12 +29,17 @@ from jitreplay.table.episodes import EpisodeIndex, episode_table
 from jitreplay.table.plan import Block, Plan
 from jitreplay.table.snapshot import Snapshot
 from jitreplay.table.table import Table
-from jitreplay.utils.arrays import Floats, Ids, to_float_array
+from jitreplay.utils.arrays import Floats, Ids
 from jitreplay.utils.checks import batch_shape, check_int, first_rng_state
 from jitreplay.utils.messages import describe
 from jitreplay.utils.priorities import check_beta_of_sample, check_errors, to_update_arrays
 from jitreplay.utils.stored import check_stored
-from jitreplay.views import View, ViewState, check_views
+from jitreplay.views import View, check_views
+from jitreplay.views.base import as_views
+
+_MOST_UPDATED = 2**16  # ids for which an update's room is kept
+_MOST_GOTTEN = 2**22  # bytes of a `get` whose block is kept
+_ID_BYTES = 20  # that a block takes for each id, beside the step's values
 
 
 class Reader:
@@ -36,6 +47,7 @@ class Reader:
 
     Attributes:
         sampler_arrays: The names of the sampler's own arrays, as `coverage_arrays` has those of the coverage.
+        sample_at_once: With `get_at_once`, `update_at_once` and `assign_at_once`, the shortcuts of the public calls.
         queue: The batches that were drawn ahead and not handed out yet, or the error that a draw raised.
     """
 
@@ -60,23 +72,42 @@ class Reader:
         self.largest_priority = sampler.largest_priority(table.capacity)
         self._rng = arrays.new("reader.rng", 1, fill=first_rng_state(seed))
         self._is_seeded = seed is not None
-        self._sampled = arrays.new("reader.sampled", 1).data
+        self._sampled = arrays.new("reader.sampled", 1)
         self._update = self._new_update(arrays.new("reader.stale", 1), 0)
         with arrays.naming() as self.coverage_arrays:
             self.coverage = Coverage(self.snapshot, arrays) if track_coverage else None
-        self._start_views(check_views(views, table, table.layout))
+        self.planner = Planner(table, self.snapshot, delivery, check_views(views, table, table.layout), self._rng, {})
         with arrays.naming() as self.sampler_arrays:
             self.state = sampler.start(self.snapshot, arrays, self._rng)
         self._weighted = sampler.prioritized
         self._version = table.ring.version.data
-        self._followed = -1
+        self._followed = np.full(1, -1, np.int64)
+        self._drop_shortcuts()
         self.queue: deque[Batch | BaseException] = deque()
         self.queued_size: int | tuple[int, ...] = 0
         self.queue_is_taken = False
         self._episodes = EpisodeIndex(self.snapshot)
         table.arrays.claims.watchers.add(self)
 
+    def _drop_shortcuts(self) -> None:
+        self._binder: Binder | None = None
+        self._draw_at_once: Shortcut = decline
+        self.sample_at_once = self.get_at_once = self.update_at_once = self.assign_at_once = self._draw_at_once
+
+    def binder(self) -> Binder | None:
+        """None if the sampler needs Python. It must have caught up."""
+        if self._binder is None and AVAILABLE and (tasks := self.state.tasks()) is not None:
+            followers = (*self._view_followers(), *tasks.catch_up)
+            following = Followers(cursors=self.snapshot.cursors, version=self._followed, tasks=followers)
+            self._binder = Binder(following, tasks, self.coverage)
+        return self._binder
+
+    def _view_followers(self) -> tuple[Task, ...]:
+        return self.planner.followers + (() if self.coverage is None else self.coverage.followers)
+
     def after_fork(self) -> None:
+        self._drop_shortcuts()
+        self.planner.pools.clear()  # their tasks may count on the parent's second thread
         if self.arrays.outlives_process:
             self.lock = _NotInAFork()
             return
@@ -91,12 +122,13 @@ class Reader:
             check_stored(name, self.arrays.kept[name], 0, 2**62)
         if self.coverage is not None:
             self.coverage.restore()
+        self._drop_shortcuts()
         if sampler:
             self.state.restore(exact)
 
     @property
     def sampled(self) -> int:
-        return self._sampled[0]
+        return int(self._sampled[0])
 
     def inherit_priorities(self, old: "Reader") -> None:
         """Take the priorities of the steps that are held from another reader, whose table has the same ids."""
@@ -128,37 +160,41 @@ class Reader:
         self.delivery.accept(layout)
         check_views(self.views, self.table, layout)
 
-    def _start_views(self, views: tuple[View, ...]) -> None:
-        self.views = views
-        self._pools, self._host_pools = BlockPools(), BlockPools()
-        self.snapshot.serve_all()
-        self._view_states = [
-            view.start(self.snapshot, self._rng) for view in sorted(views, key=lambda view: view.stage)
-        ]
+    @property
+    def views(self) -> tuple[View, ...]:
+        return self.planner.views
 
     def set_views(self, views: Any) -> None:
-        with self.lock, self.table.lock:
-            views = check_views(views, self.table, self.table.layout)
-            self.catch_up()
-            self._start_views(views)
+        views = as_views(views)
+        with self.lock:
+            if not self.planner.retune(views):
+                with self.table.lock:
+                    self._replan(check_views(views, self.table, self.table.layout))
+            self.drop_loaded_queue()
+
+    def _replan(self, views: tuple[View, ...]) -> None:
+        self.catch_up()
+        self._drop_shortcuts()
+        kept = self.planner.states_for(views)
+        if kept is None:
+            self.snapshot.serve_all()
+        self.planner = Planner(self.table, self.snapshot, self.delivery, views, self._rng, kept or {})
+        if kept is None:
             self._take_snapshot()
             self.state.refresh_gates()
-            self.drop_loaded_queue()
 
     def _take_snapshot(self) -> None:
         with self.table.lock:
             self.snapshot.refresh()
-            for view in self._view_states:
-                view.catch_up()
-            if self.coverage is not None:
-                self.coverage.catch_up()
+            for follower in self._view_followers():
+                follower()
 
     def catch_up(self) -> None:
         """The version rises just after a step is published, so only calls that must be fast go by it."""
         version = self._version[0]
         self._take_snapshot()
         self.state.catch_up()
-        self._followed = version
+        self._followed[0] = version
 
     def sample(self, n: Any, beta: Any) -> Batch:
         self.pace.before_sample()
@@ -166,84 +202,84 @@ class Reader:
 
     def draw(self, n: Any, beta: Any) -> Batch:
         """A sample that no rate limit holds back."""
-        if beta is not None:
-            beta = check_beta_of_sample(beta)
         with self.lock:
-            if self._version[0] != self._followed:
-                self.catch_up()
-            pool = (type(n) is int and self._pools.get(n)) or self._pool_for(n)
-            plan, block = pool.plan, pool.take()
-            size = plan.shape[-1]
-            try:
-                count = self.state.draw(block.ids, block.masses, size)
-            except ValueError:  # `len` may already count steps that the version doesn't show
-                self.catch_up()
-                count = self.state.draw(block.ids, block.masses, size)
-            if count < size:
-                plan, block = move_to(self.host_pool((count,)), block)
-                size = count
-            if self._weighted:
-                self.state.weigh(block.masses, block.weights, size, beta)
-            lost, edits = 0, self._version[1]
-            for step in plan.steps:
-                lost += step(block)
-            if lost or self._version[1] != finished_edits(edits):
-                plan, block = redraw(self, plan, block, edits)
-                self.state.weigh(block.masses, block.weights, size, beta)
-            if self.coverage is not None:
-                self.coverage.count(block.flat[plan.positions.number])
-            self._sampled[0] += count
-            self.pace.count_sampled(count)
-            return self.delivery.deliver(plan, block, self._weighted)
+            batch: Batch | None = self._draw_at_once(n, beta)
+            if batch is None:
+                beta, shape = check_beta_of_sample(beta), batch_shape(n)
+                if self._version[0] != self._followed[0]:
+                    self.catch_up()
+                batch = self._bind_and_draw(shape, beta)
+                if batch is None:
+                    batch = self._draw_in_steps(shape, beta)
+            if self.pace is not UNLIMITED:
+                self.pace.count_sampled(math.prod(host_ids(batch).shape))
+            return batch
 
-    def _pool_for(self, n: Any) -> BlockPool:
-        shape = batch_shape(n)
-        key = shape if len(shape) > 1 else shape[0]
-        if key in self._pools:
-            return self._pools[key]
-        self.state.check_shape(shape)
-        if self.table.layout is None:
-            raise self.state.too_few(shape[-1])
-        self.accept(self.table.layout)  # a second reader had no say in the fields
-        return self._pools.keep(key, self.delivery.new_pool(self._plan(shape, self._view_states)))
+    def _check_shape(self, shape: Shape) -> None:
+        if shape not in self.planner.pools:
+            self.state.check_shape(shape)
+            if self.table.layout is None:
+                raise self.state.too_few(shape[-1])
+            self.accept(self.table.layout)  # a second reader had no say in the fields
 
-    def _plan(self, shape: tuple[int, ...], views: list[ViewState]) -> Plan:
-        """A plan that is yet to be finished."""
-        assert self.table.layout is not None
-        horizon = min(max([1, *(view.horizon for view in self.views)]), self.table.capacity // self.table.ring.envs)
-        plan = Plan(self.table, self.table.layout, self.snapshot, shape, horizon)
-        for view in views:
-            view.edit(plan)
-        return plan
+    def _bind_and_draw(self, shape: Shape, beta: float | None) -> Batch | None:
+        """Give the shortcut a plan and a free block for this shape, if nothing needs Python, and try it again."""
+        self._check_shape(shape)
+        binder, pools = self.binder(), self.planner.pools
+        if binder is None or not self.delivery.fills_in_place or self.planner.needs_python:
+            return None
+        pools.take(self.planner.roomy_pool(shape), len(self.queue))
+        if self.planner.needs_python:
+            return None
+        if not binder.has_bound(pools):
+            self._draw_at_once = binder.bind_sample(pools, self._sampled)
+            self.sample_at_once = self._draw_at_once if self.pace is UNLIMITED else decline
+        return self._draw_at_once(shape if len(shape) > 1 else shape[0], beta)
 
-    def host_pool(self, shape: tuple[int, ...]) -> BlockPool:
-        """Blocks that the host fills alone, whatever the delivery."""
-        pools = self._host_pools
-        return pools.get(shape) or pools.keep(shape, BlockPool(self._plan(shape, self._view_states).finish()))
+    def _draw_in_steps(self, shape: Shape, beta: float | None) -> Batch:
+        pool, size = self.planner.pool(shape), shape[-1]
+        plan, block = pool.plan, self.planner.pools.take(pool, len(self.queue))
+        try:
+            count = self.state.draw(block.ids, block.masses, size)
+        except ValueError:  # `len` may already count steps that the version doesn't show
+            self.catch_up()
+            count = self.state.draw(block.ids, block.masses, size)
+        if count < size:
+            plan, block = move_to_host(self.planner, (count,), block)
+            size = count
+        if self._weighted:
+            self.state.weigh(block.masses, block.weights, size, beta)
+        edits = self._version[1]
+        if plan.fill(block) or self._version[1] != finished_edits(edits):
+            plan, block = redraw(self, plan, block, edits)
+            self.state.weigh(block.masses, block.weights, size, beta)
+        if self.coverage is not None:
+            self.coverage.count(plan, block)
+        self._sampled[0] += count
+        return self.delivery.deliver(plan, block, self._weighted)
 
     def update(self, ids: Any, errors: Any) -> None:
-        wide = False
-        found = self.delivery.locate(ids, errors)
-        if found is None:
-            ids, errors = to_update_arrays(*to_host(ids, errors))
-            found, wide = (address(ids), address(errors), ids.size), True
-        ids_at, errors_at, count = found
+        notice_torch()
+        ids, errors = to_update_arrays(*to_host(ids, errors))
         with self.lock:
-            if self._version[0] != self._followed:
+            if self._version[0] != self._followed[0]:
                 self.catch_up()
             update = self._update
-            if count > len(update.slots):
-                update = self._new_update(update.stale, count)
-                if count <= 2**16:
-                    self._update = update
-            kept = read_update(self.snapshot.cursors, update, ids_at, errors_at, wide, count)
+            if len(ids) > len(update.slots):
+                update = self._new_update(update.stale, len(ids))
+                if len(ids) <= _MOST_UPDATED:
+                    self._update, self.update_at_once = update, decline
+            if self.update_at_once is decline and (binder := self.binder()) is not None:
+                self.update_at_once = binder.bind_update(self._update)
+            kept = read_update(self.snapshot.cursors, update, address(ids), address(errors), True, len(ids))
             if kept < 0:
                 self.snapshot.issued(ids)
-                check_errors(to_float_array("errors", errors), self.largest_priority)
-                raise RuntimeError("ids or errors changed while update_priorities was reading them")
+                check_errors(errors, self.largest_priority)
+                raise AssertionError("the kernel refused an update that has no fault")
             self.state.update(update.slots, update.values, kept)
 
     def _new_update(self, stale: Ids, count: int) -> Update:
+        count = 1 << (count - 1).bit_length()  # so that sizes that vary soon all fit
         return Update(slots=np.empty(count, np.int64), values=np.empty(count), stale=stale, limit=self.largest_priority)
 
     def masses(self, ids: Any) -> Floats:
@@ -274,19 +310,36 @@ class Reader:
             return self.coverage.counts(self.snapshot.issued(ids))
 
     def get(self, ids: Any) -> Batch:
+        notice_torch()
         with self.lock, self.table.arrays.claims.editing(shared=True):
             self.catch_up()
             ids = self.snapshot.issued(ids)
             self._require_held(ids)
             if self.table.layout is None:
                 raise self.state.too_few(0)
-            plan = self._plan(ids.shape, []).finish()
-            block = Block(plan)
-            block.ids[:] = ids.ravel()
-            if plan.fill(block):
-                self.catch_up()
-                self._require_held(ids)
-            return self.delivery.deliver(plan, block, False)
+            batch = self._bind_and_get(self.table.layout, ids)
+            return self._get_in_steps(self.table.layout, ids) if batch is None else batch
+
+    def _bind_and_get(self, layout: Layout, ids: Ids) -> Batch | None:
+        binder = self.binder()
+        is_small = 0 < ids.size * (int(layout.value_bytes.sum()) + _ID_BYTES) <= _MOST_GOTTEN
+        if binder is None or not self.delivery.fills_in_place or ids.ndim not in (1, 2) or not is_small:
+            return None
+
+        def new_pool(shape: Shape) -> BlockPool:
+            return self.delivery.new_pool(Plan(self.table, layout, self.snapshot, shape, 1))
+
+        self.get_at_once = binder.bind_get(ids.shape, new_pool)
+        return self.get_at_once(ids)
+
+    def _get_in_steps(self, layout: Layout, ids: Ids) -> Batch:
+        plan = Plan(self.table, layout, self.snapshot, ids.shape, 1).finish()
+        block = Block(plan)
+        block.ids[:] = ids.ravel()
+        if plan.fill(block):
+            self.catch_up()
+            self._require_held(ids)
+        return self.delivery.deliver(plan, block, False)
 
     def _require_held(self, ids: Ids) -> None:
         missing = ids[~self.snapshot.holds(ids)]
@@ -298,9 +351,11 @@ class Reader:
     def restart_sampler(self) -> None:
         """Drop what is left of a pass."""
         with self.lock:
+            self._drop_shortcuts()
             self.state.clear()
 
     def after_clear(self) -> None:
+        self._drop_shortcuts()
         self._take_snapshot()
         self.state.clear()
         self.drop_loaded_queue()
@@ -309,9 +364,9 @@ class Reader:
     def stats(self) -> dict[str, Any]:
         with self.lock:
             self.catch_up()
-            stats = {"sampled": self._sampled[0], "stale_updates": int(self._update.stale[0])}
+            stats = {"sampled": self.sampled, "stale_updates": int(self._update.stale[0])}
             stats |= {"servable": len(self.snapshot), "unservable_steps": 0}
-            for view in self._view_states:
+            for view in self.planner.states.values():
                 stats |= view.stats()
             return stats | self.state.stats() | ({} if self.coverage is None else self.coverage.stats())
 

@@ -4,7 +4,7 @@ from typing import Protocol
 
 import numpy as np
 
-from jitreplay.delivery import BlockPool
+from jitreplay.engine.planning import Planner
 from jitreplay.kernels.ring import finished_edits
 from jitreplay.samplers import Sampler, SamplerState
 from jitreplay.table.plan import Block, Plan
@@ -16,17 +16,21 @@ MAX_REDRAWS = 64
 class Drawer(Protocol):
     sampler: Sampler
     state: SamplerState
+    planner: Planner
 
     def catch_up(self) -> None: ...
 
-    def host_pool(self, shape: tuple[int, ...]) -> BlockPool: ...
+
+def _take_host_block(planner: Planner, shape: tuple[int, ...]) -> tuple[Plan, Block]:
+    pool = planner.host_pool(shape)
+    return pool.plan, planner.host_pools.take(pool)
 
 
-def move_to(pool: BlockPool, drawn: Block) -> tuple[Plan, Block]:
-    """A block of that pool, with as many of the drawn ids as it takes."""
-    block = pool.take()
+def move_to_host(planner: Planner, shape: tuple[int, ...], drawn: Block) -> tuple[Plan, Block]:
+    """A block that the host fills alone, with as many of the drawn ids as it takes."""
+    plan, block = _take_host_block(planner, shape)
     block.ids[:], block.masses[:] = drawn.ids[: len(block.ids)], drawn.masses[: len(block.ids)]
-    return pool.plan, block
+    return plan, block
 
 
 def redraw(reader: Drawer, plan: Plan, block: Block, edits: int) -> tuple[Plan, Block]:
@@ -36,9 +40,9 @@ def redraw(reader: Drawer, plan: Plan, block: Block, edits: int) -> tuple[Plan, 
     """
     with plan.table.arrays.claims.editing(shared=True):
         if plan.deferred or plan.table.ring.version[1] != finished_edits(edits):
-            plan, block = move_to(reader.host_pool(plan.shape), block)
+            plan, block = move_to_host(reader.planner, plan.shape, block)
             plan.fill(block)
-        in_use = block.shown_ids  # noqa: F841 (so that no pool hands out this block as a patch)
+        in_use = block.owner  # noqa: F841 (so that no pool hands out this block as a patch)
         reader.catch_up()
         rows = np.flatnonzero(plan.overwritten(block))
         for _ in range(MAX_REDRAWS):
@@ -53,16 +57,15 @@ def redraw(reader: Drawer, plan: Plan, block: Block, edits: int) -> tuple[Plan, 
 def _patch(reader: Drawer, block: Block, rows: Ids, batch_size: int) -> Ids:
     """Draw some or all of these rows again. Returns those that are still to do."""
     size = min(4 ** -(-(len(rows) - 1).bit_length() // 2), len(block.ids))  # few sizes, so few plans
-    pool = reader.host_pool((size,))
-    patch = pool.take()
+    plan, patch = _take_host_block(reader.planner, (size,))
     reader.catch_up()
     ids, masses = _replacements(reader, block.ids, rows, batch_size)
     count = len(ids)
     patch.ids[:count], patch.ids[count:], patch.masses[:count] = ids, ids[0], masses
     again = np.zeros(count, bool)
-    if pool.plan.fill(patch):
+    if plan.fill(patch):
         reader.catch_up()
-        again = pool.plan.overwritten(patch)[:count]
+        again = plan.overwritten(patch)[:count]
     for whole_part, patch_part in zip(block.flat, patch.flat, strict=True):
         whole_part.reshape(len(block.ids), -1)[rows[:count]] = patch_part.reshape(size, -1)[:count]
     return np.concatenate([rows[:count][again], rows[count:]])

@@ -5,24 +5,25 @@ from typing import Any
 
 import numpy as np
 
-from jitreplay.delivery.fetching import is_remote, to_host
+from jitreplay.delivery.fetching import to_host
 from jitreplay.engine.appending import StepSink
 from jitreplay.engine.lease import RingLease
 from jitreplay.engine.pacing import Pace
+from jitreplay.engine.shortcuts import Shortcut, decline
 from jitreplay.fields import casting
 from jitreplay.fields.declaring import infer
-from jitreplay.fields.intake import address, new_intake
+from jitreplay.fields.intake import address, new_intake, notice_torch
 from jitreplay.fields.layout import Layout
-from jitreplay.kernels import intake
-from jitreplay.kernels.compiler.decorators import preload
-from jitreplay.kernels.intake import Intake, collect
+from jitreplay.kernels.compiler.decorators import bind, preload
+from jitreplay.kernels.intake import LANES, PRIORITIES, Intake, take_steps
+from jitreplay.kernels.interpreter import AVAILABLE
+from jitreplay.kernels.writing import AddJob, add_steps
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import Floats, Ids, Mask, shape_of, to_array, to_float_array, to_int_array
 from jitreplay.utils.messages import describe
 from jitreplay.utils.priorities import check_priorities
 
 _NO_PRIORITIES = np.zeros(0)
-_FLOATS = frozenset({float, np.float32, np.float64})
 
 
 class Writer:
@@ -36,6 +37,10 @@ class Writer:
         largest_priority: Larger ones are refused.
         accept: Raises if the rest of the buffer can't work with the fields that the first add brings.
         announce: Is called once those fields are fixed.
+        add_job: Gives what a kernel needs to stand in for the sink and the pace, if one can.
+
+    Attributes:
+        add_at_once: With `extend_at_once`, the shortcuts of the public calls, for use with `lock` held.
     """
 
     def __init__(
@@ -47,39 +52,31 @@ class Writer:
         largest_priority: float,
         accept: Callable[[Layout], None],
         announce: Callable[[], None],
+        add_job: Callable[[Intake], AddJob] | None = None,
     ) -> None:
         self.lease, self.pace, self._sink = lease, pace, sink
         self._table = table = lease.table
-        self._lock = table.lock
+        self.lock = table.lock
         self._every_env = lease.envs
         self._lead: tuple[int, ...] = (len(lease.envs),) if batched else ()
         self._largest_priority = largest_priority
-        self._same_priority = np.zeros(len(lease.envs) if len(table.ring.priorities) else 0)
-        self._accept, self._announce = accept, announce
+        self._accept, self._announce, self._add_job = accept, announce, add_job
         self._intake: Intake | None = None
+        self.add_at_once: Shortcut = decline
+        self.extend_at_once: Shortcut = decline
 
     def add(self, values: dict[str, Any], where: Any, envs: Any, priority: Any) -> None:
         self.pace.before_add("add")
-        with self._lock:
-            if where is None and envs is None and priority is None:
-                lanes, lead, priorities = self._every_env, self._lead, _NO_PRIORITIES
-            elif (
-                where is None
-                and envs is None
-                and type(priority) in _FLOATS
-                and 0 <= float(priority) <= self._largest_priority
-            ):
-                lanes, lead, priorities = self._every_env, self._lead, self._same_priority
-                priorities.fill(priority)
-            else:
-                if is_remote(where) or is_remote(envs) or is_remote(priority):
-                    values, where, envs, priority = to_host(values, where, envs, priority)
-                lanes, lead = self.choose(envs, where)
-                priorities = self._priorities(priority, lead, None if where is None else lanes >= 0)
-            if self._intake is not None and collect(self._intake, values, lead[0] if lead else -1):
-                self._sink.append(self._intake.sources, 1, lanes, priorities)
-            else:
-                self._cast_and_append(to_host(values)[0], 1, lanes, lead, priorities)
+        with self.lock:
+            intake = self._intake
+            if intake is not None and take_steps(intake, False, None, values, where, envs, priority):
+                lanes, priorities = intake.lanes[: intake.counts[LANES]], intake.priorities[: intake.counts[PRIORITIES]]
+                self._sink.append(intake.forms.sources, 1, lanes, priorities)
+                return
+            values, where, envs, priority = to_host(values, where, envs, priority)
+            lanes, lead = self.choose(envs, where)
+            priorities = self._priorities(priority, lead, None if where is None else lanes >= 0)
+            self._cast_and_append(values, 1, lanes, lead, priorities)
 
     def extend(self, columns: dict[str, Any], envs: Any, priority: Any) -> None:
         self.pace.before_add("extend")
@@ -88,7 +85,7 @@ class Writer:
     def extend_now(self, columns: dict[str, Any], envs: Any, priority: Any) -> None:
         """An `extend` that no rate limit holds back."""
         columns, envs, priority = to_host(columns, envs, priority)
-        with self._lock:
+        with self.lock:
             lanes, lead = self._choose(envs)
             steps = self._count_steps(columns)
             self._cast_and_append(
@@ -96,7 +93,7 @@ class Writer:
             )
 
     def end_episode(self, envs: Any) -> None:
-        with self._lock:
+        with self.lock:
             if envs is not None and self._lead and to_array("envs", envs).dtype == bool:
                 envs = np.flatnonzero(self._mask(envs, None))  # type: ignore[arg-type]
             self._sink.cut(self._choose(envs)[0])
@@ -114,7 +111,8 @@ class Writer:
         ]
         if self._table.layout is None:
             self.allocate(layout, steps * len(lanes))
-        if self._intake is None:
+        notice_torch()
+        if self._intake is None and AVAILABLE:
             self._bind(layout)
         if keep is not None:
             lanes, priorities = lanes[keep], priorities[keep] if len(priorities) else priorities
@@ -139,9 +137,18 @@ class Writer:
             raise
 
     def _bind(self, layout: Layout) -> None:
-        if intake.AVAILABLE:
-            preload(collect)
-            self._intake = new_intake(layout, len(self._every_env))
+        preload(take_steps)
+        intake = new_intake(
+            layout,
+            self._every_env,
+            is_batched=bool(self._lead),
+            largest_priority=self._largest_priority,
+            keeps_priorities=len(self._table.ring.priorities) > 0,
+        )
+        if self._add_job is not None:
+            job = self._add_job(intake)
+            self.add_at_once, self.extend_at_once = bind(add_steps, job, False), bind(add_steps, job, True)
+        self._intake = intake
 
     def _count_steps(self, columns: dict[str, Any]) -> int:
         """The length of the time axis, read off the first field."""
@@ -217,6 +224,6 @@ def merge_values(call: str, mapping: Any, named: dict[str, Any]) -> dict[str, An
         )
     if not named:
         return mapping if type(mapping) is dict else dict(mapping)
-    for name in named.keys() & mapping.keys():
-        raise TypeError(f"{call}() got field {name!r} twice")
+    if twice := named.keys() & mapping.keys():
+        raise TypeError(f"{call}() got field {min(twice)!r} twice")
     return {**mapping, **named}

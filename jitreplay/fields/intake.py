@@ -1,66 +1,95 @@
-"""Describe a layout to the kernel that checks a step's values in place."""
+"""Describe a nest of fields to the kernels that read users' values in place, and to those that build batches."""
 
 import itertools
-from collections import OrderedDict
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from jitreplay.fields.layout import Layout
-from jitreplay.kernels import intake as kernels
-from jitreplay.kernels.intake import Intake
+from jitreplay.kernels.intake import COUNTS, FieldForms, Intake
+from jitreplay.kernels.interpreter import AVAILABLE, INTERPRETER, learn_torch
+from jitreplay.kernels.intrinsics.numbers import code_of
+from jitreplay.kernels.nests import DICT, LEAF, Nodes
+from jitreplay.kernels.values import data_address
 from jitreplay.utils import nests
+from jitreplay.utils.arrays import Ids
+
+_SPARE_STAGING = 2**17  # bytes beyond one step of each env, so that a short `extend` or `assign` fits too
+_MOST_STAGING = 2**26
+_SPARE_PRIORITIES = 2**10
 
 #: The address of an array's first item.
-address: Callable[[NDArray[Any]], int] = kernels.data_address if kernels.AVAILABLE else lambda a: a.ctypes.data
+address: Callable[[NDArray[Any]], int] = data_address if AVAILABLE else lambda array: array.ctypes.data
 
 
-def _ints(values: Any) -> NDArray[np.int64]:
+def notice_torch() -> None:
+    """Have kernels read tensors from now on, if the program has imported torch."""
+    if (torch := sys.modules.get("torch")) is not None:
+        learn_torch(torch)
+
+
+def int64s(values: Iterable[int]) -> Ids:
     return np.array(list(values), np.int64)
 
 
-def _integer_range(dtype: np.dtype[Any]) -> tuple[int, int]:
-    if dtype.kind in "iu":
-        return np.iinfo(dtype).min, min(np.iinfo(dtype).max, 2**63 - 1)
-    return (0, 1) if dtype.kind == "b" else (1, 0)
+def _walk(container: Any, depth: int) -> Iterator[tuple[int, Any, Any]]:
+    for key, child in nests.children(container):
+        yield depth, ~key if isinstance(container, tuple) else id(key), child
+        if nests.is_container(child):
+            yield from _walk(child, depth + 1)
 
 
-def new_intake(layout: Layout, envs: int) -> Intake:
-    """It refers to the layout's keys and types by address, so the layout must outlive it."""
-    nodes: list[tuple[int, int, Any]] = []
+def _kind_and_blank(node: Any) -> tuple[int, Any]:
+    if not nests.is_container(node):
+        return LEAF, None
+    if isinstance(node, tuple):
+        kind = type(node) if hasattr(node, "_fields") else tuple
+        return id(kind), (kind, [None] * len(node))
+    return DICT, dict.fromkeys(node)
 
-    def visit(parent: int, key: int, node: Any) -> None:
-        nodes.append((parent, key, node))
-        if nests.is_container(node):
-            here = len(nodes) - 1
-            for name, child in nests.children(node):
-                visit(here, ~name if isinstance(node, tuple) else id(name), child)
 
-    visit(-1, 0, layout.nest)
+def nodes_of(nest: dict[str, Any]) -> Nodes:
+    depths, keys, children = zip(*_walk(nest, 0), strict=True)
+    kinds, blanks = zip(*map(_kind_and_blank, children), strict=True)
+    return Nodes(
+        depths=int64s(depths),
+        keys=int64s(keys),
+        kinds=int64s(kinds),
+        lengths=int64s(len(child) if nests.is_container(child) else 0 for child in children),
+        blanks=int64s(map(id, blanks)),
+        root=dict.fromkeys(nest),
+        kept=blanks,
+    )
+
+
+def forms_of(layout: Layout, envs: int) -> FieldForms:
     fields = [leaf.field for leaf in layout.leaves.values()]
-    ranges = [_integer_range(field.dtype) for field in fields]
-    staged = np.cumsum([0, *(envs * field.nbytes if field.dtype == np.float32 else 0 for field in fields)])
-    return Intake(
-        python=kernels.PYTHON,
-        parents=_ints(parent for parent, _, _ in nodes),
-        keys=_ints(key for _, key, _ in nodes),
-        lengths=_ints(len(node) if nests.is_container(node) else -1 for _, _, node in nodes),
-        kinds=_ints(
-            id(kind)
-            for _, _, node in nodes
-            for kind in ((tuple, type(node)) if isinstance(node, tuple) else (dict, OrderedDict))
-        ),
-        objects=np.zeros(len(nodes), np.int64),
-        nodes=_ints(i for i, (_, _, node) in enumerate(nodes) if not nests.is_container(node)),
-        codes=_ints(kernels.code_of(field.dtype) for field in fields),
-        dim_starts=_ints(itertools.accumulate((len(field.shape) for field in fields), initial=0)),
-        dims=_ints(size for field in fields for size in field.shape),
-        lowest=_ints(lowest for lowest, _ in ranges),
-        highest=_ints(highest for _, highest in ranges),
-        words=np.zeros(2 * len(fields), np.int64),
-        staging=np.empty(staged[-1] // 4, np.float32),
-        staging_starts=_ints(staged // 4),
+    return FieldForms(
+        python=INTERPRETER,
+        nodes=nodes_of(layout.nest),
+        codes=int64s(code_of(field.dtype) for field in fields),
+        axes=int64s(size for field in fields for size in field.shape),
+        axis_starts=int64s(itertools.accumulate((len(field.shape) for field in fields), initial=0)),
+        sizes=layout.value_bytes,
+        staging=np.empty(min(envs * int(layout.value_bytes.sum()) + _SPARE_STAGING, _MOST_STAGING), np.uint8),
         sources=np.zeros(len(fields), np.int64),
+    )
+
+
+def new_intake(
+    layout: Layout, envs: Ids, *, is_batched: bool, largest_priority: float, keeps_priorities: bool
+) -> Intake:
+    return Intake(
+        forms=forms_of(layout, len(envs)),
+        envs=envs,
+        is_batched=is_batched,
+        largest_priority=largest_priority,
+        keeps_priorities=keeps_priorities,
+        named_in=np.zeros(len(envs), np.int64),
+        lanes=np.zeros(len(envs), np.int64),
+        priorities=np.empty(len(envs) + _SPARE_PRIORITIES),
+        counts=np.zeros(COUNTS, np.int64),
     )

@@ -2,7 +2,7 @@
 
 from jitreplay.kernels.compiler.arguments import Float64Array, Int32Array, Int64Array, Struct
 from jitreplay.kernels.compiler.decorators import kernel
-from jitreplay.kernels.intrinsics.primitives import prefetch, select
+from jitreplay.kernels.intrinsics.primitives import int64s_at, prefetch, select
 from jitreplay.kernels.ring import Cursors, env_of, slot_of
 
 MOST = 2**31 - 1  # a count stays here
@@ -20,18 +20,25 @@ class CoverageCounts(Struct):
 
 
 @kernel
-def zero_arrivals(state: CoverageCounts) -> None:
+def zero_arrivals(state: CoverageCounts) -> int:
     cursors, ring = state.cursors, state.cursors.ring
     for env in range(ring.envs):
         for step in range(max(state.zeroed[env], cursors.oldest[env]), cursors.ends[env], ring.envs):
             state.counts[slot_of(ring, step)] = 0
         state.zeroed[env] = cursors.ends[env]
+    return 0
+
+
+class CountJob(Struct):
+    state: CoverageCounts
+    ids_at: int  # in a block
 
 
 @kernel
-def count_shown(state: CoverageCounts, ids: Int64Array) -> None:
-    """Count each held step of `ids` once more."""
-    cursors, ring = state.cursors, state.cursors.ring
+def count_shown(job: CountJob, block: int, first: int, stop: int) -> int:
+    """Count each held step among a block's ids once more."""
+    state, cursors, ring = job.state, job.state.cursors, job.state.cursors.ring
+    ids = int64s_at(block + job.ids_at + 8 * first, stop - first)
     shown = first_seen = ages = 0
     oldest, newest, lap = cursors.oldest[0], cursors.ends[0] - ring.envs, cursors.laps[0]
     for start in range(0, len(ids), len(state.slots)):
@@ -55,3 +62,4 @@ def count_shown(state: CoverageCounts, ids: Int64Array) -> None:
     state.totals[SHOWN] += shown
     state.totals[SEEN] += first_seen
     state.totals[AGES] += ages / ring.envs
+    return 0

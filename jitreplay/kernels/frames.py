@@ -9,12 +9,11 @@ from collections.abc import Callable
 
 from jitreplay.kernels.codec import SLACK, decode, encode
 from jitreplay.kernels.compiler.arguments import ByteArray, Int32Array, Int64Array, Struct
-from jitreplay.kernels.compiler.decorators import callback, helper, kernel
+from jitreplay.kernels.compiler.decorators import helper, kernel
 from jitreplay.kernels.intrinsics.copies import copy_bytes, finish_streams, stream_16, stream_64
 from jitreplay.kernels.intrinsics.primitives import (
     bytes_at,
     equal_bytes,
-    finish_writes,
     load_word,
     prefetch,
     slice_of,
@@ -30,6 +29,8 @@ _LENGTH = 2**32 - 1
 FREE, CURSOR, STATE_WORDS = 0, 1, 2
 # The pool's running totals.
 TOUCHED, FOLLOWING, UNSHARED = range(3)
+# The words of `StoreJob.limits`.
+GRANTED, HAS_WARNED = range(2)
 
 
 class PoolMemory(Struct):
@@ -128,22 +129,45 @@ def _keep_compressed(pool: PoolMemory, scratch: Scratch, env: int, frame: ByteAr
     return ref
 
 
-def _storer(name: str, compressed: bool) -> Callable[..., None]:
-    def store(pool: PoolMemory, scratch: Scratch, stacks: Int64Array, envs: Int64Array) -> None:
-        """Keep one step's frames for each env that isn't -1, and refer to them from its spare row.
+class StoreJob(Struct):
+    pool: PoolMemory
+    scratch: Scratch
+    leaves: Int64Array  # the numbers of the field and its twin
+    limits: Int64Array  # the bytes that `TOUCHED` may reach, and whether the user knows that frames don't overlap
 
-        `stacks` has the address of an array of `len(envs)` stacks for the field, and one for its twin.
-        """
+
+@kernel
+def bytes_after(job: StoreJob, values: int) -> int:
+    """The most that `TOUCHED` can be once so many more values are stored."""
+    pool = job.pool
+    return pool.totals[TOUCHED] + values * len(pool.offsets) * pool.stack * (pool.size + HEADER) + pool.chunk
+
+
+@kernel
+def needs_warning(job: StoreJob, values: int) -> bool:
+    """Whether frames would have failed to overlap too often if those of so many more values did too."""
+    unshared, following = job.pool.totals[UNSHARED] + values, job.pool.totals[FOLLOWING] + values
+    return (job.limits[HAS_WARNED] == 0) & (unshared >= 8) & (unshared > 0.6 * following)
+
+
+@kernel
+def doubts_store(job: StoreJob, values: int) -> int:
+    return (bytes_after(job, values) > job.limits[GRANTED]) | needs_warning(job, values)
+
+
+def _storer(name: str, compressed: bool) -> Callable[..., int]:
+    def store(job: StoreJob, sources: Int64Array, step: int, envs: Int64Array) -> int:
+        """Keep one step's frames for each env that isn't -1, and refer to them from its spare row."""
+        pool, scratch = job.pool, job.scratch
         ring, size, count = pool.rows.ring, pool.size, len(pool.offsets) * pool.stack
         refs, old, places = slice_of(scratch.refs, 0, count), slice_of(scratch.refs, count, count), scratch.labels
-        finish_writes()  # as in `append`
         for lane in range(len(envs)):
             env = envs[lane]
             if env < 0:
                 continue
             previous, kept = slice_of(pool.previous, env * count, count), 0
             for j in range(count):
-                stack_at = stacks[j // pool.stack] + lane * pool.stack * size
+                stack_at = sources[job.leaves[j // pool.stack]] + (step * len(envs) + lane) * pool.stack * size
                 places[j] = stack_at + j % pool.stack * size
                 if compressed or pool.runs > 1:
                     if j % pool.stack == 0:
@@ -186,6 +210,7 @@ def _storer(name: str, compressed: bool) -> Callable[..., None]:
                     _release(pool, env, old[j])
                 if compressed:
                     copy_bytes(_frame(pool, pool.recent, env * (count + 1) + j), 0, bytes_at(places[j], size), 0, size)
+        return 0
 
     store.__name__ = name  # each variant gets cache files of its own
     return kernel(store)
@@ -368,7 +393,7 @@ def _gatherer(name: str, compressed: bool) -> Callable[[Stacks, int, int, int], 
         return 0
 
     gather.__name__ = name
-    return callback(gather)
+    return kernel(gather)
 
 
 gather_plain = _gatherer("gather_plain", False)

@@ -19,7 +19,7 @@ class EpisodeBounds(Struct):
 
 
 @kernel
-def index_episodes(index: EpisodeBounds) -> None:
+def index_episodes(index: EpisodeBounds) -> int:
     cursors, ring = index.cursors, index.cursors.ring
     for env in range(ring.envs):
         oldest, fresh = cursors.oldest[env], index.indexed[env]
@@ -34,6 +34,7 @@ def index_episodes(index: EpisodeBounds) -> None:
                 for k in range(min(index.behind[slot], (step - oldest) // ring.envs) + 1):
                     index.ahead[slot_of(ring, step - k * ring.envs)] = k
         index.indexed[env] = cursors.ends[env]
+    return 0
 
 
 @kernel

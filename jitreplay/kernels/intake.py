@@ -1,208 +1,141 @@
-"""Check one step's values where they lie, as a C extension would, so that `add` runs no Python per field.
+"""Check the arguments of `add` and `extend` where they lie. Whatever isn't recognised is left to Python, untouched."""
 
-This only ever accepts values that `jitreplay.casting` would accept with the same result. Whatever it doesn't
-recognise goes there, and so do all refusals.
-"""
-
-import math
-import sys
-from typing import Any
-
-import numpy as np
-
-from jitreplay.kernels.compiler.arguments import Float32Array, Int64Array, Struct
+from jitreplay.kernels.compiler.arguments import ByteArray, Float64Array, Int64Array, Struct
 from jitreplay.kernels.compiler.decorators import helper, kernel
-from jitreplay.kernels.intrinsics.objects import address_of, as_int64, dict_item, length_of, tuple_item
-from jitreplay.kernels.intrinsics.primitives import bytes_at, float64s_at, int64s_at, slice_of, start_of
+from jitreplay.kernels.interpreter import Interpreter
+from jitreplay.kernels.intrinsics.numbers import BOOL, FLOAT64, INT64
+from jitreplay.kernels.intrinsics.objects import address_of
+from jitreplay.kernels.intrinsics.primitives import bytes_at, float64s_at, local_ints, slice_of, start_of, word_at
+from jitreplay.kernels.nests import Nodes, find_leaves
+from jitreplay.kernels.values import ANY_DTYPE, BOOLS, INTEGERS, REALS, read_shape, read_value
 
-# Words of a Python object: its type ends the header, and its own members follow.
-_BODY = object.__basicsize__ // 8
-_TYPE = _BODY - 1
-_DATA, _NDIM, _DIMS, _DESCR, _FLAGS = (_BODY + i for i in (0, 1, 2, 5, 6))  # numpy's PyArrayObject
-_PLAIN = 0x101  # C-contiguous and aligned
-_LOW_HALF = 0xFFFFFFFF
-_BIG_ENDIAN = ord(">")
-_FLOAT32_OVERFLOW = 2.0**128 - 2.0**103  # the smallest number that rounds to infinity
-
-# A dtype's code is its position here, from 1. Other dtypes have the code 0, which matches nothing.
-DTYPES = [np.dtype(name) for name in "f8 f4 i8 ? u1 i4 f2 i1 i2 u2 u4 u8 c8 c16".split()]
-FLOAT64, FLOAT32, INT64, BOOL, UINT8 = range(1, 6)
+# The words of `Intake.counts`: how many lanes and priorities were taken, and a number that rises with each call.
+LANES, PRIORITIES, CALL, COUNTS = range(4)
 
 
-def code_of(dtype: np.dtype[Any]) -> int:
-    return DTYPES.index(dtype) + 1 if dtype in DTYPES else 0
+class FieldForms(Struct):
+    """What each leaf of a nest of fields must hold, and room for values that have to be converted."""
 
-
-class Python(Struct):
-    """The addresses of the types that the fast path knows, in this process."""
-
-    array: int
-    integer: int
-    true: int
-    false: int
-    scalars: Int64Array  # types that hold their value right after the header
-    scalar_codes: Int64Array
-    char_codes: Int64Array  # a dtype's code, by its character
+    python: Interpreter
+    nodes: Nodes
+    codes: Int64Array
+    axes: Int64Array  # the leaves' shapes, end to end
+    axis_starts: Int64Array  # and one more
+    sizes: Int64Array  # in bytes
+    staging: ByteArray
+    sources: Int64Array  # each leaf's object, and once it is read, the address of its bytes
 
 
 class Intake(Struct):
-    """The expected nest of values, with parents before their children, and what each leaf must hold."""
-
-    python: Python
-    # Per node.
-    parents: Int64Array
-    keys: Int64Array  # the address of a dict's key, or `~index` in a tuple
-    lengths: Int64Array  # of a container, or -1 for a leaf
-    kinds: Int64Array  # two per node: the addresses of the types that a container may have
-    objects: Int64Array  # scratch
-    # Per leaf.
-    nodes: Int64Array
-    codes: Int64Array
-    dim_starts: Int64Array  # and one more
-    dims: Int64Array
-    lowest: Int64Array  # the integers that an integer leaf can hold; none for other leaves
-    highest: Int64Array
-    words: Int64Array  # scratch: two per leaf, for a Python integer
-    staging: Float32Array  # scratch: the converted values of float32 leaves
-    staging_starts: Int64Array
-    sources: Int64Array  # the result: the address of each leaf's bytes
-
-
-@helper
-def _word(address: int, index: int) -> int:
-    return int64s_at(address, index + 1)[index]
-
-
-@helper
-def _array_code(intake: Intake, leaf: int, array: int, lanes: int) -> int:
-    """The code of an array's dtype, or 0 unless it is plain, native and of the right shape."""
-    first, lead = intake.dim_starts[leaf], int(lanes >= 0)
-    rank = intake.dim_starts[leaf + 1] - first
-    if _word(array, _NDIM) & _LOW_HALF != lead + rank or _word(array, _FLAGS) & _PLAIN != _PLAIN:
-        return 0
-    for axis in range(-lead, rank):
-        if _word(_word(array, _DIMS), lead + axis) != (lanes if axis < 0 else intake.dims[first + axis]):
-            return 0
-    letters = _word(_word(array, _DESCR), _BODY + 1)  # the dtype's kind, character and byte order
-    return 0 if (letters >> 16) & 0xFF == _BIG_ENDIAN else intake.python.char_codes[(letters >> 8) & 0xFF]
-
-
-@helper
-def _to_float32(source: int, code: int, out: Float32Array) -> bool:
-    """Convert numbers of a common dtype. False for any other dtype, or if one is too large."""
-    count, overflows = len(out), False
-    if code == FLOAT64:
-        for i in range(count):
-            value = float64s_at(source, count)[i]
-            out[i] = value
-            overflows |= (abs(value) >= _FLOAT32_OVERFLOW) & (abs(value) < math.inf)
-    elif code == INT64:
-        for i in range(count):
-            out[i] = int64s_at(source, count)[i]
-    elif code == BOOL or code == UINT8:  # noqa: SIM109 (`in` is slow to compile)
-        for i in range(count):
-            out[i] = bytes_at(source, count)[i]
-    else:
-        return False
-    return not overflows
-
-
-@helper
-def _take_leaf(intake: Intake, leaf: int, lanes: int) -> bool:
-    python, obj, wanted = intake.python, intake.objects[intake.nodes[leaf]], intake.codes[leaf]
-    kind, code, source, count = _word(obj, _TYPE), 0, obj + 8 * _BODY, 1
-    if kind == python.array:
-        code, source = _array_code(intake, leaf, obj, lanes), _word(obj, _DATA)
-        count = abs(lanes)
-        for axis in range(intake.dim_starts[leaf], intake.dim_starts[leaf + 1]):
-            count *= intake.dims[axis]
-    elif lanes >= 0 or intake.dim_starts[leaf] < intake.dim_starts[leaf + 1]:
-        return False
-    elif kind == python.integer or obj == python.true or obj == python.false:
-        source = start_of(intake.words) + 16 * leaf
-        intake.words[2 * leaf] = as_int64(obj, source + 8)
-        code = 0 if intake.words[2 * leaf + 1] else INT64
-    else:
-        for i in range(len(python.scalars)):
-            if kind == python.scalars[i]:
-                code = python.scalar_codes[i]
-                break
-    intake.sources[leaf] = source
-    if code == 0 or code == wanted:
-        return code != 0
-    if wanted == FLOAT32:
-        staged = slice_of(intake.staging, intake.staging_starts[leaf], count)
-        intake.sources[leaf] = start_of(staged)
-        return _to_float32(source, code, staged)
-    # A narrower integer is the first bytes of a wider one.
-    return code == INT64 and count == 1 and intake.lowest[leaf] <= _word(source, 0) <= intake.highest[leaf]
+    forms: FieldForms
+    envs: Int64Array  # the writer's
+    is_batched: bool  # whether values have an axis for envs
+    largest_priority: float
+    keeps_priorities: bool
+    named_in: Int64Array  # per env of the writer: the last call that named it
+    # The results, beside the sources.
+    lanes: Int64Array
+    priorities: Float64Array
+    counts: Int64Array
 
 
 @kernel
-def collect(intake: Intake, values: object, lanes: int) -> bool:
-    """Point `sources` at each leaf's bytes, if all are recognised. They last as long as `values` is unchanged.
+def read_leaves(forms: FieldForms, shape: Int64Array, lead: int) -> bool:
+    """Read the leaves that `find_leaves` found, with the first `lead` axes of `shape` before their own.
 
-    Each value has a leading axis of `lanes`, unless that is -1.
+    Their bytes last as long as the values are unchanged. The rest of `shape` is overwritten.
     """
-    for node in range(len(intake.parents)):
-        key = intake.keys[node]
-        if node == 0:
-            obj = address_of(values)
-        elif key < 0:
-            obj = tuple_item(intake.objects[intake.parents[node]], ~key)
+    room, items = forms.staging, 1
+    for axis in range(lead):
+        items *= shape[axis]
+    for leaf in range(len(forms.codes)):
+        if forms.sources[leaf] == 0:
+            continue
+        first, rank = forms.axis_starts[leaf], forms.axis_starts[leaf + 1] - forms.axis_starts[leaf]
+        for axis in range(rank):
+            shape[lead + axis] = forms.axes[first + axis]
+        whole = slice_of(shape, 0, lead + rank)
+        source = read_value(forms.python, forms.sources[leaf], whole, forms.codes[leaf], ANY_DTYPE, room)
+        if source == 0:
+            return False
+        if source == start_of(room):
+            room = slice_of(room, items * forms.sizes[leaf], len(room) - items * forms.sizes[leaf])
+        forms.sources[leaf] = source
+    return True
+
+
+@helper
+def _choose_lanes(intake: Intake, where: int, envs: int, shape: Int64Array) -> int:
+    """Fill the lanes, and write their axis, if the values have one, into `shape`. Returns 1 if so, 0 if not, or -1."""
+    python, every, staging = intake.forms.python, intake.envs, intake.forms.staging
+    rank, shape[0], source = int(intake.is_batched), len(every), 0
+    if (where != python.none) | (envs != python.none):
+        if not intake.is_batched or (where != python.none) & (envs != python.none):
+            return -1
+        if envs != python.none:
+            shape[0] = 1
+            rank = read_shape(python, envs, slice_of(shape, 0, 1))
+            if (rank < 0) | (rank > 1) | (shape[0] > len(every)):
+                return -1
+            source = read_value(python, envs, slice_of(shape, 0, rank), INT64, INTEGERS, staging)
         else:
-            obj = dict_item(intake.objects[intake.parents[node]], key)
-        if obj == 0:
+            source = read_value(python, where, slice_of(shape, 0, 1), BOOL, BOOLS, staging)
+        if source == 0:
+            return -1
+    intake.counts[CALL] += 1
+    intake.counts[LANES] = shape[0]
+    for lane in range(shape[0]):
+        position = lane
+        if envs != python.none:
+            position = word_at(source, lane)
+            if (position < 0) | (position >= len(every)) or intake.named_in[position] == intake.counts[CALL]:
+                return -1
+            intake.named_in[position] = intake.counts[CALL]
+        is_masked = where != python.none and bytes_at(source, shape[0])[lane] == 0
+        intake.lanes[lane] = -1 if is_masked else every[position]
+    return rank
+
+
+@helper
+def _take_priorities(intake: Intake, priority: int, shape: Int64Array, lead: int, count: int) -> bool:
+    """One number, or one for each of the `count` items of the leading axes, with or without a last axis of 1."""
+    python, rank = intake.forms.python, read_shape(intake.forms.python, priority, slice_of(shape, 0, 0))
+    shape[lead] = 1
+    if (count > len(intake.priorities)) | (rank < 0):
+        return False
+    source = 0
+    for axes in range(0 if rank == 0 else lead, 1 if rank == 0 else lead + 2):
+        source = source or read_value(python, priority, slice_of(shape, 0, axes), FLOAT64, REALS, intake.forms.staging)
+    if source == 0:
+        return False
+    for i in range(count):
+        value = intake.priorities[i] = float64s_at(source, count)[i if rank else 0]
+        if not 0 <= value <= intake.largest_priority:
             return False
-        if intake.lengths[node] >= 0:
-            kind = _word(obj, _TYPE)
-            if kind != intake.kinds[2 * node] and kind != intake.kinds[2 * node + 1]:
-                return False
-            if length_of(obj) != intake.lengths[node]:
-                return False
-        intake.objects[node] = obj
-    for leaf in range(len(intake.nodes)):  # noqa: SIM110 (Numba has no generator expressions)
-        if not _take_leaf(intake, leaf, lanes):
-            return False
+    intake.counts[PRIORITIES] = count * intake.keeps_priorities
     return True
 
 
 @kernel
-def data_address(array: object) -> int:
-    """`array.ctypes.data`, ten times faster."""
-    return _word(address_of(array), _DATA)
-
-
-def _layout_is_known() -> bool:
-    """Whether this interpreter and this numpy lay their objects out as the kernel above assumes."""
-    if sys.implementation.name != "cpython" or sys.byteorder != "little" or sys.maxsize != 2**63 - 1:
-        return False
-    array, number = np.zeros((2, 3), np.float32), 1.5
-    words = int64s_at(id(array), _FLAGS + 1)
-    expected = [id(np.ndarray), array.ctypes.data, 2, id(array.dtype), array.flags.num]
-    if [words[_TYPE], words[_DATA], words[_NDIM] & _LOW_HALF, words[_DESCR], words[_FLAGS] & _LOW_HALF] != expected:
-        return False
-    scalar = np.float64(number)
-    return bytes(bytes_at(id(array.dtype) + 8 * (_BODY + 1), 3)) == b"ff=" and all(
-        float64s_at(id(each) + 8 * _BODY, 1)[0] == number for each in (number, scalar)
-    )
-
-
-def _describe_python() -> Python:
-    scalars = {float: FLOAT64} | {dtype.type: code_of(dtype) for dtype in DTYPES}
-    char_codes = np.zeros(256, np.int64)
-    for char in "?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"]:
-        char_codes[ord(np.dtype(char).char)] = code_of(np.dtype(char))
-    return Python(
-        array=id(np.ndarray),
-        integer=id(int),
-        true=id(True),
-        false=id(False),
-        scalars=np.array([id(kind) for kind in scalars], np.int64),
-        scalar_codes=np.array(list(scalars.values()), np.int64),
-        char_codes=char_codes,
-    )
-
-
-PYTHON = _describe_python()
-AVAILABLE = _layout_is_known()
+def take_steps(
+    intake: Intake, has_time: bool, values: object, named: object, where: object, envs: object, priority: object
+) -> int:
+    """Check a call's arguments, and fill in the results. Returns the number of steps, or 0 to leave it to Python."""
+    forms, python, shape = intake.forms, intake.forms.python, local_ints()
+    if find_leaves(python, forms.nodes, address_of(values), address_of(named), forms.sources) != len(forms.codes):
+        return 0
+    steps, lead = 1, int(has_time)
+    if has_time:
+        if read_shape(python, forms.sources[0], slice_of(shape, 0, 1)) < 1:
+            return 0
+        steps = shape[0]
+    env_axes = _choose_lanes(intake, address_of(where), address_of(envs), slice_of(shape, lead, 1))
+    if (env_axes < 0) | (intake.counts[LANES] == 0):
+        return 0
+    lead += env_axes
+    intake.counts[PRIORITIES] = 0
+    if address_of(priority) != python.none and not _take_priorities(
+        intake, address_of(priority), shape, lead, steps * intake.counts[LANES]
+    ):
+        return 0
+    return steps if read_leaves(forms, shape, lead) else 0

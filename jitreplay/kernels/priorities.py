@@ -4,18 +4,30 @@ import math
 
 from jitreplay.kernels.compiler.arguments import ByteArray, Float32Array, Float64Array, Int64Array, Struct
 from jitreplay.kernels.compiler.decorators import helper, kernel
+from jitreplay.kernels.compiler.tasks import Task, run
 from jitreplay.kernels.intrinsics.primitives import (
     bits_of,
     float32s_at,
     float64s_at,
     from_bits,
     int64s_at,
+    local_ints,
     select,
     slice_of,
+    start_of,
 )
 from jitreplay.kernels.power import exp2, log2
 from jitreplay.kernels.ring import HAS_PRIORITY, ID_LIMIT, Cursors, env_of, id_in, slot_of, slots_to_ids
-from jitreplay.kernels.tree import FAN, Tree, bound_leaf, find, refresh_sums, scatter_points, set_leaf
+from jitreplay.kernels.tree import (
+    FAN,
+    Tree,
+    bound_leaf,
+    draw_distinct,
+    extreme_mass,
+    refresh_sums,
+    scatter_points,
+    set_leaf,
+)
 
 
 class Update(Struct):
@@ -43,6 +55,32 @@ class MassTree(Struct):
     opened: Int64Array  # per env: `decided`, when the tree last followed it
     dropped: Int64Array  # per env: its oldest id, when the tree last followed it
     touched: Int64Array  # scratch for `refresh_sums`
+    first: Float64Array  # the mass for new steps, or after a sample or an update 0, until it is read off the tree
+
+
+class PriorityJob(Struct):
+    """The options of `Prioritized`, for its tree."""
+
+    masses: MassTree
+    alpha: float
+    beta: float
+    eps: float
+    floor: float
+    limit: float  # the largest priority allowed
+
+
+class MassDraw(Struct):
+    masses: MassTree
+    rng: Int64Array
+    is_stratified: bool
+    search: Task  # `find_some`
+
+
+class DistinctDraw(Struct):
+    masses: MassTree
+    rng: Int64Array
+    points: Float64Array  # scratch for a batch
+    slots: Int64Array
 
 
 @kernel
@@ -55,14 +93,15 @@ def read_update(cursors: Cursors, update: Update, ids_at: int, errors_at: int, w
     kept = stale = 0
     for i in range(count):
         priority = abs(float64s_at(errors_at, count)[i] if wide else float32s_at(errors_at, count)[i])
-        if not priority <= update.limit or ids[i] < -1 or ids[i] >= ID_LIMIT:
+        step = ids[i]  # read once, since another thread may be changing the user's array
+        if not priority <= update.limit or step < -1 or step >= ID_LIMIT:
             return ~i
-        if ids[i] >= 0:
-            env = env_of(ring, ids[i])
-            if ids[i] >= cursors.ends[env]:
+        if step >= 0:
+            env = env_of(ring, step)
+            if step >= cursors.ends[env]:
                 return ~i
-            update.slots[kept], update.values[kept] = slot_of(ring, ids[i]), priority
-            held = ids[i] >= cursors.oldest[env]
+            update.slots[kept], update.values[kept] = slot_of(ring, step), priority
+            held = step >= cursors.oldest[env]
             kept += held
             stale += not held
     update.stale[0] += stale
@@ -97,22 +136,37 @@ def set_masses(masses: MassTree, slots: Int64Array, values: Float64Array, count:
 
 
 @kernel
-def set_priorities(
-    masses: MassTree, slots: Int64Array, values: Float64Array, count: int, alpha: float, eps: float, floor: float
-) -> None:
-    to_masses(values, count, alpha, eps, floor)
-    set_masses(masses, slots, values, count)
+def set_priorities(job: PriorityJob, slots: Int64Array, values: Float64Array, count: int) -> int:
+    job.masses.first[0] = 0.0
+    to_masses(values, count, job.alpha, job.eps, job.floor)
+    set_masses(job.masses, slots, values, count)
+    return 0
 
 
 @kernel
-def draw_steps(
-    masses: MassTree, rng: Int64Array, points: Float64Array, strata: int, ids: Int64Array, found: Float64Array
-) -> bool:
-    """A whole draw with replacement, in one call. Returns False, with nothing drawn, if no step has mass."""
-    if not scatter_points(masses.tree, rng, points, strata):
+def draw_steps(job: MassDraw, ids: Int64Array, found: Float64Array, size: int) -> int:
+    """Draw with replacement. Returns False, with nothing drawn, if no step has mass."""
+    masses, addresses = job.masses, local_ints()
+    if not scatter_points(masses.tree, job.rng, found, size if job.is_stratified else 1):
         return False
-    find(masses.tree, points, ids, found)
+    addresses[0], addresses[1] = start_of(ids), start_of(found)
+    run(job.search, start_of(addresses), 0, len(ids))
     slots_to_ids(masses.cursors, ids)
+    masses.first[0] = 0.0
+    return True
+
+
+@kernel
+def draw_distinct_steps(job: DistinctDraw, ids: Int64Array, found: Float64Array, size: int) -> int:
+    """Draw runs of `size` distinct steps. Returns False, with nothing drawn, if too few have mass."""
+    masses, before = job.masses, job.rng[0]
+    for start in range(0, len(ids), size):
+        slots, run_masses = slice_of(ids, start, size), slice_of(found, start, size)
+        if not draw_distinct(masses.tree, job.rng, job.points, slots, run_masses, job.slots):
+            job.rng[0] = before
+            return False
+    slots_to_ids(masses.cursors, ids)
+    masses.first[0] = 0.0
     return True
 
 
@@ -159,6 +213,27 @@ def follow_rings(masses: MassTree, first_mass: float, alpha: float, eps: float, 
 
 
 @kernel
+def follow_flat(masses: MassTree) -> int:
+    """Catch up, with a mass of 1 for every step."""
+    follow_rings(masses, 1.0, 0.0, 1.0, 0.0, 0.0)
+    return 0
+
+
+@kernel
+def fix_first_mass(masses: MassTree) -> float:
+    if masses.first[0] == 0:
+        largest = extreme_mass(masses.tree, masses.tree.highs, 1.0)
+        masses.first[0] = largest if largest > 0 else 1.0
+    return masses.first[0]
+
+
+@kernel
+def follow_priorities(job: PriorityJob) -> int:
+    follow_rings(job.masses, fix_first_mass(job.masses), job.alpha, job.eps, job.floor, job.limit)
+    return 0
+
+
+@kernel
 def rebuild_tree(masses: MassTree) -> None:
     """Fill a tree that has no sums or bounds from `kept`, in which only steps that are held and taken keep a mass.
 
@@ -189,3 +264,12 @@ def weigh(masses: Float64Array, weights: Float32Array, size: int, beta: float, s
         shift = log2(from_bits(least))
         for i in range(size):
             out[i] = exp2(beta * (shift - log2(run[i])))
+
+
+@kernel
+def weigh_priorities(job: PriorityJob, masses: Float64Array, weights: Float32Array, size: int, beta: float) -> int:
+    """A `beta` of NaN stands for the sampler's own."""
+    tree = job.masses.tree
+    smallest = extreme_mass(tree, tree.lows, -1.0) if len(tree.lows) > 0 else math.inf
+    weigh(masses, weights, size, beta if beta >= 0 else job.beta, smallest)
+    return 0

@@ -155,6 +155,15 @@ def count_added(ring: Ring) -> int:
 
 
 @kernel
+def count_held(ring: Ring) -> int:
+    total = 0
+    for env in range(ring.envs):
+        end = load_acquire(ring.ends, env)
+        total += int(max(end - oldest_before(ring, env, end), 0) * ring.per_env + 0.5)
+    return total
+
+
+@kernel
 def read_cursors(cursors: Cursors) -> None:
     """Bring a snapshot up to date."""
     ring = cursors.ring
@@ -174,6 +183,18 @@ def read_cursors(cursors: Cursors) -> None:
         cursors.before[env + 1] = cursors.before[env] + int((end - oldest) * ring.per_env + 0.5)
         level &= (end == cursors.ends[0] + env) & (oldest == cursors.oldest[0] + env)
     cursors.level[0] = level
+
+
+@helper
+def is_issued(cursors: Cursors, step: int) -> bool:
+    """Whether any integer is -1 or an id that has been given out."""
+    return step == -1 or (0 <= step < ID_LIMIT and step < cursors.ends[env_of(cursors.ring, step)])
+
+
+@helper
+def is_held(cursors: Cursors, step: int) -> bool:
+    """Whether any integer is the id of a held step."""
+    return step >= 0 and is_issued(cursors, step) and step >= cursors.oldest[env_of(cursors.ring, step)]
 
 
 @helper

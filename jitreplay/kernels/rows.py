@@ -1,14 +1,13 @@
-"""Circular writes and the gather. A step's fields lie packed in one row, and only bytes are moved."""
+"""The gather. A step's fields lie packed in one row, and only bytes are moved."""
 
-from jitreplay.kernels.compiler.arguments import ByteArray, Float64Array, Int64Array, Struct
-from jitreplay.kernels.compiler.decorators import callback, kernel
-from jitreplay.kernels.intrinsics.copies import copy_bytes, copy_each
+from jitreplay.kernels.compiler.arguments import ByteArray, Int64Array, Struct
+from jitreplay.kernels.compiler.decorators import kernel
+from jitreplay.kernels.compiler.tasks import Task
+from jitreplay.kernels.intrinsics.copies import copy_each
 from jitreplay.kernels.intrinsics.primitives import (
     LOCAL,
     bytes_at,
-    fetch_add,
     finish_reads,
-    finish_writes,
     int64s_at,
     load_acquire,
     local_ints,
@@ -16,7 +15,7 @@ from jitreplay.kernels.intrinsics.primitives import (
     select,
     slice_of,
 )
-from jitreplay.kernels.ring import HAS_PRIORITY, ID_LIMIT, Cursors, Ring, env_of, is_evicted, publish, slot_of
+from jitreplay.kernels.ring import Cursors, Ring, env_of, is_evicted, slot_of
 
 _LINE = 64
 _GROUP = 8  # rows that are copied together, column by column
@@ -30,59 +29,21 @@ class Rows(Struct):
     width: int
 
 
+class Fill(Struct):
+    """A step of a plan. Its task takes a block's address and a range of items. It returns how many may be torn."""
+
+    task: Task
+    items: int  # for each row of the batch
+
+
 class RowColumns(Struct):
-    """Fields to move between rows and arrays of their own."""
+    """Fields to copy from rows into arrays of their own."""
 
     offsets: Int64Array  # in a row
     sizes: Int64Array
-    places: Int64Array  # of the arrays: addresses for `append`, offsets in the output for `gather`
+    places: Int64Array  # of the arrays, in a block
     start: int  # the part of a row that they cover
     stop: int
-
-
-class Flags(Struct):
-    """A step's mark gets `marks[i]` if the byte at `offsets[i]` in its row has any of `masks[i]` set."""
-
-    offsets: Int64Array
-    masks: Int64Array
-    marks: Int64Array
-
-
-@kernel
-def append(
-    rows: Rows, columns: RowColumns, flags: Flags, steps: int, envs: Int64Array, priorities: Float64Array
-) -> bool:
-    """Write and publish `steps` steps from arrays shaped (steps, len(envs), ...), skipping envs of -1.
-
-    `priorities` has the same leading shape, or is empty. Returns False, with nothing written, if ids would run out.
-    """
-    ring = rows.ring
-    if (ring.version[0] + steps + 1) * ring.envs > ID_LIMIT:
-        return False
-    for step in range(steps):
-        finish_writes()  # a reader that sees any of a row's new bytes must also see that its old step has left
-        for lane in range(len(envs)):
-            env, item = envs[lane], step * len(envs) + lane
-            if env < 0:
-                continue
-            slot = slot_of(ring, ring.ends[env])
-            row = slot * rows.width
-            for c in range(len(columns.sizes)):
-                size = columns.sizes[c]
-                copy_bytes(
-                    rows.data, row + columns.offsets[c], bytes_at(columns.places[c] + item * size, size), 0, size
-                )
-            mark = 0
-            for f in range(len(flags.marks)):
-                if rows.data[row + flags.offsets[f]] & flags.masks[f]:
-                    mark |= flags.marks[f]
-            if len(priorities) > 0:
-                ring.priorities[slot] = priorities[item]
-                mark |= HAS_PRIORITY
-            ring.marks[slot] = mark
-            publish(ring, env, slot)
-        fetch_add(ring.version, 0, 1)
-    return True
 
 
 class GatherJob(Struct):
@@ -94,7 +55,7 @@ class GatherJob(Struct):
     nbytes: int  # of a block
 
 
-@callback
+@kernel
 def gather(job: GatherJob, block: int, start: int, stop: int) -> int:
     """Copy the columns of a block's `ids[start:stop]` into it, or zeros for an id of -1.
 

@@ -1,18 +1,15 @@
-"""A second thread for large batches."""
+"""Long tasks let other threads run, and the longest get a second thread."""
 
 import functools
 import os
 import threading
-from collections.abc import Callable
-from typing import TypeVar
 
 import numpy as np
 
 from jitreplay.kernels import handover
-from jitreplay.kernels.compiler.decorators import IS_CHECKED, IS_COMPILED, THREADS, address_of_callback, preload
+from jitreplay.kernels.compiler.decorators import IS_CHECKED, IS_COMPILED, THREADS, preload
+from jitreplay.kernels.compiler.tasks import Task, new_task
 from jitreplay.kernels.intrinsics import objects
-
-T = TypeVar("T", bound=int)
 
 
 @functools.cache
@@ -41,17 +38,14 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_start_helper.cache_clear)
 
 
-def run_on_two_threads(
-    job: Callable[[T, int, int, int], int], own: T, other: T, where: int, count: int, piece: int
-) -> int:
-    """Sum `job(own, where, start, stop)` over pieces of `count` items. The helper does some of them, with `other`."""
-    if (helpers := _start_helper()) is None:
-        return sum(job(own, where, start, min(start + piece, count)) for start in range(0, count, piece))
-    return handover.share_job(helpers, address_of_callback(job), own, other, where, count, piece)
+def without_gil(task: Task) -> Task:
+    """The same task over a range of items, which lets other threads run, unless an index error could cut it short."""
+    return new_task(handover.run_without_gil, task) if IS_COMPILED and not IS_CHECKED else task
 
 
-def short_job(job: Callable[[T, int, int, int], int], what: T, count: int) -> handover.ShortJob | None:
-    """None if kernels are checked or not compiled: C would hide their errors."""
-    if IS_CHECKED or not IS_COMPILED:
-        return None
-    return handover.ShortJob(job=address_of_callback(job), what=what, count=count)
+def on_two_threads(own: Task, other: Task, piece: int) -> Task:
+    """A task that shares its range of items with the helper, `piece` at a time. The helper runs `other` on its own."""
+    if (helper := _start_helper()) is None:
+        return without_gil(own)
+    shared = handover.SharedJob(handover=helper, own=own, other=other, piece=piece)
+    return without_gil(new_task(handover.share_job, shared))

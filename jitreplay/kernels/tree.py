@@ -6,7 +6,7 @@ A node is always the pairwise sum of its children, so the whole tree is a functi
 import math
 
 from jitreplay.kernels.compiler.arguments import Float64Array, Int64Array, Struct
-from jitreplay.kernels.compiler.decorators import callback, helper, kernel, nogil_kernel
+from jitreplay.kernels.compiler.decorators import helper, kernel, nogil_kernel
 from jitreplay.kernels.intrinsics.nodes import LANES, descend, sum_children
 from jitreplay.kernels.intrinsics.primitives import (
     LOCAL,
@@ -17,6 +17,7 @@ from jitreplay.kernels.intrinsics.primitives import (
     prefetch,
     select,
     slice_of,
+    word_at,
 )
 from jitreplay.kernels.random import below, fraction
 
@@ -134,7 +135,10 @@ def _find_with_care(tree: Tree, mass: float) -> int:
 
 @nogil_kernel
 def find(tree: Tree, points: Float64Array, slots: Int64Array, masses: Float64Array) -> None:
-    """Find the slot whose interval holds each point, and its mass, which is never zero. The total is positive."""
+    """Find the slot whose interval holds each point, and its mass, which is never zero. The total is positive.
+
+    `masses` may be `points`.
+    """
     at, rests = local_ints(), local_floats()  # the node that each search has reached, and how far into it it is
     last = len(tree.starts) - 1
     for start in range(0, len(points), GROUP):
@@ -155,16 +159,11 @@ def find(tree: Tree, points: Float64Array, slots: Int64Array, masses: Float64Arr
             slots[start + i], masses[start + i] = slot, tree.leaves[slot]
 
 
-@callback
+@kernel
 def find_some(tree: Tree, addresses: int, start: int, stop: int) -> int:
-    """`find` as a job for two threads, given the addresses of its three arrays."""
-    at, count = int64s_at(addresses, 3), stop - start
-    find(
-        tree,
-        float64s_at(at[0] + 8 * start, count),
-        int64s_at(at[1] + 8 * start, count),
-        float64s_at(at[2] + 8 * start, count),
-    )
+    """`find` as a task, given the addresses of the slots, and of the points, which their masses replace."""
+    points = float64s_at(word_at(addresses, 1) + 8 * start, stop - start)
+    find(tree, points, int64s_at(word_at(addresses, 0) + 8 * start, stop - start), points)
     return 0
 
 

@@ -1,10 +1,16 @@
 """Equally likely draws from a snapshot."""
 
-from jitreplay.kernels.compiler.arguments import Int64Array
+from jitreplay.kernels.compiler.arguments import Float64Array, Int64Array, Struct
 from jitreplay.kernels.compiler.decorators import helper, kernel
 from jitreplay.kernels.intrinsics.primitives import select, slice_of
 from jitreplay.kernels.random import below, fraction_after, shuffle, skip
 from jitreplay.kernels.ring import Cursors
+
+
+class UniformDraw(Struct):
+    cursors: Cursors
+    rng: Int64Array
+    table: Int64Array  # scratch for a hash set of distinct steps: its length is a power of two above their number
 
 
 @helper
@@ -21,8 +27,9 @@ def _id_at(cursors: Cursors, position: int) -> int:
 
 
 @kernel
-def draw(cursors: Cursors, rng: Int64Array, ids: Int64Array) -> bool:
+def draw(job: UniformDraw, ids: Int64Array, masses: Float64Array, size: int) -> int:
     """Draw with replacement. Returns False, with nothing drawn, if nothing is held."""
+    cursors, rng = job.cursors, job.rng
     held = cursors.before[cursors.ring.envs]
     if held == 0:
         return False
@@ -36,11 +43,9 @@ def draw(cursors: Cursors, rng: Int64Array, ids: Int64Array) -> bool:
 
 
 @kernel
-def draw_distinct(cursors: Cursors, rng: Int64Array, ids: Int64Array, size: int, table: Int64Array) -> bool:
-    """Draw runs of `size` distinct steps by Floyd's method. Returns False, with nothing drawn, if too few are held.
-
-    `table` is scratch for a hash set: its length is a power of two above `size`.
-    """
+def draw_distinct(job: UniformDraw, ids: Int64Array, masses: Float64Array, size: int) -> int:
+    """Draw runs of `size` distinct steps by Floyd's method. Returns False, with nothing drawn, if too few are held."""
+    cursors, rng, table = job.cursors, job.rng, job.table
     held = cursors.before[cursors.ring.envs]
     if held < size:
         return False

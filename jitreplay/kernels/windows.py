@@ -2,7 +2,7 @@
 
 from jitreplay.kernels.compiler.arguments import ByteArray, Int64Array, Struct
 from jitreplay.kernels.compiler.decorators import kernel
-from jitreplay.kernels.intrinsics.primitives import load_acquire, slice_of
+from jitreplay.kernels.intrinsics.primitives import bytes_at, int64s_at, load_acquire, slice_of
 from jitreplay.kernels.ring import Cursors, begins_episode, ends_episode, env_of, is_evicted, slot_of
 
 
@@ -22,7 +22,7 @@ class Windows(Struct):
 
 
 @kernel
-def decide_windows(windows: Windows) -> None:
+def decide_windows(windows: Windows) -> int:
     """Decide, once for each step, whether a window starts there. That waits for its last step or its episode's end."""
     cursors, ring = windows.cursors, windows.cursors.ring
     for env in range(ring.envs):
@@ -50,16 +50,29 @@ def decide_windows(windows: Windows) -> None:
             step += ring.envs
         windows.arrived[env], windows.decided[env], windows.starts[env] = end, step, start
         windows.unbroken[env] = min(unbroken, end - ring.envs)  # the newest step may yet be cut
+    return 0
+
+
+class ExpandJob(Struct):
+    """Where in a block the windows of `count` ids go."""
+
+    windows: Windows
+    count: int
+    ids_at: int
+    steps_at: int
+    mask_at: int
+    firsts_at: int
+    is_first_at: int  # only if windows cross episodes
 
 
 @kernel
-def expand(
-    windows: Windows, ids: Int64Array, steps: Int64Array, mask: ByteArray, firsts: Int64Array, is_first: ByteArray
-) -> None:
-    """Fill in each window's steps, with -1 at padding, and its first real step. `is_first` may be empty."""
-    cursors, ring = windows.cursors, windows.cursors.ring
+def expand(job: ExpandJob, block: int, start: int, stop: int) -> int:
+    """Fill in each window's steps, with -1 at padding, and its first real step."""
+    windows, cursors, ring = job.windows, job.windows.cursors, job.windows.cursors.ring
     envs, span = ring.envs, windows.burn_in + windows.length
-    for i in range(len(ids)):
+    ids, firsts = int64s_at(block + job.ids_at, job.count), int64s_at(block + job.firsts_at, job.count)
+    steps, mask = int64s_at(block + job.steps_at, job.count * span), bytes_at(block + job.mask_at, job.count * span)
+    for i in range(start, stop):
         env, row = env_of(ring, ids[i]), slice_of(steps, i * span, span)
         first, last = ids[i], ids[i] + (windows.length - 1) * envs
         limit = max(cursors.oldest[env], ids[i] - windows.burn_in * envs)
@@ -75,6 +88,8 @@ def expand(
             step = ids[i] + (t - windows.burn_in) * envs
             real = (first <= step) & (step <= last)
             row[t], mask[i * span + t] = step if real else -1, real
-        if len(is_first) > 0:
+        if windows.cross:
+            is_first = bytes_at(block + job.is_first_at, job.count * span)
             for t in range(span):
                 is_first[i * span + t] = row[t] >= 0 and begins_episode(cursors, env, row[t])
+    return 0

@@ -2,11 +2,13 @@
 
 import sys
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from jitreplay.kernels.compiler.tasks import Task
 from jitreplay.storage import Arrays
 from jitreplay.table.snapshot import Snapshot
 from jitreplay.utils.arrays import Floats, Ids
@@ -42,6 +44,15 @@ class Sampler(ABC):
         """Make the state for one buffer. Whatever must outlive a save goes in `arrays`."""
 
 
+class SamplerTasks(NamedTuple):
+    """A state's methods of the same names, for the kernels of `kernels/reading.py`. A tuple has one task or none."""
+
+    catch_up: tuple[Task, ...]
+    new_draw: Callable[[tuple[int, ...]], Task]  # for samples of up to a shape
+    weigh: tuple[Task, ...]
+    update: tuple[Task, ...]
+
+
 class SamplerState(ABC):
     """A sampler at work. Its reader calls it from one thread at a time, with checked arguments."""
 
@@ -57,6 +68,10 @@ class SamplerState(ABC):
         A single batch may be short. A prioritized sampler fills `masses` too. If it can't draw, it raises
         `ValueError` and changes nothing.
         """
+
+    def tasks(self) -> SamplerTasks | None:
+        """None if it needs Python. It has caught up, and they last until `refresh_gates`, `clear` or `restore`."""
+        return None
 
     def check_shape(self, shape: tuple[int, ...]) -> None:  # noqa: B027
         """Refuse a shape of sample that has no meaning for this sampler."""

@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitreplay.kernels import priorities, tree
-from jitreplay.samplers.base import Sampler, SamplerState
+from jitreplay.kernels.compiler.tasks import new_task
+from jitreplay.samplers.base import Sampler, SamplerState, SamplerTasks
 from jitreplay.samplers.masses import MassState
 from jitreplay.samplers.sumtree import TREE_BYTES, largest_mass
 from jitreplay.storage import Arrays
@@ -79,24 +80,27 @@ class Prioritized(Sampler):
 
 class _PrioritizedState(MassState):
     def __init__(self, snapshot: Snapshot, arrays: Arrays, rng: Ids, config: Prioritized) -> None:
-        self._by_buffer = config.normalize == "buffer"
-        stratified = config.stratified is not False
-        super().__init__(snapshot, arrays, rng, replace=config.replace, stratified=stratified, lows=self._by_buffer)
-        self._alpha, self._beta, self._eps, self._floor = config.alpha, config.beta, config.eps, config.floor
-        self._config, self._limit = config, config.largest_priority(snapshot.capacity)
+        self._config = config
+        stratified, lows = config.stratified is not False, config.normalize == "buffer"
+        super().__init__(snapshot, arrays, rng, replace=config.replace, stratified=stratified, lows=lows)
 
-    def _fix_first_mass(self) -> float:
-        if not self._first_mass[0]:
-            self._first_mass[0] = tree.extreme_mass(self.tree, self.tree.highs, 1.0) or 1.0  # type: ignore[call-overload]
-        return self._first_mass[0]
+    def _bind(self) -> None:
+        super()._bind()
+        config, limit = self._config, self._config.largest_priority(self.snapshot.capacity)
+        self._job = priorities.PriorityJob(
+            masses=self.state, alpha=config.alpha, beta=config.beta, eps=config.eps, floor=config.floor, limit=limit
+        )
 
-    def catch_up(self) -> None:
-        if not self._is_built:
-            self._rebuild_tree()
-        priorities.follow_rings(self.state, self._fix_first_mass(), self._alpha, self._eps, self._floor, self._limit)
+    def tasks(self) -> SamplerTasks:
+        kernels = priorities.follow_priorities, priorities.weigh_priorities, priorities.set_priorities
+        follow, weigh, update = (new_task(kernel, self._job) for kernel in kernels)
+        return SamplerTasks((follow,), self.new_draw, (weigh,), (update,))
+
+    def _follow_rings(self) -> None:
+        priorities.follow_priorities(self._job)
 
     def refresh_gates(self) -> None:
-        self._fix_first_mass()
+        priorities.fix_first_mass(self.state)
         super().refresh_gates()
 
     def clear(self) -> None:
@@ -105,17 +109,18 @@ class _PrioritizedState(MassState):
 
     def before_save(self) -> None:
         if self.snapshot.gated and self._taken.any():  # otherwise `restore` can read it off the masses
-            self._fix_first_mass()
+            priorities.fix_first_mass(self.state)
 
     def restore(self, exact: bool) -> None:
         super().restore(exact)
-        self._first_mass[0] = self._first_mass[0] or self.state.kept.max() or 1.0  # type: ignore[assignment]
+        self._first_mass[0] = self._first_mass[0] or self.state.kept.max() or 1.0
 
     def priorities(self, ids: Ids) -> Floats:
-        if self._alpha == 0:
+        alpha, eps = self._config.alpha, self._config.eps
+        if alpha == 0:
             return super().priorities(ids)
         with np.errstate(over="ignore"):
-            return np.maximum(self.state.kept[self.snapshot.ring.slots_of(ids)] ** (1 / self._alpha) - self._eps, 0)
+            return np.maximum(self.state.kept[self.snapshot.ring.slots_of(ids)] ** (1 / alpha) - eps, 0)
 
     def inherit(self, other: SamplerState, ids: Ids, limit: float) -> None:
         if not isinstance(other, _PrioritizedState) or not self._config.continues(other._config):
@@ -125,15 +130,13 @@ class _PrioritizedState(MassState):
         self._first_mass[0] = 0
 
     def weigh(self, masses: Floats, weights: NDArray[np.float32], size: int, beta: float | None) -> None:
-        smallest = tree.extreme_mass(self.tree, self.tree.lows, -1.0) if self._by_buffer else math.inf
-        priorities.weigh(masses, weights, size, self._beta if beta is None else beta, smallest)
+        priorities.weigh_priorities(self._job, masses, weights, size, math.nan if beta is None else beta)
 
     def update(self, slots: Ids, values: Floats, count: int) -> None:
-        self._first_mass[0] = 0
-        priorities.set_priorities(self.state, slots, values, count, self._alpha, self._eps, self._floor)
+        priorities.set_priorities(self._job, slots, values, count)
 
     def totals(self) -> tuple[float, float, float]:
-        smallest = tree.extreme_mass(self.tree, self.tree.lows, -1.0) if self._by_buffer else 0.0
+        smallest = tree.extreme_mass(self.tree, self.tree.lows, -1.0) if self._lows else 0.0
         return float(self.tree.total[0]), tree.extreme_mass(self.tree, self.tree.highs, 1.0), smallest
 
     def stats(self) -> dict[str, float]:

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jitreplay.kernels import uniform
-from jitreplay.samplers.base import Sampler, SamplerState
+from jitreplay.kernels import priorities, uniform
+from jitreplay.kernels.compiler.tasks import Task, new_task
+from jitreplay.samplers.base import Sampler, SamplerState, SamplerTasks
 from jitreplay.samplers.masses import MassState
 from jitreplay.storage import Arrays
 from jitreplay.table.snapshot import Snapshot
@@ -36,7 +37,7 @@ class _UniformState(SamplerState):
     def __init__(self, snapshot: Snapshot, arrays: Arrays, rng: Ids, replace: bool) -> None:
         super().__init__(snapshot, arrays, rng)
         self._replace = replace
-        self._table = np.empty(0, np.int64)
+        self._draw: tuple[int, Task] | None = None
         self.refresh_gates()
 
     def refresh_gates(self) -> None:
@@ -56,15 +57,21 @@ class _UniformState(SamplerState):
     def totals(self) -> tuple[float, float, float]:
         return float(len(self.snapshot) if self._gated is None else self._gated.tree.total[0]), 0.0, 0.0
 
+    def tasks(self) -> SamplerTasks:
+        if self._gated is None:
+            return SamplerTasks((), self._new_draw, (), ())
+        return SamplerTasks((new_task(priorities.follow_flat, self._gated.state),), self._gated.new_draw, (), ())
+
+    def _new_draw(self, shape: tuple[int, ...]) -> Task:
+        table = np.empty(0 if self._replace else 4 << shape[-1].bit_length(), np.int64)
+        job = uniform.UniformDraw(cursors=self.snapshot.cursors, rng=self.rng, table=table)
+        return new_task(uniform.draw if self._replace else uniform.draw_distinct, job)
+
     def draw(self, ids: Ids, masses: Floats, size: int) -> int:
         if self._gated is not None:
             return self._gated.draw(ids, masses, size)
-        if self._replace:
-            drawn = uniform.draw(self.snapshot.cursors, self.rng, ids)
-        else:
-            if len(self._table) != 4 << size.bit_length():
-                self._table = np.empty(4 << size.bit_length(), np.int64)
-            drawn = uniform.draw_distinct(self.snapshot.cursors, self.rng, ids, size, self._table)
-        if not drawn:
+        if self._draw is None or self._draw[0] != size:
+            self._draw = size, self._new_draw((size,))
+        if not self._draw[1](ids, masses, size):
             raise self.too_few(size)
         return len(ids)

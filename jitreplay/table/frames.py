@@ -2,17 +2,27 @@
 
 import inspect
 import warnings
-from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jitreplay.fields.layout import Leaf
+from jitreplay.fields.layout import Layout, Leaf
 from jitreplay.kernels import frames as kernels
 from jitreplay.kernels.codec import HASH_BITS, SLACK
-from jitreplay.kernels.frames import FOLLOWING, HEADER, STATE_WORDS, TOUCHED, UNSHARED, PoolMemory, Scratch, Stacks
+from jitreplay.kernels.compiler.tasks import Task, new_task
+from jitreplay.kernels.frames import (
+    GRANTED,
+    HAS_WARNED,
+    HEADER,
+    STATE_WORDS,
+    TOUCHED,
+    PoolMemory,
+    Scratch,
+    Stacks,
+    StoreJob,
+)
 from jitreplay.kernels.rows import Rows
-from jitreplay.kernels.threads import run_on_two_threads
+from jitreplay.kernels.threads import on_two_threads, without_gil
 from jitreplay.storage import Arrays, aligned_zeros
 from jitreplay.table.ring import id_slices
 from jitreplay.utils.arrays import Ids
@@ -37,7 +47,7 @@ def expected_bytes(leaves: list[Leaf]) -> int:
 class FramePool:
     """Reserves address space for frames that never repeat. Only the chunks in use take memory, and nothing moves."""
 
-    def __init__(self, arrays: Arrays, name: str, rows: Rows, leaves: list[Leaf]) -> None:
+    def __init__(self, arrays: Arrays, name: str, rows: Rows, layout: Layout, leaves: list[Leaf]) -> None:
         frames, envs = leaves[0].frames, rows.ring.envs
         assert frames is not None
         self.name, self.leaves, self._grant = name, leaves, arrays.grant
@@ -68,11 +78,12 @@ class FramePool:
             zeros=aligned_zeros(size + SLACK),
             totals=arrays.scratch(f"{name}.totals", 3),
         )
-        self._totals = self.memory.totals.data
-        self._scratch = self._new_scratch(count + 1)
-        self._store = kernels.store_compressed if frames.compress else kernels.store_plain
-        self._granted = 0
-        self._warned = count == 1
+        self._job = StoreJob(
+            pool=self.memory,
+            scratch=self._new_scratch(count + 1),
+            leaves=np.array([list(layout.leaves).index(leaf.path) for leaf in leaves], np.int64),
+            limits=np.array([0, count == 1], np.int64),
+        )
 
     def _new_scratch(self, frames: int) -> Scratch:
         return Scratch(
@@ -88,11 +99,10 @@ class FramePool:
 
     def require_room(self, steps: int) -> None:
         """Refuse these steps if there might not be the memory for their frames."""
-        touched = self._totals[TOUCHED]
-        most = touched + steps * self._count * (self.memory.size + HEADER) + self.memory.chunk
-        if most > self._granted:
-            needed = min(most, len(self.memory.data)) - touched
-            self._granted = most + self._grant(f"adding to {label(self.leaves[0].path)}", needed, _GRANT)
+        most, limits = kernels.bytes_after(self._job, steps), self._job.limits
+        if most > limits[GRANTED]:
+            needed = min(most, len(self.memory.data)) - int(self.memory.totals[TOUCHED])
+            limits[GRANTED] = most + self._grant(f"adding to {label(self.leaves[0].path)}", needed, _GRANT)
 
     def check(self) -> None:
         """Refuse counts, from a file, that would lead outside the pool."""
@@ -122,20 +132,24 @@ class FramePool:
             stops.append(some_stops)
         return {f"{self.name}.data": merge_ranges(np.concatenate(starts), np.concatenate(stops))}
 
-    def store(self, stacks: NDArray[np.int64], envs: NDArray[np.int64]) -> None:
-        self._store(self.memory, self._scratch, stacks, envs)
+    def store_task(self) -> Task:
+        """Its part of `AppendJob.stores`."""
+        return new_task(kernels.store_compressed if self.is_compressed else kernels.store_plain, self._job)
+
+    def doubt_task(self) -> Task:
+        """Its part of `AddJob.doubts`: whether `require_room` or the warning may have anything to do."""
+        return new_task(kernels.doubts_store, self._job)
 
     def warn_once_if_nothing_overlaps(self) -> None:
-        unshared = self._totals[UNSHARED]
-        if unshared >= 8 and not self._warned and unshared > 0.6 * self._totals[FOLLOWING]:
-            self._warned = True
+        if kernels.needs_warning(self._job, 0):
+            self._job.limits[HAS_WARNED] = 1
             warnings.warn(
                 f"the frames of {label(self.leaves[0].path)} don't overlap from one step to the next, so they take "
                 f"up to {self._count} times the memory. Check stack= and axis=, and add each env's steps in order.",
                 stacklevel=_outside_the_package(),
             )
 
-    def gatherer(self, places: NDArray[np.int64], count: int, nbytes: int) -> Callable[[int], int]:
+    def gather_task(self, places: NDArray[np.int64], count: int, nbytes: int) -> Task:
         """What gathers `count` items into the block of `nbytes` at an address. `places` is `Stacks`' three arrays."""
         pool, (offsets, ids, outs) = self.memory, places
         item_bytes = len(offsets) * pool.stack * pool.size
@@ -155,8 +169,8 @@ class FramePool:
         )
         if count * item_bytes >= _LARGE_GATHER:
             piece = min(-(-_PIECE // item_bytes), -(-count // _PIECES))
-            return lambda block: run_on_two_threads(gather, own, other, block, count, piece)
-        return lambda block: gather(own, block, 0, count)
+            return on_two_threads(new_task(gather, own), new_task(gather, other), piece)
+        return without_gil(new_task(gather, own))
 
 
 def _outside_the_package() -> int:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,13 +10,14 @@ from numpy.typing import DTypeLike, NDArray
 
 from jitreplay.fields.layout import Layout, Leaf
 from jitreplay.fields.specs import Field
-from jitreplay.kernels.handover import run_short_job
-from jitreplay.kernels.rows import GatherJob, gather
-from jitreplay.kernels.threads import run_on_two_threads, short_job
+from jitreplay.kernels.batches import HEADER_WORDS
+from jitreplay.kernels.compiler.tasks import Task, new_task
+from jitreplay.kernels.rows import Fill, GatherJob, RowColumns, gather
+from jitreplay.kernels.threads import on_two_threads, without_gil
 from jitreplay.storage import CACHE_LINE, aligned_zeros
 from jitreplay.table.frames import FramePool
 from jitreplay.table.snapshot import Snapshot
-from jitreplay.table.table import Table, columns_of
+from jitreplay.table.table import Table
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import Bytes, Mask
 from jitreplay.utils.memory import require_memory
@@ -39,12 +41,27 @@ class Part(NamedTuple):
 FillStep = Callable[["Block"], int]
 
 
+@dataclass(frozen=True)
+class TaskStep:
+    """A step that needs no Python. A plan with no other kind is run by the kernel of `sample` itself."""
+
+    fill: Fill
+    rows: int
+
+    def __call__(self, block: "Block") -> int:
+        return self.fill.task(block.address, 0, self.rows * self.fill.items)
+
+
 class Swaps(NamedTuple):
     """Rewards and terminations that stand in for the stored ones, `Plan.horizon` for each position where `swapped`."""
 
     swapped: Part
     ends: Part | None  # None keeps the stored terminations
     rewards: Part
+
+
+def _whole_lines(nbytes: int) -> int:
+    return nbytes + -nbytes % CACHE_LINE
 
 
 class Plan:
@@ -71,7 +88,7 @@ class Plan:
         self.horizon = horizon
         self.swaps: Swaps | None = None
         self.parts: list[Part] = []
-        self.nbytes = 0
+        self.nbytes = _whole_lines(8 * HEADER_WORDS)
         self.steps: list[FillStep] = []
         self.after_gather: list[Callable[[Plan], FillStep]] = []
         self.read_at: set[Part] = set()
@@ -90,7 +107,7 @@ class Plan:
         part = Part(len(self.parts), shape, np.dtype(dtype), self.nbytes)
         self.parts.append(part)
         # An empty part gets room too, since `torch.save` refuses tensors of two dtypes at one address.
-        self.nbytes += max(-(-math.prod(shape) * part.dtype.itemsize // CACHE_LINE), 1) * CACHE_LINE
+        self.nbytes += _whole_lines(math.prod(shape) * part.dtype.itemsize or 1)
         return part
 
     def compute(self, path: Path, shape: tuple[int, ...], dtype: DTypeLike) -> Part:
@@ -99,6 +116,18 @@ class Plan:
         self.nest.setdefault(str(path[0]), None)
         self.outputs[path] = self.part(shape, dtype)
         return self.outputs[path]
+
+    def fill_of(self, task: Task, at: Part) -> Fill:
+        """A task over the ids of a part. It is given a block's address and a range of them."""
+        return Fill(task=task, items=math.prod(at.shape[len(self.shape) :]))
+
+    def add_task(self, task: Task, at: Part) -> None:
+        self.steps.append(TaskStep(self.fill_of(task, at), math.prod(self.shape)))
+
+    def fills(self) -> tuple[Fill, ...] | None:
+        """The steps, if none of them needs Python."""
+        fills = tuple(step.fill for step in self.steps if isinstance(step, TaskStep))
+        return fills if len(fills) == len(self.steps) else None
 
     def read_from(self, at: Part, names: Collection[str]) -> None:
         """Have these fields gathered at those ids."""
@@ -121,8 +150,8 @@ class Plan:
 
     def _read_frames(self, pool: FramePool, reads: list[tuple[Leaf, Part, Part]]) -> None:
         places = np.array([[item.offset for item in read] for read in reads], np.int64).T.copy()
-        fill = pool.gatherer(places, math.prod(reads[0][1].shape), self.nbytes)
-        self.steps.append(lambda block: fill(block.address))
+        at = reads[0][1]
+        self.add_task(pool.gather_task(places, math.prod(at.shape), self.nbytes), at)
 
     def read_references(self, leaf: Leaf, at: Part) -> Part:
         """Add the step that gathers where each frame of a `Frames` field lies in its pool."""
@@ -130,7 +159,13 @@ class Plan:
         return self.read([references], at)[0]
 
     def _read_rows(self, at: Part, reads: list[tuple[Leaf, Part]]) -> None:
-        columns = columns_of([leaf for leaf, _ in reads], np.array([out.offset for _, out in reads], np.int64))
+        columns = RowColumns(
+            offsets=np.array([leaf.offset for leaf, _ in reads], np.int64),
+            sizes=np.array([leaf.size for leaf, _ in reads], np.int64),
+            places=np.array([out.offset for _, out in reads], np.int64),
+            start=min((leaf.offset for leaf, _ in reads), default=0),
+            stop=max((leaf.offset + leaf.size for leaf, _ in reads), default=0),
+        )
         count = math.prod(at.shape)
         job = GatherJob(
             rows=self.table.rows,
@@ -140,15 +175,12 @@ class Plan:
             ids_at=at.offset,
             nbytes=self.nbytes,
         )
-        row_bytes = int(columns.sizes.sum())
-        is_short = count * max(row_bytes, CACHE_LINE) < _SMALL_GATHER and self.table.arrays.in_memory
+        task, row_bytes = new_task(gather, job), int(columns.sizes.sum())
         if count * row_bytes >= _LARGE_GATHER:
-            piece = -(-_PIECE // row_bytes)
-            self.steps.append(lambda block: run_on_two_threads(gather, job, job, block.address, count, piece))
-        elif is_short and (short := short_job(gather, job, count)):
-            self.steps.append(lambda block: run_short_job(short, block.address))
-        else:
-            self.steps.append(lambda block: gather(job, block.address, 0, count))
+            task = on_two_threads(task, task, -(-_PIECE // row_bytes))
+        elif count * max(row_bytes, CACHE_LINE) >= _SMALL_GATHER or not self.table.arrays.in_memory:
+            task = without_gil(task)
+        self.add_task(task, at)
         self.read_at.add(at)
 
     def finish(self, defer: Callable[[Leaf], bool] | None = None) -> "Plan":
@@ -164,12 +196,11 @@ class Plan:
         self.steps += [make(self) for make in self.after_gather]
         self.paths = [path for path, _ in nests.leaves(self.nest)]
         self.shown = [self.outputs[path] for path in self.paths if path in self.outputs]
-        self.names = None if any(map(nests.is_container, self.nest.values())) else tuple(self.nest)
         return self
 
     def fill(self, block: "Block") -> int:
         """Read the steps of a block's ids. Returns how many may have been overwritten meanwhile."""
-        return sum(step(block) for step in self.steps)
+        return sum([step(block) for step in self.steps])
 
     def checks(self) -> list[FillStep]:
         """Steps that read nothing, and only count the steps of a block that have left since they were drawn."""
@@ -192,35 +223,31 @@ class Plan:
 
 
 class Block:
-    """One batch's memory. `flat` holds each part as a flat array for kernels, and `shown` those that users get.
+    """One batch's memory.
 
-    `extra` is for the delivery.
+    Attributes:
+        flat: Each part as a flat array, for kernels.
+        owner: The memory again, as the one array that a batch's arrays and tensors refer to.
+        extra: For the delivery.
     """
 
-    __slots__ = (
-        "address",
-        "extra",
-        "flat",
-        "ids",
-        "masses",
-        "memory",
-        "shown",
-        "shown_ids",
-        "shown_weights",
-        "weights",
-    )
+    __slots__ = ("address", "extra", "flat", "ids", "masses", "memory", "owner", "weights")
 
     def __init__(self, plan: Plan, memory: Bytes | None = None) -> None:
         self.memory = aligned_zeros(plan.nbytes) if memory is None else memory
+        self.owner = np.frombuffer(
+            self.memory.data, np.uint8
+        )  # numpy looks past an array for a base, but not past this
         self.extra: Any = None
         self.address = self.memory.ctypes.data
         self.flat = [np.ndarray(math.prod(p.shape), p.dtype, self.memory, p.offset) for p in plan.parts]
         self.ids = self.flat[plan.ids.number]
         self.masses = self.flat[plan.masses.number]
         self.weights = self.flat[plan.weights.number]
-        self.shown = [self[part] for part in plan.shown]
-        self.shown_ids = self[plan.ids]
-        self.shown_weights = self[plan.weights]
+
+    def show(self, part: Part) -> NDArray[Any]:
+        """A part as a new array, for as long as which the block isn't reused."""
+        return np.ndarray(part.shape, part.dtype, self.owner, part.offset)
 
     def __getitem__(self, part: Part) -> NDArray[Any]:
         return self.flat[part.number].reshape(part.shape)
@@ -235,8 +262,7 @@ def read_steps(table: Table, leaves: list[Leaf], ids: NDArray[np.int64]) -> list
     assert table.layout is not None
     plan = Plan(table, table.layout, Snapshot(table.ring), ids.shape, 1)
     parts = plan.read(leaves, plan.ids)
-    plan.shown = parts
     block = Block(plan)
     block.ids[:] = ids
     plan.fill(block)
-    return block.shown
+    return [block[part] for part in parts]

@@ -38,7 +38,10 @@ def check_cursors(name: str, cursors: Ids, highest: Any, *, or_zero: bool = Fals
     """Refuse a stored array unless it holds, for each env, one of that env's ids up to `highest`."""
     check_stored(name, cursors, 0, highest)
     wrong = cursors % len(cursors) != np.arange(len(cursors))
-    for env in np.flatnonzero(wrong & (cursors != 0) if or_zero else wrong)[:1]:
+    if or_zero:
+        wrong &= cursors != 0
+    if wrong.any():
+        env = wrong.argmax()
         raise CheckpointError(f"the array {name!r} holds {cursors[env]}, which is no id of env {env}")
 
 
@@ -92,11 +95,6 @@ def oldest_ids(ring: Ring, ends: Ids | None = None) -> Ids:
 
 def steps_added(ring: Ring) -> int:
     return int((ring.ends // ring.envs).sum())
-
-
-def steps_held(ring: Ring) -> int:
-    ends = ring.ends.copy()
-    return int(np.maximum(ends - oldest_ids(ring, ends), 0).sum()) // ring.envs
 
 
 def filled_share(ring: Ring) -> float:

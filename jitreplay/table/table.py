@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from jitreplay.fields.layout import Layout, Leaf
 from jitreplay.fields.specs import Ends
 from jitreplay.kernels.ring import atomic_add
-from jitreplay.kernels.rows import RowColumns, Rows
+from jitreplay.kernels.rows import Rows
 from jitreplay.storage import Arrays
 from jitreplay.table.frames import FramePool, expected_bytes
 from jitreplay.table.ring import MARKS, cursors_to_save, new_ring, restore_ring, ring_ranges, slot_ranges
@@ -36,6 +36,7 @@ class Table:
     Attributes:
         unverified: For each env, whether its next step continues its episode only if the observations match.
         restored: Whether its steps came from a file.
+        stamps: For each `stamp_group` slots, the count of edits when one of them was last edited.
         reads: For each GPU that may still be reading rows in place, the event that ends its reads.
     """
 
@@ -79,9 +80,11 @@ class Table:
             size = slots * width
             data = self.arrays.new(ROWS, size + width + 8, np.uint8, per_step=True, kept=size, bulk=True)
             self.rows = Rows(ring=self.ring, data=data, width=width)
-            self._group = max(_EDIT_BYTES // (width + 1), slots // _MOST_STAMPS) + 1
-            self._stamps = self.arrays.new("rows.stamps", -(-slots // self._group), kept=0)
-            self.pools = [FramePool(self.arrays, f"frames.{i}", self.rows, each) for i, each in enumerate(layout.pools)]
+            self.stamp_group = max(_EDIT_BYTES // (width + 1), slots // _MOST_STAMPS) + 1
+            self.stamps = self.arrays.new("rows.stamps", -(-slots // self.stamp_group), kept=0)
+            self.pools = [
+                FramePool(self.arrays, f"frames.{i}", self.rows, layout, each) for i, each in enumerate(layout.pools)
+            ]
         self.layout = layout
 
     def discard(self) -> None:
@@ -140,7 +143,7 @@ class Table:
         self.finish_reads()
         version = self.ring.version
         atomic_add(version, 1, 1 + int(version[1]) % 2)
-        self._stamps[slots // self._group] = version[1]
+        self.stamps[slots // self.stamp_group] = version[1]
         try:
             yield
         finally:
@@ -148,8 +151,8 @@ class Table:
 
     def edited_since(self, edits: int) -> tuple[Ids, Ids]:
         """The starts and stops of ranges of slots, which hold all that were edited since the count was `edits`."""
-        starts = np.flatnonzero(self._stamps > edits) * self._group
-        return starts, np.minimum(starts + self._group, self.ring.slots)
+        starts = np.flatnonzero(self.stamps > edits) * self.stamp_group
+        return starts, np.minimum(starts + self.stamp_group, self.ring.slots)
 
     def nbytes(self, filled: float) -> int:
         return self.arrays.nbytes(filled) + sum(pool.nbytes for pool in self.pools)
@@ -171,14 +174,3 @@ def required_sizes(slots: int, layout: Layout | None) -> dict[str, int]:
 def step_bytes(layout: Layout) -> int:
     """What a step is expected to take."""
     return layout.width + sum(map(expected_bytes, layout.pools))
-
-
-def columns_of(leaves: list[Leaf], places: NDArray[np.int64]) -> RowColumns:
-    """The columns that `append` or `gather` copies. Those of `Frames` are empty, since their pool sees to them."""
-    return RowColumns(
-        offsets=np.array([leaf.offset for leaf in leaves], np.int64),
-        sizes=np.array([0 if leaf.frames else leaf.size for leaf in leaves], np.int64),
-        places=places,
-        start=min((leaf.offset for leaf in leaves), default=0),
-        stop=max((leaf.offset + leaf.size for leaf in leaves), default=0),
-    )

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from jitreplay.fields.layout import Layout
 from jitreplay.fields.specs import Ends, Field, is_flag
+from jitreplay.kernels.compiler.tasks import Task
 from jitreplay.table.plan import Plan
 from jitreplay.table.snapshot import Snapshot
 from jitreplay.table.table import Table
@@ -21,6 +22,8 @@ class View(ABC):
     stage: ClassVar[int] = 3
     #: Whether its options include functions. A checkpoint then holds only its name, and otherwise its options too.
     holds_code: ClassVar[bool] = False
+    #: Whether its state has followers. A change of other views alone leaves those, and the sampler, as they are.
+    follows_rings: ClassVar[bool] = False
 
     @property
     def horizon(self) -> int:
@@ -50,12 +53,16 @@ class View(ABC):
 
 
 class ViewState(ABC):
-    def catch_up(self) -> None:  # noqa: B027
-        """Take in the steps that arrived and the episodes that were cut."""
+    #: Tasks that take in the steps that arrived and the episodes that were cut.
+    followers: tuple[Task, ...] = ()
 
     @abstractmethod
     def edit(self, plan: Plan) -> None:
         """Add its parts and steps to a plan."""
+
+    def retune(self, view: Any) -> bool:
+        """Take the options of another view of its kind, if the plans that it has edited can stay as they are."""
+        return False
 
     def stats(self) -> dict[str, Any]:
         return {}
@@ -73,18 +80,20 @@ def as_views(views: Any) -> tuple[View, ...]:
 
 def check_views(given: Any, table: Table, layout: Layout | None) -> tuple[View, ...]:
     """A user's views as a tuple, if they work with each other and with the fields, where those are known."""
-    for view in (views := as_views(given)):
+    views = as_views(given)
+    for view in views:
         view.check_ring(table.capacity // table.ring.envs)
-        for name in (layout.nest if layout else table.declared).keys() & view.adds:
+        if taken := (layout.nest if layout else table.declared).keys() & view.adds:
+            name = min(taken)
             raise ValueError(f"{type(view).__name__} sets batch.{name}, so no field can be named {name!r}: rename it")
     if views and layout is not None:
         check_flags(type(views[0]).__name__, layout, table.ends)
         rewritten = {name: view for view in views for name in view.rewrites(layout, table.ends)}
-        for view in views:
-            for name in rewritten.keys() & view.narrows:
-                raise ValueError(
-                    f"field {name!r} can't be in first_only, since {type(rewritten[name]).__name__} rewrites it"
-                )
+        if clashes := rewritten.keys() & [name for view in views for name in view.narrows]:
+            name = min(clashes)
+            raise ValueError(
+                f"field {name!r} can't be in first_only, since {type(rewritten[name]).__name__} rewrites it"
+            )
     return views
 
 

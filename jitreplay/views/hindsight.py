@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from jitreplay.fields import casting
 from jitreplay.fields.layout import Layout
 from jitreplay.fields.specs import Ends, Field
+from jitreplay.kernels.compiler.tasks import new_task
 from jitreplay.kernels.goals import STRATEGIES, EpisodeBounds, draw_goals, index_episodes
 from jitreplay.table.plan import Block, Plan, Swaps
 from jitreplay.table.snapshot import Snapshot
@@ -55,6 +56,7 @@ class Hindsight(View):
 
     stage: ClassVar[int] = 1
     holds_code: ClassVar[bool] = True
+    follows_rings: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if not callable(self.reward_fn) or not (self.terminated_fn is None or callable(self.terminated_fn)):
@@ -119,9 +121,7 @@ class _HindsightState(ViewState):
             ahead=snapshot.derived.new("episodes.ahead", snapshot.ring.slots, np.int32, per_step=True),
             indexed=np.zeros(snapshot.ring.envs, np.int64),
         )
-
-    def catch_up(self) -> None:
-        index_episodes(self._index)
+        self.followers = (new_task(index_episodes, self._index),)
 
     def edit(self, plan: Plan) -> None:
         _Relabelling(self._config, self._index, self._rng, plan)

@@ -8,16 +8,15 @@ import numpy as np
 
 from jitreplay.fields.layout import Layout, Leaf
 from jitreplay.fields.specs import Ends, is_flag
+from jitreplay.kernels.compiler.tasks import new_task
+from jitreplay.kernels.intrinsics.numbers import code_of
 from jitreplay.kernels.returns import Numbers, ReturnsJob, sum_returns
-from jitreplay.table.plan import Block, Plan
+from jitreplay.table.plan import Plan
 from jitreplay.table.snapshot import Snapshot
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import Ids
 from jitreplay.utils.checks import check_float, check_int, set_frozen
 from jitreplay.views.base import View, ViewState, require_real
-
-_NONE = np.zeros(0, np.uint8)
-_NO_REWARDS = np.zeros(0)
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ class NStep(View):
         return {"reward", "discount", *_from_the_last_step(layout, ends)}
 
     def start(self, snapshot: Snapshot, rng: Ids) -> ViewState:
-        return _NStepState(self)
+        return _NStepState(self, snapshot.capacity // snapshot.ring.envs)
 
 
 def _from_the_last_step(layout: Layout, ends: Ends) -> list[str]:
@@ -58,15 +57,10 @@ def _from_the_last_step(layout: Layout, ends: Ends) -> list[str]:
 
 def _numbers(leaf: Leaf | None) -> Numbers:
     if leaf is None:
-        return Numbers(offset=0, count=0, size=0, signed=False, mantissa=0, scale=0.0)
-    dtype = leaf.field.dtype
+        return Numbers(offset=0, count=0, size=0, code=0)
+    field = leaf.field
     return Numbers(
-        offset=leaf.offset,
-        count=math.prod(leaf.field.shape),
-        size=dtype.itemsize,
-        signed=dtype.kind == "i",
-        mantissa=np.finfo(dtype).nmant if dtype.kind == "f" else 0,
-        scale=2.0 ** (1024 - np.finfo(dtype).maxexp) if dtype.kind == "f" else 0.0,
+        offset=leaf.offset, count=math.prod(field.shape), size=field.dtype.itemsize, code=code_of(field.dtype)
     )
 
 
@@ -75,41 +69,44 @@ def _dtype(*leaves: Leaf | None) -> Any:
 
 
 class _NStepState(ViewState):
-    def __init__(self, config: NStep) -> None:
-        self._gamma = config.gamma
+    def __init__(self, config: NStep, ring_steps: int) -> None:
+        self._ring_steps = ring_steps
+        self._terms = np.array([min(config.n, ring_steps), config.gamma], np.float64)
+        self._has_swaps = False  # which have room for n rewards, no more
+
+    def retune(self, view: NStep) -> bool:
+        old, new = self._terms.item(0), min(view.n, self._ring_steps)
+        if new != old and (self._has_swaps or 1 in (old, new)):  # for one step, a plan reads all fields at the same ids
+            return False
+        self._terms[:] = new, view.gamma
+        return True
 
     def edit(self, plan: Plan) -> None:
         leaves, shape = plan.layout.leaves, plan.positions.shape
         rewards = [leaf for path, leaf in leaves.items() if path[0] == "reward"]
         stored = leaves.get(("discount",))
-        if plan.horizon > 1:
+        if self._terms[0] > 1:
             plan.lasts = plan.part(shape, np.int64)
             plan.read_from(plan.lasts, _from_the_last_step(plan.layout, plan.table.ends))
         discount = plan.compute(("discount",), shape + (stored.field.shape if stored else ()), _dtype(stored, *rewards))
-        jobs = [
-            ReturnsJob(
+        swaps = plan.swaps
+        self._has_swaps = swaps is not None
+        for leaf in rewards:
+            job = ReturnsJob(
                 rows=plan.table.rows,
                 cursors=plan.snapshot.cursors,
-                n=plan.horizon,
-                gamma=self._gamma,
+                terms=self._terms,
                 rewards=_numbers(leaf),
                 discounts=_numbers(stored),
+                count=math.prod(shape),
+                firsts_at=plan.positions.offset,
+                lasts_at=plan.lasts.offset,
                 sums_at=plan.compute(leaf.path, shape + leaf.field.shape, _dtype(leaf)).offset,
                 wide_sums=_dtype(leaf) is np.float64,
                 discounts_at=discount.offset,
                 wide_discounts=discount.dtype == np.float64,
+                swapped_at=swaps.swapped.offset if swaps else 0,
+                new_rewards_at=swaps.rewards.offset if swaps else 0,
+                new_ends_at=swaps.ends.offset if swaps and swaps.ends else 0,
             )
-            for leaf in rewards
-        ]
-        first, last, swaps = plan.positions.number, plan.lasts.number, plan.swaps
-
-        def step(block: Block) -> int:
-            flat, swapped, new_rewards, new_ends = block.flat, _NONE, _NO_REWARDS, _NONE
-            if swaps is not None:
-                swapped, new_rewards = flat[swaps.swapped.number].view(np.uint8), flat[swaps.rewards.number]
-                new_ends = _NONE if swaps.ends is None else flat[swaps.ends.number].view(np.uint8)
-            for job in jobs:
-                sum_returns(job, block.address, flat[first], flat[last], swapped, new_rewards, new_ends)
-            return 0
-
-        plan.steps.append(step)
+            plan.add_task(new_task(sum_returns, job), plan.positions)

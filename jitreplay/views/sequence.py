@@ -1,5 +1,6 @@
 """Windows of consecutive steps, for recurrent agents and world models."""
 
+import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
@@ -7,14 +8,13 @@ import numpy as np
 
 from jitreplay.fields.layout import Layout
 from jitreplay.fields.specs import Ends
-from jitreplay.kernels.windows import Windows, decide_windows, expand
-from jitreplay.table.plan import Block, Plan
+from jitreplay.kernels.compiler.tasks import new_task
+from jitreplay.kernels.windows import ExpandJob, Windows, decide_windows, expand
+from jitreplay.table.plan import Plan
 from jitreplay.table.snapshot import Snapshot
 from jitreplay.utils.arrays import Ids, check_tensor, to_array
 from jitreplay.utils.checks import check_choice, check_float, check_int, check_names, set_frozen
 from jitreplay.views.base import View, ViewState
-
-_NONE = np.zeros(0, np.uint8)
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ class Sequence(View):
     first_only: tuple[str, ...] = ()
 
     stage: ClassVar[int] = 0
+    follows_rings: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         check_choice("edges", self.edges, "skip", "pad", "cross")
@@ -66,8 +67,8 @@ class Sequence(View):
             )
 
     def rewrites(self, layout: Layout, ends: Ends) -> set[str]:
-        for name in self.first_only - layout.nest.keys():
-            raise ValueError(f"first_only names {name!r}, but the fields are {list(layout.nest)}")
+        if unknown := self.first_only - layout.nest.keys():
+            raise ValueError(f"first_only names {min(unknown)!r}, but the fields are {list(layout.nest)}")
         return set()
 
     def start(self, snapshot: Snapshot, rng: Ids) -> ViewState:
@@ -92,26 +93,26 @@ class _SequenceState(ViewState):
             unbroken=unbroken,
             starts=starts,
         )
-
-    def catch_up(self) -> None:
-        decide_windows(self._windows)
+        self.followers = (new_task(decide_windows, self._windows),)
 
     def edit(self, plan: Plan) -> None:
         windows, shape = self._windows, (*plan.shape, self._config.burn_in + self._config.length)
-        mask = plan.compute(("mask",), shape, bool).number
+        mask = plan.compute(("mask",), shape, bool)
         steps = plan.positions = plan.lasts = plan.compute(("step_ids",), shape, np.int64)
-        is_first = plan.compute(("is_first",), shape, bool).number if windows.cross else None
+        is_first_at = plan.compute(("is_first",), shape, bool).offset if windows.cross else 0
         firsts = plan.part(plan.shape, np.int64)
         plan.read_from(steps, list(plan.layout.nest))
         plan.read_from(firsts, self._config.first_only)
-
-        def step(block: Block) -> int:
-            flat = block.flat
-            begins = _NONE if is_first is None else flat[is_first].view(np.uint8)
-            expand(windows, block.ids, flat[steps.number], flat[mask].view(np.uint8), flat[firsts.number], begins)
-            return 0
-
-        plan.steps.append(step)
+        job = ExpandJob(
+            windows=windows,
+            count=math.prod(plan.shape),
+            ids_at=plan.ids.offset,
+            steps_at=steps.offset,
+            mask_at=mask.offset,
+            firsts_at=firsts.offset,
+            is_first_at=is_first_at,
+        )
+        plan.add_task(new_task(expand, job), plan.ids)
 
     def stats(self) -> dict[str, Any]:
         snapshot, length = self._snapshot, self._config.length

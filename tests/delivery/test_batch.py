@@ -50,7 +50,7 @@ def test_an_index_cannot_cut_into_fields():
 def test_tensors_use_the_memory_that_the_kernel_filled():
     buffer = nested(sampler=plain())
     batch = buffer.sample(7)
-    memory = buffer._reader._pools[7]._blocks[0][0].memory
+    memory = buffer._reader.planner.pools[7,].owners[0]
     for tensor in (batch.flag, batch.obs["v"], batch.x, batch.ids, batch.weights):
         assert np.shares_memory(tensor.numpy(), memory)
         assert tensor.is_contiguous()

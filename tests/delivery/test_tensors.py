@@ -12,7 +12,8 @@ import pytest
 import torch
 
 import jitreplay as jr
-from jitreplay.delivery.exchange import find_maker
+from jitreplay.delivery import pool
+from jitreplay.kernels.interpreter import MAKE_TENSOR, dlpack_function
 from tests.helpers import run_python
 
 DTYPES = "? u1 u2 u4 u8 i1 i2 i4 i8 f2 f4 f8 c8 c16".split()
@@ -24,7 +25,7 @@ def route(request, monkeypatch):
         monkeypatch.setattr(torch.Tensor, "__dlpack_c_exchange_api__", None, raising=False)
     elif torch.__version__ < "2.13":
         pytest.skip("this torch may lack the exchange API")
-    assert bool(find_maker(torch.Tensor)) == (request.param == "exchange")
+    assert bool(dlpack_function(torch.Tensor, MAKE_TENSOR)) == (request.param == "exchange")
 
 
 def filled(**options):
@@ -77,7 +78,7 @@ def test_a_profiler_that_held_a_frame_of_the_first_sample_causes_no_reuse(route,
     def first_sample(number):
         """Holds the frame and the result of one of its calls. Returns whether it made that many."""
         calls, held, buffer = itertools.count(), [], filled(output=output)
-        buffer._reader._pool_for(8)
+        buffer._reader.planner.pools[8,] = buffer._reader.planner.pool((8,))
         sys.setprofile(
             lambda frame, event, result: event == "return" and next(calls) == number and held.append((frame, result))
         )
@@ -105,6 +106,17 @@ def test_a_mapped_block_is_reused_once_its_last_view_has_gone(route, monkeypatch
     assert address not in [other.ctypes.data for other in others]
     del kept
     assert np.asarray(buffer.sample(1000).x)[1:].ctypes.data == address
+
+
+@pytest.mark.parametrize("output", ["torch", "numpy"])
+def test_an_interpreter_that_counts_references_differently_gets_fresh_memory(monkeypatch, output):
+    assert pool.counts_are_exact()
+    monkeypatch.setattr(pool, "getrefcount", lambda obj: 3)  # as if every block were always free
+    monkeypatch.setattr(pool, "counts_are_exact", pool.counts_are_exact.__wrapped__)
+    buffer = filled(output=output)
+    batches = [buffer.sample(8) for _ in range(6)]
+    assert len({tuple(batch.ids.tolist()) for batch in batches}) == 6
+    assert all(batch.x.tolist() == batch.ids.tolist() for batch in batches)
 
 
 def test_a_batch_with_an_empty_field_can_be_saved(route, tmp_path):

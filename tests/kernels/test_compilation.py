@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 
-from jitreplay.kernels import intake, tree
+from jitreplay.kernels import interpreter, tree
 from tests.helpers import ROOT, run_python
 
 STEP = """
@@ -28,7 +28,7 @@ FIND = """
 
 
 def test_the_fast_path_of_add_is_on():
-    assert intake.AVAILABLE or sys.byteorder == "big"
+    assert interpreter.AVAILABLE or sys.byteorder == "big"
 
 
 @pytest.mark.skipif(os.environ.get("NUMBA_BOUNDSCHECK") != "1", reason="bounds checks are off")

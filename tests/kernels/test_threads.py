@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 import jitreplay as jr
-from jitreplay.engine.reader import Reader
 from tests.helpers import plain, run_python
+from tests.kernels.overwriting import Overwriting
 
 LARGE = 5003
 
 
 def numbered(count=3000, **options):
-    buffer = jr.ReplayBuffer(count, output="numpy", seed=0, **options)
+    buffer = jr.ReplayBuffer(count, output="numpy", ends=jr.Ends(None, None), seed=0, **options)
     x = np.arange(count)
     buffer.extend(x=x, wide=x[:, None] + np.arange(20), priority=x % 3)
     return buffer
@@ -39,17 +39,13 @@ def test_threads_that_want_the_helper_at_once_each_get_their_own_batches():
         assert all(threads.map(learn, [numbered(sampler=plain()) for _ in range(4)]))
 
 
-def test_a_step_overwritten_during_a_large_gather_is_drawn_again(monkeypatch):
-    buffer, catch_up = numbered(), Reader.catch_up
-
-    def then_overwrite(reader, end):
-        catch_up(reader)
-        monkeypatch.undo()
-        buffer.extend(x=end + np.arange(2), wide=end + np.arange(2)[:, None] + np.arange(20))
-
+@pytest.mark.parametrize("in_python", [False, True])
+def test_a_step_overwritten_during_a_large_gather_is_drawn_again(in_python):
+    buffer = numbered()
+    view = Overwriting(buffer, in_python)
+    buffer.views = [view]
     for end in range(3000, 3100, 2):
-        monkeypatch.setattr(Reader, "catch_up", lambda reader, end=end: then_overwrite(reader, end))
-        buffer.end_episode()
+        view.arm(x=end + np.arange(2), wide=end + np.arange(2)[:, None] + np.arange(20))
         assert is_whole(buffer.sample(LARGE))
     assert buffer.stats()["added"] == 3100
 

@@ -6,6 +6,7 @@ from collections import Counter
 from random import Random
 
 import jitreplay as jr
+from jitreplay.buffer.calls import reader_of
 from tests.buffer.test_model import WrongValues
 from tests.soak import stress
 from tests.soak.games import Venue
@@ -53,7 +54,7 @@ class Race:
                 self._actors.replace(self._random.randrange(len(stress.CREWS)))
                 found["kills"] += 1
             self._check(self._reader, 3, found)
-            self._reader.views = self._reader.views  # which frees the memory kept for rare shapes of batch
+            reader_of(self._reader).planner.host_pools.clear()  # the memory kept for rare shapes of batch
         self._actors.close()
         self._venue.counts["rows sampled beside running writers"] += found["rows"]
         self._venue.counts["writers killed beside a reader"] += found["kills"] + len(stress.CREWS)

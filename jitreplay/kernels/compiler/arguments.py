@@ -1,4 +1,4 @@
-"""What a kernel can take: numbers, flat arrays, structs of those, and a Python object's address.
+"""What a kernel can take: numbers, flat arrays, Python objects, and structs of those and of other structs.
 
 Numba's own array type carries strides, a reference count and wrap-around for negative indices. Kernels need
 none of them, and would pay for them in every call, loop and compilation. So a kernel sees a flat, contiguous
@@ -14,7 +14,7 @@ from llvmlite import ir
 from numba import from_dtype, types
 from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, infer_getattr, infer_global
-from numba.extending import NativeValue, lower_builtin, lower_getattr_generic, models, register_model, unbox
+from numba.extending import NativeValue, box, lower_builtin, lower_getattr_generic, models, register_model, unbox
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ else:
 
 
 WORD = ir.IntType(64)
+OBJECT_BODY = object.__basicsize__ // 8  # the word of a Python object at which its own members start
 
 ByteArray = Annotated[NDArray[np.uint8], np.uint8]
 Int64Array = Annotated[NDArray[np.int64], np.int64]
@@ -40,26 +41,32 @@ _S = TypeVar("_S", bound="Struct")
 class Struct(int):
     """A fixed bundle of numbers, arrays and other structs, which costs a kernel call no more than one integer.
 
-    Members are declared as annotations. The instance's integer value is the address of their packed form, and
-    it keeps its arrays alive. The members can't be replaced; the arrays' contents can change.
+    Members are declared as annotations, and may be tuples of one kind of struct too. The instance's integer value is
+    the address of their packed form, and it keeps them alive. The members can't be replaced; the arrays' contents can
+    change. No two kinds of struct have the same name.
     """
 
-    members: ClassVar[dict[str, Any]]
+    members: ClassVar[dict[str, Any]] = {}
 
     def __init_subclass__(cls) -> None:
         cls.members = dict(cls.__annotations__)
 
     def __new__(cls: type[_S], **values: Any) -> _S:
-        words = np.zeros((len(cls.members), 2), np.int64)
+        words, tables = np.zeros((len(cls.members), 2), np.int64), []
         for word, (name, annotation) in zip(words, cls.members.items(), strict=True):
             value = values[name]
             check_argument(value, annotation)
-            if isinstance(value, np.ndarray):
+            if annotation is object:
+                word[0] = id(value)
+            elif isinstance(value, tuple):
+                tables.append(np.array(value, np.int64))
+                word[:] = tables[-1].ctypes.data, len(value)
+            elif isinstance(value, np.ndarray):
                 word[:] = value.ctypes.data, len(value)
             else:
                 word.view(np.float64 if annotation is float else np.int64)[0] = value
         self = int.__new__(cls, words.ctypes.data)
-        vars(self).update(values, _words=words)
+        vars(self).update(values, _memory=(words, tables))
         return self
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -79,6 +86,8 @@ def check_argument(value: object, annotation: Any) -> None:
             and value.flags.c_contiguous
             and value.flags.aligned
         )
+    elif get_origin(annotation) is tuple:
+        fits = isinstance(value, tuple) and all(isinstance(item, get_args(annotation)[0]) for item in value)
     else:
         fits = isinstance(value, {int: (int, np.integer), float: (int, float)}.get(annotation, annotation))
     if not fits:
@@ -86,7 +95,11 @@ def check_argument(value: object, annotation: Any) -> None:
 
 
 def numba_type(annotation: Any) -> Any:
-    """The Numba type for an annotation of a kernel's argument or a struct's member."""
+    """The Numba type for an annotation of a kernel's argument or result, or of a struct's member."""
+    if annotation is None:
+        return types.none
+    if get_origin(annotation) is tuple:
+        return FlatType(numba_type(get_args(annotation)[0]))
     if get_origin(annotation) is Annotated:
         return FlatType(from_dtype(np.dtype(get_args(annotation)[1])))
     if issubclass(annotation, Struct):
@@ -148,10 +161,11 @@ def item_pointer(context: Any, builder: Any, array: Any, index: Any, count: Any 
 
 @unbox(FlatType)
 def _unbox_flat(flat: FlatType, obj: Any, c: Any) -> Any:
-    array_type = types.Array(flat.item, 1, "C")
-    native = c.unbox(array_type, obj)
-    array = c.context.make_array(array_type)(c.context, c.builder, native.value)
-    return NativeValue(make_flat(c.context, c.builder, flat, array.data, array.nitems), is_error=native.is_error)
+    """The items' address and that of the shape lie where numpy's C API has always had them."""
+    words = c.builder.bitcast(obj, WORD.as_pointer())
+    data, shape = (c.builder.load(c.builder.gep(words, [WORD(OBJECT_BODY + i)])) for i in (0, 2))
+    length = c.builder.load(c.builder.inttoptr(shape, WORD.as_pointer()))
+    return NativeValue(make_flat(c.context, c.builder, flat, data, length))
 
 
 @unbox(StructType)
@@ -164,6 +178,15 @@ def _unbox_struct(struct: StructType, obj: Any, c: Any) -> Any:
 @unbox(ObjectType)
 def _unbox_object(kind: ObjectType, obj: Any, c: Any) -> Any:
     return NativeValue(c.builder.ptrtoint(obj, WORD))
+
+
+@box(ObjectType)
+def _box_object(kind: ObjectType, address: Any, c: Any) -> Any:
+    """A kernel's result is a new reference, or 0 for None."""
+    result = cgutils.alloca_once_value(c.builder, c.builder.inttoptr(address, c.pyapi.pyobj))
+    with c.builder.if_then(cgutils.is_null(c.builder, address)):
+        c.builder.store(c.pyapi.make_none(), result)
+    return c.builder.load(result)
 
 
 @infer_global(operator.getitem)

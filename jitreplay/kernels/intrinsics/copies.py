@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from jitreplay.kernels.compiler.arguments import WORD, ByteArray, Int64Array, item_pointer
-from jitreplay.kernels.intrinsics.primitives import INT32, Emitter, emits
+from jitreplay.kernels.intrinsics.primitives import INT32, Emitter, bytes_at, emits
 
 Move = Callable[[Any, Any], None]
 
@@ -50,6 +50,17 @@ def _copy_bytes(context: Any, builder: Any, target: Any, to: Any, source: Any, s
     to = item_pointer(context, builder, target, to, count)
     start = item_pointer(context, builder, source, start, count)
     _by_width(builder, count, lambda move: move(to, start))
+
+
+def move_bytes(target: int, source: int, count: int) -> None:
+    """Copy from address to address, in a call that is slower for a few bytes, and far quicker to compile."""
+    bytes_at(target, count)[:] = bytes_at(source, count)
+
+
+@emits(move_bytes)
+def _move_bytes(context: Any, builder: Any, target: Any, source: Any, count: Any) -> None:
+    pointers = (builder.inttoptr(address, ir.IntType(8).as_pointer()) for address in (target, source))
+    cgutils.raw_memmove(builder, *pointers, count, 1)
 
 
 def copy_each(target: ByteArray, to: int, source: ByteArray, starts: Int64Array, shift: int, count: int) -> None:

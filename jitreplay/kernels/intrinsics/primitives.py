@@ -40,16 +40,20 @@ def emits(twin: Callable[..., Any]) -> Callable[[Emitter], Emitter]:
     """Register `emit(context, builder, *args)` as the compiled form of `twin`.
 
     The types come from the twin's annotations. An argument annotated `Any` keeps its type, and a result
-    annotated `Any` has the type of the first argument.
+    annotated `Any` has the type of the first argument. The last annotation holds for any further arguments.
     """
     *parameters, result = twin.__annotations__.values()
 
     def register(emit: Emitter) -> Emitter:
-        @infer_global(twin)
         class Typing(AbstractTemplate):
+            key = twin
+
             def generic(self, args: Any, kws: Any) -> Any:
-                taken = [a if p is Any else numba_type(p) for a, p in zip(args, parameters, strict=True)]
-                return (types.none if result is None else args[0] if result is Any else numba_type(result))(*taken)
+                annotations = parameters + parameters[-1:] * len(args)
+                taken = [a if p is Any else numba_type(p) for a, p in zip(args, annotations, strict=False)]
+                return (args[0] if result is Any else numba_type(result))(*taken)
+
+        infer_global(twin, types.Function(Typing))
 
         @lower_builtin(twin, types.VarArg(types.Any))
         def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -99,6 +103,16 @@ def float32s_at(address: int, count: int) -> Float32Array:
     return bytes_at(address, 4 * count).view(np.float32)
 
 
+def word_at(address: int, index: int) -> int:
+    """One of the int64s from an address on."""
+    return int(int64s_at(address + 8 * index, 1)[0])
+
+
+@emits(word_at)
+def _word_at(context: Any, builder: Any, address: Any, index: Any) -> Any:
+    return builder.load(builder.gep(builder.inttoptr(address, WORD.as_pointer()), [index]))
+
+
 def _emit_array_at(annotation: Any) -> Emitter:
     return lambda context, builder, *args: make_flat(context, builder, numba_type(annotation), *args)
 
@@ -128,28 +142,6 @@ def _emit_local(annotation: Any) -> Emitter:
 
 emits(local_ints)(_emit_local(Int64Array))
 emits(local_floats)(_emit_local(Float64Array))
-
-
-def call_job(address: int, what: int, where: int, start: int, stop: int) -> int:
-    """Call the C function at an address."""
-    return ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5)(address)(what, where, start, stop)
-
-
-def call_maker(address: int, record: int, result: int) -> int:
-    """The same, for one that needs the GIL and returns a C int."""
-    return ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_int64, ctypes.c_int64)(address)(record, result)
-
-
-def _emit_call_at(result: Any) -> Emitter:
-    def emit(context: Any, builder: Any, address: Any, *words: Any) -> Any:
-        function = builder.inttoptr(address, ir.FunctionType(result, [WORD] * len(words)).as_pointer())
-        return builder.sext(builder.call(function, words), WORD)
-
-    return emit
-
-
-emits(call_job)(_emit_call_at(WORD))
-emits(call_maker)(_emit_call_at(INT32))
 
 
 def prefetch(array: Any, index: int) -> None:
@@ -271,16 +263,6 @@ def from_bits(bits: int) -> float:
 @emits(from_bits)
 def _from_bits(context: Any, builder: Any, bits: Any) -> Any:
     return builder.bitcast(bits, _DOUBLE)
-
-
-def from_low_bits(bits: int) -> float:
-    """The float32 in a word's low half."""
-    return float(np.int64(bits).astype(np.int32).view(np.float32))
-
-
-@emits(from_low_bits)
-def _from_low_bits(context: Any, builder: Any, bits: Any) -> Any:
-    return builder.fpext(builder.bitcast(builder.trunc(bits, INT32), ir.FloatType()), _DOUBLE)
 
 
 def shift_right(bits: int, count: int) -> int:

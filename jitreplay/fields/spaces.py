@@ -34,8 +34,9 @@ def field_of(space: Any, narrow: bool = True) -> Field | _Unstorable:
     """With `narrow`, wider floats become float32."""
     if not _kinds(space) & _ARRAYS:
         return _Unstorable(type(space).__name__)
-    is_wide = space.dtype.kind == "f" and space.dtype.itemsize > 4
-    return Field(space.shape, np.float32 if narrow and is_wide else space.dtype)
+    field = Field(space.shape, space.dtype)  # scripts set a space's dtype to a type or a name, too
+    is_wide = field.dtype.kind == "f" and field.dtype.itemsize > 4
+    return Field(field.shape, np.float32) if narrow and is_wide else field
 
 
 def transition_fields(obs: Any, action: Any, ends: Ends) -> dict[str, Any]:

@@ -300,3 +300,10 @@ def test_frames_along_the_wrong_axis_get_a_warning():
     env = pong((84, 84, 4))
     with pytest.warns(UserWarning, match="axis="):
         play(env, jr.ReplayBuffer.from_env(env, 100, {"obs": jr.Frames(4)}), 45)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, "float32", np.float64, float])
+def test_a_spaces_dtype_may_be_set_to_a_type_or_a_name(dtype):
+    envs = SyncVectorEnv([lambda: gym.make("Pendulum-v1")])
+    envs.single_observation_space.dtype = dtype
+    assert jr.ReplayBuffer.from_env(envs, 4).fields["obs"] == jr.Field(3, "float32")

@@ -292,7 +292,6 @@ def test_a_bad_step_changes_nothing(options, bad, match):
 @pytest.mark.parametrize(
     ("algorithm", "options", "error", "match"),
     [
-        (DQN, {"optimize_memory_usage": True}, ValueError, "Frames"),
         (DQN, {"replay_buffer_kwargs": {"fields": {"reward": jr.Field()}}}, ValueError, "which observations are"),
         (DQN, {"replay_buffer_kwargs": {"fields": {"obs": jr.Field(3)}}}, TypeError, "can only be Frames"),
         (DQN, {"replay_buffer_kwargs": {"fields": {"obs": jr.Frames(4)}}}, ValueError, "can't be cut"),
@@ -539,3 +538,43 @@ def test_an_example_runs_and_reports_that_it_had_too_few_steps(script, steps, mo
     with pytest.raises(SystemExit, match="didn't reach"):
         runpy.run_path(str(ROOT / "examples" / script), run_name="__main__")
     assert f"after {steps} steps" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("done", [np.zeros(2, bool), np.zeros(2)])
+def test_a_timeout_stops_a_return_even_where_done_is_not_set(done):
+    box, found = Box(0, 99, (1,)), []
+    for kind in (buffers.NStepReplayBuffer, ReplayBuffer):
+        buffer = kind(20, box, box, "cpu", 2, **THREE_STEPS)
+        for t in range(3):
+            obs = np.array([[t], [t + 10]], np.float32)
+            buffer.add(obs, obs + 1, obs, np.ones(2), done, [{}, {"TimeLimit.truncated": t == 1}])
+        batch = buffer.sample(500)
+        columns = batch.observations, batch.rewards, batch.dones
+        found.append(sorted(set(zip(*(column.flatten().tolist() for column in columns)))))
+    assert found[0] == found[1] == [(0, 1.75, 0), (1, 1.5, 0), (2, 1, 0), (10, 1.5, 0), (11, 1, 0), (12, 1, 0)]
+
+
+def test_cleanrls_loop_runs_with_its_own_arguments():
+    envs = gym.vector.SyncVectorEnv([lambda: gym.make("Pendulum-v1")])
+    envs.single_observation_space.dtype = np.float32
+    spaces = envs.single_observation_space, envs.single_action_space
+    buffer = ReplayBuffer(9, *spaces, torch.device("cpu"), optimize_memory_usage=True, handle_timeout_termination=False)
+    obs, _ = envs.reset(seed=0)
+    next_obs, rewards, terminations, _, infos = envs.step(actions := np.ones((1, 1), np.float32))
+    buffer.add(obs, next_obs, actions, rewards, terminations, infos)
+    batch = buffer.sample(1)
+    assert (batch.observations.tolist(), batch.next_observations.tolist()) == (obs.tolist(), next_obs.tolist())
+
+
+def test_optimize_memory_usage_keeps_each_observation_once_and_survives_a_second_learn():
+    options = {"space": IMAGE, "endless": True, "learning_starts": 99}
+    model = make(DQN, replay_buffer_class=ReplayBuffer, optimize_memory_usage=True, **options).learn(50)
+    plain = make(DQN, **options).learn(50)
+    ours, theirs = (each.replay_buffer for each in (model, plain))
+    np.testing.assert_array_equal(ours.buffer.get(ours.buffer.ids()).next_obs, theirs.next_observations[:50, 0])
+    assert ours.buffer.nbytes < 0.7 * 2 * theirs.observations[:50].nbytes
+    with pytest.warns(UserWarning, match="last trajectory"):
+        model.learn(2)
+    assert ours.buffer.episodes()["length"].tolist() == [50, 2]
+    with pytest.raises(AttributeError, match="aren't kept in arrays"):
+        ours.dones[0] = True

@@ -12,7 +12,7 @@ from stable_baselines3.common import buffers
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 
 from jitreplay.adapters.sb3.returns import Returns
-from jitreplay.adapters.sb3.steps import Images, cast_step, fields_of, flags_of
+from jitreplay.adapters.sb3.steps import Images, any_timeout, cast_step, fields_of, flags_of
 from jitreplay.buffer.cards import Adapter
 from jitreplay.buffer.replay import ReplayBuffer as Buffer
 from jitreplay.delivery.batch import Batch, usable_device
@@ -40,10 +40,27 @@ def _no_array(_: object) -> NoReturn:
     raise AttributeError("the steps aren't kept in arrays by field. Read them with .buffer.get(.buffer.ids()).")
 
 
+class _LastDone:
+    """Under `optimize_memory_usage`, a second `learn()` tells of its reset by setting the newest step's `dones`."""
+
+    def __init__(self, adapter: "ReplayBuffer") -> None:
+        self._adapter = adapter
+
+    def __getitem__(self, _: object) -> NoReturn:
+        _no_array(self)
+
+    def __setitem__(self, position: object, done: object) -> None:
+        newest = (self._adapter.pos - 1) % self._adapter.buffer_size
+        if done is not True or type(position) is not int or position != newest:
+            _no_array(self)
+        self._adapter.end_episode()
+
+
 class ReplayBuffer(buffers.ReplayBuffer, Adapter):
     """A `replay_buffer_class` for DQN, SAC and TD3, whose keyword-only arguments go in `replay_buffer_kwargs`.
 
     Args:
+        optimize_memory_usage: Keep each observation once, as `Frames(1)`, where `fields` says nothing else.
         handle_timeout_termination: Bootstrap where a time limit ended the episode.
         n_steps: The most rewards in a return. It needs `gamma`.
         gamma: The model's. One-step returns leave the discount to the model.
@@ -57,7 +74,7 @@ class ReplayBuffer(buffers.ReplayBuffer, Adapter):
         buffer: The `jitreplay.ReplayBuffer` that holds the steps, with numpy output.
     """
 
-    observations = next_observations = actions = rewards = dones = timeouts = property(_no_array)
+    observations = next_observations = actions = rewards = timeouts = property(_no_array)
 
     def __init__(
         self,
@@ -82,11 +99,6 @@ class ReplayBuffer(buffers.ReplayBuffer, Adapter):
         if (name := device_name(device)) != "auto" and not name.startswith("cuda"):  # those fall back to the CPU
             name = usable_device(device)
         gamma = None if gamma is None else check_float("gamma", gamma, 0, 1)
-        if check_bool("optimize_memory_usage", optimize_memory_usage):
-            raise ValueError(
-                "leave optimize_memory_usage off, and pass replay_buffer_kwargs={'fields': {'obs': Frames(4)}}, which "
-                "keeps each frame once. Frames(1) suits observations that aren't stacked."
-            )
         if check_int("n_steps", n_steps) > 1 and gamma is None:
             raise ValueError(
                 f"n_steps={n_steps} needs the model's gamma, which the library doesn't pass on. "
@@ -95,11 +107,11 @@ class ReplayBuffer(buffers.ReplayBuffer, Adapter):
         rows = max(check_int("buffer_size", buffer_size, 1, 2**62) // check_int("n_envs", n_envs), 1)
         # The direct parent's constructor would allocate its arrays.
         buffers.BaseBuffer.__init__(self, rows, observation_space, action_space, name, n_envs)
-        self.optimize_memory_usage = False
+        self.optimize_memory_usage = check_bool("optimize_memory_usage", optimize_memory_usage)
         self.handle_timeout_termination = check_bool("handle_timeout_termination", handle_timeout_termination)
         self.n_steps, self.gamma = n_steps, gamma
         views = [] if gamma is None or n_steps == 1 else [NStep(n_steps, gamma)]
-        self._fields = fields_of(observation_space, action_space, fields)
+        self._fields = fields_of(observation_space, action_space, fields, self.optimize_memory_usage)
         self._returns = Returns(views[0], self._fields, n_envs) if views else None
         self.buffer = Buffer(
             rows * n_envs,
@@ -118,9 +130,14 @@ class ReplayBuffer(buffers.ReplayBuffer, Adapter):
         self._no_flags = np.zeros(n_envs, bool)
         self._no_dones = self._no_flags.tobytes()
 
+    @property
+    def dones(self) -> Any:
+        return _LastDone(self) if self.optimize_memory_usage else _no_array(self)
+
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
         """Add one step for each env. A step that is refused changes nothing."""
-        if type(done) is np.ndarray and done.size == self.n_envs and done.tobytes() == self._no_dones:
+        none_done = type(done) is np.ndarray and done.size == self.n_envs and done.tobytes() == self._no_dones
+        if none_done and not (self.handle_timeout_termination and any_timeout(infos)):
             terminated = truncated = self._no_flags
         elif type(done) is np.ndarray and done.ndim == 1 and len(done) != self.n_envs:
             raise ValueError(

@@ -15,17 +15,30 @@ from jitreplay.utils.messages import describe
 
 StepValues = dict[str, Any]
 
+_TIMEOUT = "TimeLimit.truncated"
+_LISTS = (list, tuple, np.ndarray)
+_DICTS = (dict, Mapping)  # the first is the quicker to check
 
-def fields_of(observation_space: Any, action_space: Any, given: Any) -> dict[str, Any]:
-    """The usual fields of a transition, with the library's dtypes: it narrows float64 actions, but not observations."""
+
+def fields_of(observation_space: Any, action_space: Any, given: Any, shared: bool) -> dict[str, Any]:
+    """The usual fields of a transition, with the library's dtypes: it narrows float64 actions, but not observations.
+
+    With `shared`, a `next_obs` that is the following `obs` is kept once.
+    """
     given = {} if given is None else given
     if not isinstance(given, Mapping) or given.keys() - {"obs"}:
         raise ValueError(
             f"fields can only say which observations are frames, as in {{'obs': Frames(4)}}: {describe(given)}"
         )
     obs = map_spaces(lambda space: field_of(space, narrow=False), observation_space)
-    action = field_of(action_space, narrow=action_space.dtype == np.float64)
-    return transition_fields(_with_frames(obs, given.get("obs"), ("obs",)), action, Ends())
+    obs = _with_frames(obs, given.get("obs"), ("obs",))
+    action = field_of(action_space, narrow=np.dtype(action_space.dtype) == np.float64)
+    return transition_fields(nests.map_leaves(_one_frame, obs) if shared else obs, action, Ends())
+
+
+def _one_frame(spec: Any) -> Any:
+    is_array = isinstance(spec, Field) and spec.shape and spec.nbytes
+    return complete_frames(Frames(1), spec) if is_array else spec
 
 
 def _with_frames(nest: Any, given: Any, path: nests.Path) -> Any:
@@ -79,16 +92,25 @@ class Images:
         return self._latest[key][1]
 
 
+def any_timeout(infos: Any) -> bool:
+    if isinstance(infos, _LISTS):
+        for info in infos:
+            if isinstance(info, _DICTS) and info.get(_TIMEOUT):
+                return True
+    return False
+
+
 def flags_of(done: Any, infos: Any, envs: int, timeouts: bool) -> tuple[Mask, Mask]:
-    """`terminated` and `truncated`. The library's `done` is set for both, and `infos` tells them apart."""
+    """`terminated` and `truncated`. `infos` tells of a timeout, which counts whether or not `done` is set."""
     if not (type(done) is np.ndarray and done.dtype == bool and done.shape == (envs,)):
         done = _cast(("done",), Field((), bool), done, envs)
     truncated = np.zeros(envs, bool)
     if timeouts:
-        if not isinstance(infos, list | tuple | np.ndarray) or len(infos) != envs:
+        if not isinstance(infos, _LISTS) or len(infos) != envs:
             raise ValueError(f"infos must be a list with a dict for each of {envs} envs, not {describe(infos)}")
-        for env in done.nonzero()[0].tolist():
-            if not isinstance(infos[env], Mapping):
-                raise TypeError(f"infos must hold a dict for each env, not {describe(infos[env])}")
-            truncated[env] = infos[env].get("TimeLimit.truncated", False)
+        for env, info in enumerate(infos):
+            if isinstance(info, _DICTS):
+                truncated[env] = info.get(_TIMEOUT, False)
+            elif done[env]:
+                raise TypeError(f"infos must hold a dict for each env, not {describe(info)}")
     return done & ~truncated, truncated

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jitreplay.classic.tuples import Tuples
+from jitreplay.classic.tuples import Tuples, own_dtype
 from jitreplay.kernels.tree import set_heap_leaf
 from jitreplay.samplers import sumtree
 from jitreplay.utils import nests
-from jitreplay.utils.arrays import is_tensor, to_array, to_float_array
+from jitreplay.utils.arrays import is_tensor, to_float_array
 from jitreplay.utils.checks import check_int
 from jitreplay.utils.priorities import check_priorities
 
@@ -40,7 +40,7 @@ class SumTree:
 
     def __init__(self, capacity: int, *, seed: int | None = None) -> None:
         self._tree = sumtree.SumTree(capacity, seed=seed)
-        self._tuples = Tuples(capacity, lambda _, __, value: to_array("an item", value).dtype, output="numpy")
+        self._tuples = Tuples(capacity, own_dtype, output="numpy")
         self._added = 0
         self._max: float | None = 0.0
         self._heap: NDArray[np.float64] | None = None

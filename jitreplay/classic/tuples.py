@@ -18,6 +18,10 @@ from jitreplay.utils.nests import Path
 Choose = Callable[[Path, int, Any], np.dtype[Any]]
 
 
+def own_dtype(path: Path, length: int, value: Any) -> np.dtype[Any]:
+    return to_array("an item", value).dtype
+
+
 class Tuples:
     """Item i of each tuple is the field `names[i]`. A reward of 0 and then 0.5 turns its integers into floats."""
 
@@ -49,6 +53,11 @@ class Tuples:
         self._kinds[kinds] = not any(isinstance(value, tuple | list | dict) for value in values.values())
 
     def _field_for(self, path: Path, values: dict[str, Any], value: Any) -> Field:
+        if value is None:
+            raise TypeError(
+                f"{nests.label(path)} is None, but this class stores only arrays and numbers. Pass the true value, or "
+                "use classic.TransitionMemory, which keeps None as the PyTorch tutorial's memory does."
+            )
         position = (list(values).index(str(path[0])), *path[1:])
         return Field(to_array(nests.label(path), value).shape, self._choose(position, len(values), value))
 

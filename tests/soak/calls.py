@@ -137,6 +137,18 @@ def _classic(kind: Any, add: Callable[[Any], Any]) -> Any:
     return made
 
 
+_RAINBOW = {"capacity": 32, "obs_shape": (2, 3, 3), "device": "cpu", "n_step": 2, "gamma": 0.9}
+_RAINBOW_STEP = {"obs": np.ones((2, 3, 3)), "action": 0, "reward": 1.0, "next_obs": np.ones((2, 3, 3)), "done": True}
+
+
+def _rainbow() -> Any:
+    made = jr.classic.PrioritizedReplayBuffer(**_RAINBOW, seed=0)
+    for _ in range(24):
+        made.add(**_RAINBOW_STEP)
+    made.watched = made._buffer
+    return made
+
+
 def _classic_state(made: Any) -> Any:
     return len(made), state_of(made._tuples.buffer), state_of(getattr(made, "_tree", None))
 
@@ -191,9 +203,11 @@ _reader = partial(_handle, lambda owner: owner.reader(seed=0))
 _scenarios = partial(jr.Scenarios, 8, seed=0)
 _dqn = partial(_classic, jr.classic.DQNBuffer, lambda made: made.store(**_DQN))
 _memory = partial(_classic, jr.classic.ReplayMemory, lambda made: made.store(_ITEMS))
+_transitions = partial(_classic, jr.classic.TransitionMemory, lambda made: made.push(*_ITEMS))
 _classic_tree = partial(_classic, jr.classic.SumTree, lambda made: made.add(1.0, _ITEMS))
 _of_mix = partial(Call, subject=_mix, state=_mix_state)
 _of_classic = partial(Call, state=_classic_state)
+_of_rainbow = partial(Call, subject=_rainbow)
 _as_obs = partial(_fill_as, "fields", wrap=lambda spec: {"obs": spec})
 _as_view = partial(_fill_as, "views", wrap=lambda view: [view])
 
@@ -315,6 +329,13 @@ CALLS = [
         note="the first",
     ),
     _of_classic("classic.ReplayMemory.sample", {"batchsize": 2}, _memory),
+    Call("classic.TransitionMemory", {"capacity": 8}, then=lambda made: (made.push(*_ITEMS), made.sample(1))),
+    _of_classic("classic.TransitionMemory.push", {"transition": _ITEMS}, _transitions, inside=("transition",)),
+    _of_classic("classic.TransitionMemory.sample", {"batch_size": 2}, _transitions),
+    Call("classic.PrioritizedReplayBuffer", _RAINBOW, then=lambda made: (made.add(**_RAINBOW_STEP), made.sample(1))),
+    _of_rainbow("classic.PrioritizedReplayBuffer.add", _RAINBOW_STEP),
+    _of_rainbow("classic.PrioritizedReplayBuffer.sample", {"batch_size": 2}),
+    _of_rainbow("classic.PrioritizedReplayBuffer.update_priorities", {"indices": IDS, "priorities": ERRORS}),
     Call("classic.SumTree", {"capacity": 8}, then=lambda made: (made.add(1.0, _ITEMS), made.sample(1))),
     _of_classic("classic.SumTree.add", {"p": 1.0, "experience": _ITEMS}, _classic_tree, inside=("experience",)),
     _of_classic("classic.SumTree.update", {"tree_idx": 8, "p": 1.0}, _classic_tree),

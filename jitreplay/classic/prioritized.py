@@ -1,0 +1,108 @@
+"""The prioritized buffer of CleanRL's Rainbow, with its n-step returns."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitreplay.buffer.replay import ReplayBuffer
+from jitreplay.fields import casting
+from jitreplay.fields.specs import Field, Frames, complete_frames
+from jitreplay.samplers import Prioritized
+from jitreplay.utils.arrays import to_array
+from jitreplay.utils.checks import check_float, check_int
+
+
+class PrioritizedBatch(NamedTuple):
+    observations: Any
+    actions: Any
+    rewards: Any
+    next_observations: Any
+    dones: Any
+    indices: Any
+    weights: Any
+
+
+class _Step(NamedTuple):
+    obs: NDArray[Any]
+    action: NDArray[Any]
+    reward: NDArray[Any]
+    next_obs: NDArray[Any]
+    done: NDArray[Any]
+
+
+def _copied(name: str, field: Field, value: Any) -> NDArray[Any]:
+    """A value of this field, without the leading axis that a vector of one env gives it."""
+    array = to_array(name, value)
+    if array.shape == (1, *field.shape):
+        array = array.reshape(field.shape)
+    return casting.cast((name,), field, array, ()).copy()
+
+
+class PrioritizedReplayBuffer:
+    """The latest `capacity` n-step transitions of one env, with uint8 observations and whole numbers as actions.
+
+    Its scripts discount every bootstrap by `gamma ** n_step`, so a step is stored only once its return has that many
+    rewards or its episode has terminated.
+
+    Attributes:
+        beta: The exponent of the weights. Assign to it for annealing.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        obs_shape: tuple[int, ...],
+        device: Any,
+        n_step: int,
+        gamma: float,
+        alpha: float = 0.6,
+        beta: float = 0.4,
+        eps: float = 1e-6,
+        *,
+        seed: int | None = None,
+    ) -> None:
+        self._n_step, self._gamma = check_int("n_step", n_step), check_float("gamma", gamma, 0, 1)
+        image = Field(obs_shape, np.uint8)
+        self._step_fields = image, Field((), np.int64), Field(), image, Field((), bool)
+        stack = complete_frames(Frames(image.shape[0]), image) if len(image.shape) == 3 else image
+        fields = {"obs": stack, "action": Field((), np.int64), "reward": Field(), "done": Field((), bool)}
+        fields["last_obs"] = stack  # as `next_obs` it would be expected to overlap `obs`
+        sampler = Prioritized(alpha=alpha, beta=beta, eps=eps)
+        self._buffer = ReplayBuffer(capacity, fields, sampler=sampler, device=device, seed=seed)
+        self._waiting: list[_Step] = []
+        self.beta = beta
+
+    @property
+    def capacity(self) -> int:
+        return self._buffer.capacity
+
+    def __len__(self) -> int:
+        return len(self._buffer)
+
+    def add(self, obs: Any, action: Any, reward: Any, next_obs: Any, done: Any) -> None:
+        """Add one step. Where `obs` isn't the last `next_obs`, the steps that wait for more rewards are dropped."""
+        step = _Step(*map(_copied, _Step._fields, self._step_fields, (obs, action, reward, next_obs, done)))
+        follows = bool(self._waiting) and np.array_equal(step.obs, self._waiting[-1].next_obs)
+        self._waiting = [*self._waiting, step] if follows else [step]
+        while self._waiting and (step.done or len(self._waiting) >= self._n_step):
+            total = sum(self._gamma**delay * float(each.reward) for delay, each in enumerate(self._waiting))
+            first = self._waiting.pop(0)
+            self._buffer.add(obs=first.obs, action=first.action, reward=total, last_obs=step.next_obs, done=step.done)
+
+    def sample(self, batch_size: int) -> PrioritizedBatch:
+        """A named tuple of tensors, where actions, rewards, dones and weights are shaped (B, 1)."""
+        batch = self._buffer.sample(check_int("batch_size", batch_size), self.beta)
+        return PrioritizedBatch(
+            observations=batch.obs,
+            actions=batch.action[:, None],
+            rewards=batch.reward[:, None],
+            next_observations=batch.last_obs,
+            dones=batch.done[:, None],
+            indices=batch.ids,
+            weights=batch.weights[:, None],
+        )
+
+    def update_priorities(self, indices: Any, priorities: Any) -> None:
+        """Give the steps with a sample's `indices` the sizes of these priorities."""
+        self._buffer.update_priorities(indices, priorities)

@@ -57,6 +57,16 @@ class _EpochsState(SamplerState):
             self._cursor[_NEXT] = position
         return start + len(found)
 
+    @property
+    def pass_length(self) -> int:
+        """How many steps this pass began with."""
+        return int(self._cursor[_LENGTH])
+
+    def is_pass_over(self, size: int) -> bool:
+        """Whether a draw of `size` would begin a new pass."""
+        least = size if self._drop_last else 1
+        return len(self._next(least)[0]) < least
+
     def _next(self, size: int) -> tuple[Ids, int]:
         """Up to `size` more steps of this pass, and the position after them."""
         position, length = self._cursor[:_PASSES].tolist()

@@ -130,6 +130,11 @@ def _torchrl() -> Any:
     return made
 
 
+def _dumped(made: Any) -> dict[str, Any]:
+    made.dumps(path := new_folder())
+    return {"path": path}
+
+
 def _fill_torchrl(made: Any) -> None:
     made.extend(_tensordict())
     made.sample(2)
@@ -190,6 +195,15 @@ CALLS = [
         {"data": TensorDict({"index": torch.tensor(IDS), "td_error": torch.tensor(ERRORS)}, [3])},
     ),
     _of_torchrl(f"{_TORCHRL}.load_state_dict", lambda made: {"state": made.state_dict()}, inside=("state",)),
+    _of_torchrl(f"{_TORCHRL}.append_transform", {"transform": lambda data: data}),
+    _of_torchrl(f"{_TORCHRL}.insert_transform", {"index": 0, "transform": lambda data: data}),
+    _of_torchrl(f"{_TORCHRL}.__getitem__", {"index": [0, 1]}),
+    _of_torchrl(f"{_TORCHRL}.__setitem__", lambda _: {"index": [0, 1], "data": _tensordict()[:2]}),
+    _of_torchrl(f"{_TORCHRL}.set_at_", {"key": "observation", "value": np.zeros((2, 3)), "index": [0, 1]}),
+    _of_torchrl(f"{_TORCHRL}.set_", {"key": "observation", "value": np.zeros((24, 3))}),
+    *(_of_torchrl(f"{_TORCHRL}.{name}", lambda _: {"data": _tensordict()}) for name in ("update_", "write_all")),
+    *(_of_torchrl(f"{_TORCHRL}.{name}", lambda _: {"path": new_folder()}) for name in ("dumps", "save")),
+    *(_of_torchrl(f"{_TORCHRL}.{name}", _dumped) for name in ("loads", "load")),
     _of_torchrl(f"{_TORCHRL}.share", only=(), stops_at="other processes can't write"),
-    *(_of_torchrl(f"{_TORCHRL}.{name}") for name in ("sample", "empty", "state_dict")),
+    *(_of_torchrl(f"{_TORCHRL}.{name}") for name in ("sample", "empty", "state_dict", "read_all_in_order")),
 ]

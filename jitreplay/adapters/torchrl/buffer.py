@@ -1,5 +1,6 @@
 """The calls of TorchRL's `TensorDictReplayBuffer`, over a jitreplay buffer."""
 
+import functools
 import math
 import threading
 import warnings
@@ -10,14 +11,27 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from jitreplay.adapters.torchrl import batches, keys, losses, priorities, trajectories, views
+from jitreplay.adapters.torchrl import (
+    batches,
+    folders,
+    indexing,
+    keys,
+    losses,
+    passes,
+    priorities,
+    trajectories,
+    transforms,
+    views,
+)
 from jitreplay.adapters.torchrl.keys import MASK, REWARD, Columns, Key
 from jitreplay.buffer import replay as core
 from jitreplay.buffer.cards import Adapter
 from jitreplay.fields import casting
 from jitreplay.fields.specs import Field, Frames, plain_field
+from jitreplay.samplers import Sampler
 from jitreplay.storage import Heap
 from jitreplay.utils import nests
+from jitreplay.utils.arrays import Ids, to_array
 from jitreplay.utils.checks import batch_shape, check_bool, check_choice, check_int, check_names
 from jitreplay.utils.extras import needed_by
 from jitreplay.utils.messages import describe
@@ -34,6 +48,7 @@ class ReplayBuffer(Adapter):
         loss: The loss that will be fed. It tells `td_error` and `priority_key`, and must suit the views.
         td_error: Whether the loss writes its error `"squared"` or `"absolute"`. Priorities need this or `loss`.
         priority_key: Where it writes that, if not to `"td_error"`.
+        transform: A first transform, as for `append_transform`.
         options: Those of `jitreplay.ReplayBuffer`, except `ends` and `output`.
 
     Attributes:
@@ -42,6 +57,7 @@ class ReplayBuffer(Adapter):
     """
 
     shared = False
+    _transform: Any = None  # TorchRL's `Compose`, once it is needed
 
     def __init__(
         self,
@@ -52,6 +68,7 @@ class ReplayBuffer(Adapter):
         loss: Any = None,
         td_error: str | None = None,
         priority_key: str | tuple[str, ...] | None = None,
+        transform: Any = None,
         **options: Any,
     ) -> None:
         with needed_by("the TorchRL adapter", extra="torchrl"):
@@ -85,11 +102,14 @@ class ReplayBuffer(Adapter):
         self.batch_size, self._squared = batch_size, td_error == "squared"
         self.beta: float | None = None
         # TorchRL's collectors and trainers look here.
-        self.storage = self._storage = SimpleNamespace(device=options.get("device", "cpu"), initialized=True)
+        device = options.get("device", "cpu")
+        self.storage = self._storage = SimpleNamespace(device=device, initialized=True, max_size=self.buffer.capacity)
         self._make, self._lock = TensorDict._new_unsafe, threading.Lock()
         self._rings = self.buffer.num_envs or 1
         self._time, self._tails = 0, [""] * self._rings
         self._axes: dict[Key, int] = {}
+        if transform is not None:
+            self.append_transform(transform)
 
     def __len__(self) -> int:
         return len(self.buffer)
@@ -102,16 +122,57 @@ class ReplayBuffer(Adapter):
         """The steps added since the buffer was last empty."""
         return self._time * self._rings
 
-    def add(self, data: Any) -> None:
-        """Add one step, or one for each env."""
-        self.extend(_tensordict(data).unsqueeze(-1))
+    @functools.cached_property
+    def sampler(self) -> Sampler:
+        """The sampler of the buffer inside. TorchRL's trainers take `Epochs` for a `SamplerWithoutReplacement`."""
+        passes.introduce_epochs()
+        return self.buffer.sampler
 
-    def extend(self, data: Any) -> None:
-        """Add steps shaped (T,) or (envs, T), flattened or not, without the padding that a collector's mask marks."""
-        columns, rows, axes = self._steps_of(_tensordict(data))
+    @functools.cached_property
+    def transform(self) -> Any:
+        """The transforms, as TorchRL's `Compose`."""
+        return self._chain()
+
+    def _chain(self) -> Any:
+        if self._transform is None:
+            self._transform = transforms.new_chain()
+        return self._transform
+
+    def append_transform(self, transform: Any, *, invert: bool = False) -> "ReplayBuffer":
+        """Run a TorchRL `Transform` or a function on what is read, or with `invert` on what is written."""
+        return self.insert_transform(len(self._chain()), transform, invert=invert)
+
+    def insert_transform(self, index: int, transform: Any, *, invert: bool = False) -> "ReplayBuffer":
+        """The same, at this place among the transforms."""
+        transforms.insert(self._chain(), index, transform, invert)
+        return self
+
+    def add(self, data: Any) -> Any:
+        """Add one step, or one for each env, and return the ids."""
+        ids = self.extend(_tensordict(data).unsqueeze(-1))
+        return None if ids is None else ids.squeeze(-1)  # a subclass's `extend` may return nothing
+
+    def extend(self, data: Any, *, update_priority: bool | None = None) -> Any:
+        """Add steps shaped (T,) or (envs, T), flattened or not, without the padding that a collector's mask marks.
+
+        Returns their ids, shaped like the data and -1 at padding. Errors in the data become the steps' priorities,
+        unless `update_priority` is False.
+        """
+        import torch
+
+        uses_errors = update_priority is None or check_bool("update_priority", update_priority)
+        data = _tensordict(data)
+        if self._transform and (data := self._transform.inv(data)) is None:  # a transform is holding the steps back
+            return torch.zeros(0, dtype=torch.int64)
+        columns, rows, axes, places = self._steps_of(_tensordict(data))
         errors = columns.pop(self._priority_key, None)
-        if not (count := len(next(iter(columns.values())))):
-            return
+        ids = np.full(math.prod(data.shape), -1, np.int64)
+        if len(places):
+            ids[places] = self._add_steps(columns, rows, axes, errors if uses_errors else None)
+        return torch.from_numpy(ids).reshape(data.shape)
+
+    def _add_steps(self, columns: Columns, rows: Any, axes: dict[Key, int], errors: Any) -> Ids:
+        count = len(next(iter(columns.values())))
         views.check_keys(self.buffer.views, columns, timed=rows is not None)
         links = trajectories.link(columns, rows, self._rings)
         if links.mismatched_key and self.buffer.views:
@@ -119,7 +180,7 @@ class ReplayBuffer(Adapter):
                 f"in most steps, {keys.label(links.mismatched_key)} differs from its value under 'next' in the step "
                 "before, so returns and windows stop there. Add steps in order, and let the policy write to another "
                 "key.",
-                stacklevel=2,
+                stacklevel=3,
             )
         with self._lock:
             if "ring_time" in (stored := self.buffer.fields):
@@ -137,9 +198,14 @@ class ReplayBuffer(Adapter):
             buffer.extend(nests.map_leaves(self._by_time, values), priority=priority)
             self.buffer, self._tails, self._axes = buffer, links.tails, axes
             self._time += count // self._rings
+            return indexing.next_id(buffer) - count + np.arange(count).reshape(-1, self._rings).T.ravel()
 
-    def _steps_of(self, data: Any) -> tuple[Columns, Any, dict[Key, int]]:
-        """One row a step, env by env; each one's row in `data`, if that has a time axis; and further batch axes."""
+    def _steps_of(self, data: Any) -> tuple[Columns, Any, dict[Key, int], Ids]:
+        """The steps of a batch, env by env.
+
+        Returns their columns; each one's row in `data`, if that has a time axis; the further batch axes of nested
+        TensorDicts; and each one's place in the flattened `data`.
+        """
         if not data.ndim:
             raise ValueError("extend() needs a time axis, but the data has batch size []. For one step use add().")
         columns, axes = keys.read(data)
@@ -148,16 +214,18 @@ class ReplayBuffer(Adapter):
         columns = {
             key: np.moveaxis(array, time, data.ndim - 1).reshape(count, *array.shape[data.ndim :])
             for key, array in columns.items()
-            if key not in (("index",), ("priority_weight",))
+            if key not in keys.LABELS
         }
         if not columns.keys() - {self._priority_key}:
             raise ValueError(f"a step needs at least one tensor, but the data has the keys {list(data.keys())}")
         rows = np.arange(count) // max(lead[time], 1)
+        places = np.moveaxis(np.arange(count).reshape(lead), time, -1).ravel()
         if MASK in columns:
             if columns[MASK].size != count:
                 raise ValueError(f"{keys.label(MASK)} must be one flag a step, but has shape {tuple(data[MASK].shape)}")
             real = columns[MASK].ravel() != 0
             columns, rows = {key: array[real] for key, array in columns.items()}, rows[real]
+            places = places[real]
         elif self.buffer.num_envs and data.ndim > 1 and count != self._rings * lead[time]:
             raise ValueError(
                 f"the data has batch size {list(lead)}, but num_envs={self._rings} needs [{self._rings}, T]"
@@ -167,7 +235,8 @@ class ReplayBuffer(Adapter):
                 f"{len(rows):,} steps can't be shared among num_envs={self._rings}. "
                 "Leave num_envs out for batches whose envs took different numbers of steps."
             )
-        return columns, rows if timed else None, {key: n - data.ndim for key, n in axes.items() if n > data.ndim}
+        further = {key: n - data.ndim for key, n in axes.items() if n > data.ndim}
+        return columns, rows if timed else None, further, places
 
     def _follow_views(self) -> None:
         """Views can be set on the buffer inside, and a checkpoint can bring steps that were added under others."""
@@ -213,8 +282,12 @@ class ReplayBuffer(Adapter):
             raise ValueError(f"{keys.label(self._priority_key)} holds {invalid[0]}, which gives no priority")
         return sizes
 
-    def sample(self, batch_size: int | None = None, return_info: bool = False) -> Any:
-        """A TensorDict of steps, with their ids in `index`, and `priority_weight` if the sampler has priorities."""
+    def sample(self, batch_size: int | None = None, return_info: bool = False, include_info: bool | None = None) -> Any:
+        """A TensorDict of steps, with their ids in `index`, and `priority_weight` if the sampler has priorities.
+
+        `return_info` gives those two in a dict as well, and `include_info=False` leaves them out of the TensorDict.
+        """
+        include_info = include_info is None or check_bool("include_info", include_info)
         return_info = check_bool("return_info", return_info)
         if (size := self.batch_size if batch_size is None else batch_size) is None:
             raise ValueError("no batch size is known: pass batch_size= to the buffer or to sample()")
@@ -226,11 +299,65 @@ class ReplayBuffer(Adapter):
         data = batches.to_tensordict(
             self._make, batch, self._axes, weighted=self._weighted, returns=self._returns, windows=self._windows
         )
-        return (data, dict(data.select("index", "priority_weight", strict=False))) if return_info else data
+        info = dict(data.select(*keys.LABELS, strict=False)) if return_info else None
+        if self._transform:
+            data = transforms.forward(self._transform, data)
+        if not include_info:
+            data = data.exclude(*keys.LABELS)
+        return (data, info) if return_info else data
 
     def __iter__(self) -> Iterator[Any]:
-        while True:
-            yield self.sample()
+        """Samples without end, or under `Epochs` those of one pass."""
+        passes.begin(self.buffer)
+        is_last = False
+        while not is_last:
+            data = self.sample()
+            is_last = passes.is_over(self.buffer, self.batch_size)  # asked now, since the loop may add or sample too
+            yield data
+
+    def __getitem__(self, index: Any) -> Any:
+        """Steps without views: by position, by a tensor of ids, or one key of them all."""
+        if isinstance(index, str | tuple):
+            return self[:][index]
+        with self._lock:
+            batch = self.buffer.get(indexing.ids_of(self.buffer, index, self.write_count))
+        data = batches.to_tensordict(self._make, batch, self._axes, weighted=False, returns=False, windows=False)
+        return transforms.forward(self._transform, data) if self._transform else data
+
+    def __setitem__(self, index: Any, data: Any) -> None:
+        """Overwrite the keys that `data` has, in the steps that `buffer[index]` reads."""
+        if indexing.is_key(index):
+            self.set_(index, data)
+            return
+        data = self._transform.inv(_tensordict(data)) if self._transform else data
+        self._assign(index, keys.read(_tensordict(data))[0])
+
+    def _assign(self, index: Any, columns: Columns) -> "ReplayBuffer":
+        if isinstance(index, tuple):
+            raise TypeError(f"the steps lie along one axis, so they can't be written at {describe(index)}")
+        with self._lock:
+            indexing.assign(self.buffer, indexing.ids_of(self.buffer, index, self.write_count), columns)
+        return self
+
+    def set_at_(self, key: Any, value: Any, index: Any) -> "ReplayBuffer":
+        """Overwrite one key in some steps. No transform runs."""
+        return self._assign(index, {keys.as_key(key): to_array("value", value)})
+
+    def set_(self, key: Any, value: Any) -> "ReplayBuffer":
+        """Overwrite one key in every step. No transform runs."""
+        return self.set_at_(key, value, slice(None))
+
+    def update_(self, data: Any) -> "ReplayBuffer":
+        """Overwrite the keys that `data` has in every step. No transform runs."""
+        return self._assign(slice(None), keys.read(_tensordict(data))[0])
+
+    def read_all_in_order(self, end: int | None = None) -> Any:
+        """`buffer[:end]`."""
+        return self[indexing.first(end)]
+
+    def write_all(self, data: Any, end: int | None = None) -> None:
+        """`buffer[:end] = data`, by default as far as the data goes."""
+        self[indexing.first(len(_tensordict(data)) if end is None else end)] = data
 
     def update_tensordict_priority(self, data: Any) -> None:
         """Set priorities from the errors that a loss wrote into a sample. A sampler without any ignores them."""
@@ -247,17 +374,19 @@ class ReplayBuffer(Adapter):
         self.update_priority(index, errors)
 
     def update_priority(self, index: Any, priority: Any) -> None:
-        """The same for tensors of ids and of what the loss wrote. Of several errors for a step, the largest counts."""
+        """The same for ids, from a sample or from `extend`, and errors. Of several for a step, the largest counts."""
         if self.buffer.views is not self._views:
             self._follow_views()
+        index, priority = priorities.as_tensors(index, priority)
         sizes = priorities.sizes(index, priority, self._squared)
         self.buffer.update_priorities(*(priorities.of_windows(index, sizes) if self._windows else (index, sizes)))
 
-    def empty(self) -> None:
+    def empty(self, empty_write_count: bool = True) -> None:
         """Drop every step."""
+        empty_write_count = check_bool("empty_write_count", empty_write_count)
         with self._lock:
             self.buffer.clear()
-            self._time, self._tails = 0, [""] * self._rings
+            self._time, self._tails = 0 if empty_write_count else self._time, [""] * self._rings
 
     def share(self, shared: bool = True) -> NoReturn:
         """Not offered. A collector with several processes calls it."""
@@ -270,11 +399,13 @@ class ReplayBuffer(Adapter):
         """A checkpoint in memory, which `torch.save` can write and `torch.load` reads with its defaults."""
         with self._lock:
             own = {"time": self._time, "tails": list(self._tails), "axes": [[*key, n] for key, n in self._axes.items()]}
+            if learned := transforms.state_of(self._transform):
+                own["transforms"] = learned
             return {"buffer": self.buffer.state_dict(), **own}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Replace the steps, the priorities and the random stream. The buffer keeps its own arguments."""
-        if not isinstance(state, Mapping) or state.keys() != {"buffer", "time", "tails", "axes"}:
+        if not isinstance(state, Mapping) or state.keys() - {"transforms"} != {"buffer", "time", "tails", "axes"}:
             raise TypeError(f"the result of this adapter's state_dict() is needed, not {describe(state)}")
         tails, axes = list(check_names("the state's tails", state["tails"])), state["axes"]
         if len(tails) != self._rings:
@@ -284,15 +415,35 @@ class ReplayBuffer(Adapter):
         axes = {keys.as_key(tuple(key)): check_int("a count of axes", n) for *key, n in axes}
         own = check_int("the state's time", state["time"], 0, 2**62), tails, axes
         with self._lock:
-            self.buffer.load_state_dict(state["buffer"])
+            learned = transforms.state_of(self._transform)
+            try:
+                transforms.load(self._transform, state.get("transforms"))
+                self.buffer.load_state_dict(state["buffer"])
+            except BaseException:
+                transforms.load(self._transform, learned)
+                raise
             self._time, self._tails, self._axes = own
             self._views = None
+
+    def dumps(self, path: Any) -> None:
+        """Write `state_dict()` into the folder `path`, whole or not at all."""
+        folders.write(path, self.state_dict())
+
+    def loads(self, path: Any) -> None:
+        """Read what `dumps` wrote, as `load_state_dict` does. No code is run from it."""
+        self.load_state_dict(folders.read(path))
+
+    # With `dump` too, TorchRL's `Checkpoint` would stop using state dicts, and refuse the checkpoints that hold them.
+    save, load = dumps, loads
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_lock": None, "_fit": None}  # a copy of the loss would not be the one that trains
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.Lock())
+        self._storage.max_size = self.buffer.capacity
+        if "sampler" in state:
+            passes.introduce_epochs()
 
 
 def _tensordict(data: Any) -> Any:

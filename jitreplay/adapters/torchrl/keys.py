@@ -13,6 +13,7 @@ Key = tuple[str, ...]
 Columns = dict[Key, Any]
 
 REWARD, MASK, TRAJECTORY = ("next", "reward"), ("collector", "mask"), ("collector", "traj_ids")
+LABELS = ("index",), ("priority_weight",)  # a sample's own, which aren't stored
 STEPS = "steps_to_next_obs"
 FLAGS = ("done", "terminated", "truncated")
 

@@ -2,17 +2,23 @@
 
 from typing import Any
 
-from jitreplay.utils.arrays import check_tensor
-from jitreplay.utils.messages import describe
+from jitreplay.utils.arrays import check_tensor, is_tensor, to_float_array, to_int_array
 from jitreplay.views import sequence_priority
+
+
+def as_tensors(index: Any, errors: Any) -> tuple[Any, Any]:
+    """Numbers, lists and arrays are taken too. A single error stands for every id."""
+    import torch
+
+    index = index if is_tensor(index) else torch.tensor(to_int_array("ids", index))
+    errors = errors if is_tensor(errors) else torch.from_numpy(to_float_array("errors", errors))
+    check_tensor("ids", index)
+    check_tensor("errors", errors)
+    return index, errors if errors.ndim else errors.expand(index.shape)
 
 
 def sizes(index: Any, errors: Any, squared: bool) -> Any:
     """The largest error of each step."""
-    if not (hasattr(index, "numel") and hasattr(errors, "numel")):
-        raise TypeError(f"ids and errors must be tensors, not {describe(index)} and {describe(errors)}")
-    check_tensor("ids", index)
-    check_tensor("errors", errors)
     if squared:
         errors = errors.sqrt()
     if errors.ndim > index.ndim and errors.shape[index.ndim :] != (1,):
@@ -21,9 +27,15 @@ def sizes(index: Any, errors: Any, squared: bool) -> Any:
 
 
 def of_windows(index: Any, errors: Any) -> tuple[Any, Any]:
-    """Ids and priorities. `index` repeats a window's id along its last axis, but is -1 at padding."""
-    real, ids = index >= 0, index.amax(-1)
-    if index.ndim < 2 or errors.shape[: index.ndim] != index.shape or (real & (index != ids[..., None])).any():
+    """Ids and priorities. A sample's `index` repeats a window's id along its last axis, but is -1 at padding.
+
+    Where no id repeats, as among those from `extend`, each stands for the window that starts there.
+    """
+    real, ids = index >= 0, index.amax(-1) if index.numel() else index
+    are_windows = index.ndim > 1 and index.numel() and not (real & (index != ids[..., None])).any()
+    if not are_windows and len(index[real].unique()) == real.sum():
+        return index, errors
+    if not are_windows or errors.shape[: index.ndim] != index.shape:
         raise ValueError(
             "a window has one priority, so keep the sample's time axis last in its ids and errors, "
             f"which are shaped {list(index.shape)} and {list(errors.shape)}"

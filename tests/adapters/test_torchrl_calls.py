@@ -275,3 +275,14 @@ def test_offline_to_online_trainer_adds_to_a_dataset():
     collector = Collector(GymEnv("Pendulum-v1"), actor, frames_per_batch=4, total_frames=8)
     OfflineToOnlineTrainer(collector=collector, loss_module=loss, replay_buffer=buffer, **options).train()
     assert (len(buffer), buffer.buffer.stats()["sampled"]) == (14, 16)
+
+
+@pytest.mark.parametrize("error", [RuntimeError, ValueError])
+def test_what_cannot_be_sampled_raises_torchrls_error_and_ours(error):
+    buffer = filled()
+    with pytest.raises(error, match="Cannot sample from an empty storage"):
+        buffer.sample(1)
+    with pytest.raises(error, match="batch_size not specified"):
+        buffer.sample()
+    with pytest.raises(error, match="Cannot iterate"):
+        next(iter(buffer))

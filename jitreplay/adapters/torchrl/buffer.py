@@ -37,6 +37,12 @@ from jitreplay.utils.extras import needed_by
 from jitreplay.utils.messages import describe
 from jitreplay.views import NStep, Sequence
 
+_NO_SIZE = "no batch size is known: pass batch_size= to the buffer"
+
+
+class CannotSampleError(ValueError, RuntimeError):
+    """TorchRL's scripts catch a `RuntimeError`, and know it by the words that its message starts with."""
+
 
 class ReplayBuffer(Adapter):
     """Takes TensorDicts of steps from a collector, and gives a loss TensorDicts with the same keys.
@@ -290,12 +296,17 @@ class ReplayBuffer(Adapter):
         include_info = include_info is None or check_bool("include_info", include_info)
         return_info = check_bool("return_info", return_info)
         if (size := self.batch_size if batch_size is None else batch_size) is None:
-            raise ValueError("no batch size is known: pass batch_size= to the buffer or to sample()")
+            raise CannotSampleError(f"batch_size not specified, so {_NO_SIZE} or to sample()")
         if self.buffer.views is not self._views:
             self._follow_views()
         if self._fit is not None:
             self._fit.require(self.buffer.views)
-        batch = self.buffer.sample(size, self.beta)
+        try:
+            batch = self.buffer.sample(size, self.beta)
+        except ValueError as error:
+            if "buffer is empty" in str(error):
+                raise CannotSampleError(f"Cannot sample from an empty storage: {error}") from None
+            raise
         data = batches.to_tensordict(
             self._make, batch, self._axes, weighted=self._weighted, returns=self._returns, windows=self._windows
         )
@@ -308,6 +319,8 @@ class ReplayBuffer(Adapter):
 
     def __iter__(self) -> Iterator[Any]:
         """Samples without end, or under `Epochs` those of one pass."""
+        if self.batch_size is None:
+            raise CannotSampleError(f"Cannot iterate over the replay buffer, since {_NO_SIZE}")
         passes.begin(self.buffer)
         is_last = False
         while not is_last:

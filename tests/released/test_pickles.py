@@ -24,14 +24,26 @@ def unpickle(name):
     return pickle.loads((FOLDER / f"{name}.pickle").read_bytes())
 
 
+def record(name, unpickled):
+    """Version 0.1.0 overlooked a timeout where `done` wasn't set, so the recorded returns run on past those."""
+    if name == "sb3-n-steps":
+        add = unpickled.add
+
+        def add_timeouts_only_if_done(obs, next_obs, action, reward, done, infos):
+            add(obs, next_obs, action, reward, done, [info if ended else {} for info, ended in zip(infos, done)])
+
+        unpickled.add = add_timeouts_only_if_done
+    return uses.record(name, unpickled)
+
+
 @pytest.mark.parametrize("name", uses.USES)
 def test_it_draws_the_recorded_batches_and_takes_more_steps(name):
-    assert uses.record(name, unpickle(name)) == RECORDED[name]
+    assert record(name, unpickle(name)) == RECORDED[name]
 
 
 @pytest.mark.parametrize("name", uses.USES)
 def test_it_pickles_again(name):
-    assert uses.record(name, pickle.loads(pickle.dumps(unpickle(name)))) == RECORDED[name]
+    assert record(name, pickle.loads(pickle.dumps(unpickle(name)))) == RECORDED[name]
 
 
 def test_options_equal_new_ones():

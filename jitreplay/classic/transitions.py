@@ -1,6 +1,7 @@
 """The memory of the PyTorch DQN tutorial, which gives back each transition as it was pushed."""
 
 import random
+import sys
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -33,9 +34,7 @@ class _Form:
         if self.kind == "none":
             return [None] * len(rows)
         if self.kind == "tensor":
-            import torch
-
-            return torch.from_numpy(rows).to(self.device, self.dtype).unbind()
+            return sys.modules["torch"].from_numpy(rows).to(self.device, self.dtype).unbind()
         rows = rows.astype(self.dtype, copy=False)
         return rows if self.kind == "array" else rows.tolist()
 

@@ -94,6 +94,8 @@ def test_a_tensor_of_ids_reads_those_steps_without_views():
         ([0, -4], IndexError, "position -4"),
         (torch.tensor([0]), IndexError, "has the id 0.*tolist"),
         (np.ones(2, bool), IndexError, "each of the 3 steps"),
+        ((0, 1), IndexError, "along one axis"),
+        ("y", KeyError, "no key 'y'"),
         (0.5, TypeError, "must be integers"),
         (slice(0.5), TypeError, "whole numbers"),
     ],
@@ -174,7 +176,7 @@ def test_transforms_run_as_in_torchrls_own_buffer():
         buffer.insert_transform(0, ObservationNorm(1, 1, in_keys=["x"]))
         buffer.extend(numbers(0, 3))
         assert buffer["x"].tolist() == sorted(buffer.sample(3)["x"].tolist()) == [22, 24, 26]
-        assert len(buffer.transform) == 3
+        assert (buffer[1]["x"].item(), len(buffer.transform)) == (24, 3)
 
 
 def test_a_transform_changes_neither_the_stored_steps_nor_the_ids():

@@ -330,8 +330,11 @@ class ReplayBuffer(Adapter):
 
     def __getitem__(self, index: Any) -> Any:
         """Steps without views: by position, by a tensor of ids, or one key of them all."""
-        if isinstance(index, str | tuple):
-            return self[:][index]
+        if indexing.is_key(index):
+            data = self[:]
+            if (value := data.get(index, None)) is None:
+                raise KeyError(f"the steps have no key {describe(index)}, only {list(data.keys(True, True))}")
+            return value
         with self._lock:
             batch = self.buffer.get(indexing.ids_of(self.buffer, index, self.write_count))
         data = batches.to_tensordict(self._make, batch, self._axes, weighted=False, returns=False, windows=False)
@@ -346,8 +349,6 @@ class ReplayBuffer(Adapter):
         self._assign(index, keys.read(_tensordict(data))[0])
 
     def _assign(self, index: Any, columns: Columns) -> "ReplayBuffer":
-        if isinstance(index, tuple):
-            raise TypeError(f"the steps lie along one axis, so they can't be written at {describe(index)}")
         with self._lock:
             indexing.assign(self.buffer, indexing.ids_of(self.buffer, index, self.write_count), columns)
         return self

@@ -28,6 +28,10 @@ def ids_of(buffer: ReplayBuffer, index: Any, written: int) -> Ids:
     """Tensors and arrays of integers are ids. All else counts positions, as a ring does after `written` steps."""
     size = len(buffer)
     oldest = next_id(buffer) - size
+    if isinstance(index, tuple):
+        if len(index) != 1 or isinstance(index[0], tuple):
+            raise IndexError(f"the steps lie along one axis, so they take one index, not {describe(index)}")
+        index = index[0]
     if isinstance(index, slice):
         positions = _sliced(index, size)
     elif index is Ellipsis:

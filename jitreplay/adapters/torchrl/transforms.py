@@ -31,12 +31,13 @@ def insert(chain: Any, index: Any, transform: Any, invert: Any) -> None:
 def forward(chain: Any, data: Any) -> Any:
     """The ids and weights are kept from the transforms, which may scale, cast or drop every key."""
     labels = {name: data.pop(name) for name in ("index", "priority_weight") if name in data}
-    before, result = data.shape, chain(data)
+    before, are_windows = data.shape, "time" in data.names
+    result = chain(data)
     shape = getattr(result, "batch_size", None)
     if shape is not None and shape[: len(before)] == before:
         for name, label in labels.items():
             result[name] = _spread(label, shape)
-    elif shape is not None and len(shape) == len(before) > 1 and shape[:-1] == before[:-1]:
+    elif are_windows and shape is not None and shape[:-1] == before[:-1]:
         for name, label in labels.items():  # windows were cut, as by a burn-in, and each has one id and one weight
             result[name] = _spread(label.amax(-1), shape)
         if (mask := result.get(("collector", "mask"), None)) is not None:
@@ -50,7 +51,7 @@ def forward(chain: Any, data: Any) -> Any:
 
 
 def _spread(label: Any, shape: Any) -> Any:
-    return label.reshape(*label.shape, *[1] * (len(shape) - label.ndim)).expand(shape).contiguous()
+    return label.reshape([*label.shape, *[1] * (len(shape) - label.ndim)]).expand(shape).contiguous()
 
 
 def state_of(chain: Any) -> dict[str, Any]:

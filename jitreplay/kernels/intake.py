@@ -39,7 +39,7 @@ class Intake(Struct):
     counts: Int64Array
 
 
-@kernel
+@helper
 def read_leaves(forms: FieldForms, shape: Int64Array, lead: int) -> bool:
     """Read the leaves that `find_leaves` found, with the first `lead` axes of `shape` before their own.
 

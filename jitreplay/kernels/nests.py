@@ -1,7 +1,7 @@
 """A nest of fields as a list of nodes, each parent before its children, for kernels to walk or to build."""
 
 from jitreplay.kernels.compiler.arguments import Int64Array, Struct
-from jitreplay.kernels.compiler.decorators import helper, kernel
+from jitreplay.kernels.compiler.decorators import helper
 from jitreplay.kernels.interpreter import TYPE, Interpreter
 from jitreplay.kernels.intrinsics.objects import dict_item, length_of, tuple_item
 from jitreplay.kernels.intrinsics.primitives import local_ints, word_at
@@ -26,7 +26,7 @@ def is_dict(python: Interpreter, obj: int) -> bool:
     return (word_at(obj, TYPE) == python.dict) | (word_at(obj, TYPE) == python.ordered_dict)
 
 
-@kernel
+@helper
 def find_leaves(python: Interpreter, nodes: Nodes, mapping: int, named: int, leaves: Int64Array) -> int:
     """Set each leaf to its value in a call's `mapping`, which may be None, or among its keywords, or else to 0.
 

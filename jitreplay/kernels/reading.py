@@ -118,7 +118,7 @@ def take_block(owners: int) -> int:
     return 0
 
 
-@kernel
+@helper
 def fill_block(job: BatchJob, cursors: Cursors, block: int, rows: int) -> bool:
     """Read the steps of a block's ids. Returns whether no write or edit came in between."""
     edits, lost = load_acquire(cursors.ring.version, 1), 0
@@ -134,7 +134,7 @@ def _weigh_alike(job: BatchJob, block: int, rows: int) -> None:
         float32s_at(block + job.weights_at, rows)[i] = 1.0
 
 
-@kernel
+@helper
 def draw_into(job: SampleJob, draw: DrawJob, block: int, rows: int, size: int, beta: float) -> bool:
     """Fill a block with `rows` rows, in independent batches of `size`. False if that can't be done at once."""
     batch = draw.batch
@@ -154,7 +154,7 @@ def draw_into(job: SampleJob, draw: DrawJob, block: int, rows: int, size: int, b
     return True
 
 
-@kernel
+@helper
 def read_beta(python: Interpreter, beta: int) -> float:
     """A sample's exponent: NaN if none is given, and -1 to leave it to Python."""
     if beta == python.none:
@@ -168,7 +168,7 @@ def read_beta(python: Interpreter, beta: int) -> float:
     return value if (value < math.inf) & ((code > BOOL) | (value <= 1)) else -1.0  # `sample(k, n)` is a likely slip
 
 
-@kernel
+@helper
 def read_size(python: Interpreter, size: int) -> int:
     """The value of one of Python's or numpy's integers, or 0."""
     found, kind = local_ints(), word_at(size, TYPE)
@@ -238,7 +238,7 @@ def get(job: GetJob, ids: object) -> object:
     return as_result(0)
 
 
-@kernel
+@helper
 def apply_update(job: UpdateJob, ids_at: int, errors_at: int, is_wide: bool, count: int) -> bool:
     """Set the priorities of int64 ids, which `job.update` has room for. False, with none set, if any item is bad."""
     catch_up(job.followers)

@@ -91,7 +91,7 @@ def find_array(python: Interpreter, obj: int, found: Int64Array) -> int:
     return 0
 
 
-@kernel
+@helper
 def convert_numbers(
     python: Interpreter, source: int, stride: int, code: int, target: int, wanted: int, count: int
 ) -> bool:

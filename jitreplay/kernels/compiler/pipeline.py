@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from numba.core import codegen, compiler, registry, untyped_passes
+from numba.core import codegen, compiler, compiler_machinery, ir, registry, typed_passes, types, untyped_passes
 from numba.core.compiler_lock import global_compiler_lock
 
 # Kernels allocate nothing, so they need no reference counts, and they never divide by zero.
@@ -21,18 +21,47 @@ _NEEDLESS = (
     untyped_passes.FindLiterallyCalls,
     untyped_passes.LiteralUnroll,
     untyped_passes.LiteralPropagationSubPipelinePass,
+    typed_passes.InlineOverloads,
+    # A variable keeps one type, and holds no reference to drop.
+    untyped_passes.ReconstructSSA,
+    typed_passes.PreLowerStripPhis,
+    typed_passes.IRLegalization,
 )
 
 
-class ShortPipeline(compiler.CompilerBase):
-    def define_pipelines(self) -> list[Any]:
-        manager = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
-        manager.passes = [each for each in manager.passes if each[0] not in _NEEDLESS]
-        manager.finalize()
-        return [manager]
+@compiler_machinery.register_pass(mutates_CFG=False, analysis_only=True)
+class _RefuseWidening(compiler_machinery.AnalysisPass):
+    """A variable that is given both integers and floats would hold floats, and silently round an id or an address."""
+
+    _name = "jitreplay_refuse_widening"
+
+    def __init__(self) -> None:  # Numba declares it abstract
+        super().__init__()
+
+    def run_pass(self, state: Any) -> bool:
+        for block in state.func_ir.blocks.values():
+            for step in block.find_insts(ir.Assign):
+                name = step.target.name
+                if isinstance(state.typemap[name], types.Float) and _is_integer(state, step.value):
+                    raise TypeError(f"{name} in {state.func_id.func_name}() is given both integers and floats")
+        return False
 
 
-class _InlinedLibrary(codegen.JITCodeLibrary):
+def _is_integer(state: Any, value: Any) -> bool:
+    if isinstance(value, ir.Var):
+        return isinstance(state.typemap[value.name], types.Integer)
+    if isinstance(value, ir.Expr):
+        return isinstance(getattr(state.calltypes.get(value), "return_type", None), types.Integer)
+    return isinstance(getattr(value, "value", None), int)
+
+
+class _Library(codegen.JITCodeLibrary):
+    def _optimize_functions(self, module: Any) -> None:
+        """The passes over the whole module do all of this again."""
+        module.data_layout = str(self.codegen.target_data)
+
+
+class _InlinedLibrary(_Library):
     """Code that is only ever linked into its callers, so only they are optimised and turned into machine code."""
 
     def _optimize_final_module(self) -> None:
@@ -40,6 +69,19 @@ class _InlinedLibrary(codegen.JITCodeLibrary):
 
     def _finalize_final_module(self) -> None:
         self._finalized = True
+
+
+class ShortPipeline(compiler.CompilerBase):
+    def define_pipelines(self) -> list[Any]:
+        state = self.state
+        if state.library is None:
+            state.library = _Library(state.targetctx.codegen(), state.func_id.func_qualname)
+            state.library.enable_object_caching()
+        manager = compiler.DefaultPassBuilder.define_nopython_pipeline(state)
+        manager.passes = [each for each in manager.passes if each[0] not in _NEEDLESS]
+        manager.add_pass_after(_RefuseWidening, typed_passes.NopythonTypeInference)
+        manager.finalize()
+        return [manager]
 
 
 @global_compiler_lock

@@ -28,3 +28,14 @@ def functions_entered(call):
     finally:
         sys.setprofile(None)
     return count
+
+
+def python_functions(call):
+    """The names of the Python functions that a call enters, but for itself."""
+    names = []
+    sys.setprofile(lambda frame, event, argument: event == "call" and names.append(frame.f_code.co_name))
+    try:
+        call()
+    finally:
+        sys.setprofile(None)
+    return names[1:]

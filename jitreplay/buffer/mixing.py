@@ -3,15 +3,25 @@
 import math
 import sys
 import threading
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
 from jitreplay.buffer.looping import LoopCalls
-from jitreplay.buffer.sources import check_source, optional_call, require_alike, rows_of
+from jitreplay.buffer.shares import apportion
+from jitreplay.buffer.sources import (
+    Draw,
+    check_source,
+    checked_draw,
+    is_plain_buffer,
+    optional_call,
+    require_alike,
+    rows_of,
+)
 from jitreplay.delivery.batch import Batch
+from jitreplay.delivery.joiner import MOST_ROWS, Joiner, can_join_like
 from jitreplay.delivery.joining import SourceRows, join
 from jitreplay.delivery.tags import SOURCE
 from jitreplay.kernels.uniform import permute
@@ -39,6 +49,7 @@ class Mix(LoopCalls):
         self._owed = [0.0] * len(sources)  # the rows that each source's shares came to, less those it was given
         self._rng = first_rng_state(seed)
         self._lock = threading.RLock()
+        self._joiners: dict[int, Joiner] = {}  # by their rows; they hold for the sources that have a share
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -57,7 +68,10 @@ class Mix(LoopCalls):
     @shares.setter
     def shares(self, shares: Mapping[str, float]) -> None:
         with self._lock:
-            self._shares = self._checked_shares(shares)
+            values = self._checked_shares(shares)
+            if any(new and not old for old, new in zip(self._shares, values, strict=True)):
+                self._joiners.clear()
+            self._shares = values
 
     def _checked_shares(self, shares: Any) -> list[float]:
         if not isinstance(shares, Mapping):
@@ -79,45 +93,62 @@ class Mix(LoopCalls):
         require_memory("a batch of this size", 16 * math.prod(shape), "Draw fewer rows at a time.")
         with self._lock:
             for name, source, share in zip(self._names, self._sources, self._shares, strict=True):
-                if share and isinstance(source, Sized) and not len(source):
+                if share and hasattr(source, "__len__") and not len(source):
                     raise ValueError(f"source {name!r} is empty: add steps to it, or set its share to 0 until then")
-            counts, owed = _apportion(self._shares, self._owed, math.prod(shape[:-1]), shape[-1])
-            parts, order = self._draw_one(counts[0], beta) if len(shape) == 1 else self._draw_many(counts, beta)
-            for part in parts[1:]:
-                require_alike(self._names, parts[0], part)
+            counts, owed = apportion(self._shares, self._owed, math.prod(shape[:-1]), shape[-1])
             rng = np.array([self._rng], np.int64)
-            for start in range(0, len(order), shape[-1]):
-                permute(rng, order[start : start + shape[-1]])
-            batch = join(parts, order.reshape(shape))
-            self._rng, self._owed = int(rng[0]), owed
+            batch = self._draw_one(counts[0], beta, rng) if len(shape) == 1 else self._draw_many(counts, beta, rng)
+            self._rng, self._owed = rng.item(), owed
             return batch
 
-    def _draw_one(self, counts: list[int], beta: Any) -> tuple[list[SourceRows], Ids]:
-        parts = []
+    def _draw_one(self, counts: list[int], beta: Any, rng: Ids) -> Batch:
+        draws = []
         for source, count in enumerate(counts):
             while count:  # a pass's last batch may be short, and the next pass fills it up
-                parts.append(self._draw(source, (count,), beta))
-                count -= len(parts[-1].ids)
-        return parts, np.arange(sum(counts), dtype=np.int64)
+                draws.append(self._draw(source, (count,), beta))
+                count -= draws[-1].rows
+        rows = 1 << (sum(counts) - 1).bit_length()
+        batch = self._joiners[rows].join([draw.batch for draw in draws], counts, rng) if rows in self._joiners else None
+        if batch is None:
+            rng[0] = self._rng
+            batch = self._join(draws, np.arange(sum(counts), dtype=np.int64), rng)
+            drawn_from = [source for source, share in zip(self._sources, self._shares, strict=True) if share]
+            if rows <= MOST_ROWS and all(map(is_plain_buffer, drawn_from)) and can_join_like(batch):
+                self._joiners[rows] = Joiner(batch, rows)
+        return batch
 
-    def _draw_many(self, counts: list[list[int]], beta: Any) -> tuple[list[SourceRows], Ids]:
-        """The parts, and where each batch's rows lie in them. A source has at most two counts, so two draws."""
-        parts, owners = [], []
+    def _draw_many(self, counts: list[list[int]], beta: Any, rng: Ids) -> Batch:
+        """A source has at most two counts among the batches, so two draws."""
+        draws, owners = [], []
         for source, column in enumerate(zip(*counts, strict=True)):
             for count in sorted(set(column) - {0}):
                 batches = [batch for batch, wanted in enumerate(column) if wanted == count]
-                parts.append(self._draw(source, (len(batches), count), beta))
+                draws.append(self._draw(source, (len(batches), count), beta))
                 owners.append(np.repeat(batches, count))
-        return parts, np.concatenate(owners).argsort(kind="stable").astype(np.int64, copy=False)
+        order = np.concatenate(owners).argsort(kind="stable").astype(np.int64, copy=False)
+        return self._join(draws, order.reshape(len(counts), -1), rng)
 
-    def _draw(self, position: int, shape: tuple[int, ...], beta: Any) -> SourceRows:
+    def _draw(self, position: int, shape: tuple[int, ...], beta: Any) -> Draw:
         name, source = self._names[position], self._sources[position]
         n = shape if len(shape) > 1 else shape[0]
         try:
             batch = source.sample(n) if beta is None else source.sample(n, beta=beta)
         except ValueError as error:
             raise _from_source(name, error) from error
-        return rows_of(name, position, source, batch, shape)
+        return checked_draw(name, position, batch, shape)
+
+    def _join(self, draws: list[Draw], order: Ids, rng: Ids) -> Batch:
+        """`order` says where each batch's rows lie in the draws, and is shuffled."""
+        parts = self._alike_rows(draws)
+        for places in order.reshape(-1, order.shape[-1]):
+            permute(rng, places)
+        return join(parts, order)
+
+    def _alike_rows(self, draws: list[Draw]) -> list[SourceRows]:
+        parts = [rows_of(self._names[draw.position], self._sources[draw.position], draw) for draw in draws]
+        for part in parts[1:]:
+            require_alike(self._names, parts[0], part)
+        return parts
 
     def get(self, ids: Any) -> Batch:
         """The steps with these mixed ids, of any shape, as their sources' `get` gives them, and with `source`."""
@@ -127,25 +158,23 @@ class Mix(LoopCalls):
         positions, own = SOURCE.read(ids.ravel()), SOURCE.strip(ids.ravel())
         # With no ids, the source with the largest share says what the fields are.
         asked = np.unique(positions).tolist() or [int(np.argmax(self._shares))]
-        parts = [self._get_from(position, own[positions == position]) for position in asked]
-        for part in parts[1:]:
-            require_alike(self._names, parts[0], part)
+        parts = self._alike_rows([self._get_from(position, own[positions == position]) for position in asked])
         order = np.empty(ids.size, np.int64)
         order[positions.argsort(kind="stable")] = np.arange(ids.size)
         if ids.ndim == 0:
             return join(parts, order)[0]
         return join(parts, order.reshape(ids.shape))
 
-    def _get_from(self, position: int, ids: Ids) -> SourceRows:
+    def _get_from(self, position: int, ids: Ids) -> Draw:
         name, source = self._names[position], self._sources[position]
         try:
             batch = optional_call(name, source, "get")(ids)
         except ValueError as error:
             raise _from_source(name, error) from error
-        rows = rows_of(name, position, source, batch, ids.shape)
-        if len(rows.ids) < len(ids):
-            raise ValueError(f"source {name!r} was asked for {len(ids):,} steps, but gave {len(rows.ids):,}")
-        return rows
+        draw = checked_draw(name, position, batch, ids.shape)
+        if draw.rows < len(ids):
+            raise ValueError(f"source {name!r} was asked for {len(ids):,} steps, but gave {draw.rows:,}")
+        return draw
 
     def stats(self) -> dict[str, Any]:
         """Each source's `stats()`, under its name."""
@@ -214,14 +243,14 @@ class Mix(LoopCalls):
         owed = [check_float("each of the state's owed", rows, -MAX_SOURCES, MAX_SOURCES) for rows in state["owed"]]
         rng = check_int("the state's rng", state["rng"], -(2**63), 2**63 - 1)
         with self._lock:
-            self._shares, self._owed, self._rng = shares, owed, rng
+            self._joiners, self._shares, self._owed, self._rng = {}, shares, owed, rng
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:
-            return {key: value for key, value in vars(self).items() if key != "_lock"}
+            return {key: value for key, value in vars(self).items() if key not in ("_lock", "_joiners")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.RLock())
+        vars(self).update(state, _lock=threading.RLock(), _joiners={})
 
     def __repr__(self) -> str:
         return f"<Mix of {', '.join(f'{name} {100 * share:g}%' for name, share in self.shares.items())}>"
@@ -260,23 +289,3 @@ def _check_update(source: Any, ids: Ids, errors: Floats) -> None:
 
 def _from_source(name: str, error: ValueError) -> ValueError:
     return ValueError(f"source {name!r}: {error}")
-
-
-def _apportion(shares: list[float], owed: list[float], k: int, n: int) -> tuple[list[list[int]], list[float]]:
-    """Each source's rows in each of k batches of n, and what it is owed after them.
-
-    All get the whole part of `n * share`. The spare rows go to those owed most, among the ones with a fraction left.
-    """
-    total = math.fsum(shares)
-    quotas = [n * share / total for share in shares]
-    quotas = [round(q) if abs(q - round(q)) < n * 1e-15 else q for q in quotas]  # 100 * 0.29 is just under 29
-    floors = [int(quota) for quota in quotas]
-    uneven = [i for i, quota in enumerate(quotas) if quota != floors[i]]
-    counts, owed = [floors[:] for _ in range(k)], owed[:]
-    for batch in counts:
-        for i in uneven:
-            owed[i] += quotas[i] - floors[i]
-        for i in sorted(uneven, key=owed.__getitem__, reverse=True)[: n - sum(floors)]:
-            batch[i] += 1
-            owed[i] -= 1
-    return counts, owed

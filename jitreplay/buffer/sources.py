@@ -1,14 +1,15 @@
 """What a mix requires of its sources, and of the batches that they give."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jitreplay.buffer.calls import ReadCalls
 from jitreplay.delivery.batch import Batch, host_ids
 from jitreplay.delivery.joining import WEIGHTS, SourceRows, device_of
 from jitreplay.delivery.tags import SOURCE, tag_step_ids
 from jitreplay.utils import nests
-from jitreplay.utils.arrays import to_int_array
+from jitreplay.utils.arrays import shape_of, to_int_array
 from jitreplay.utils.messages import describe
 from jitreplay.utils.nests import Path, label
 
@@ -34,15 +35,33 @@ def _refuse_source_field(name: str, fields: Any) -> None:
         raise ValueError(f"source {name!r} has a field named 'source', which a mix's batches use. Rename the field.")
 
 
-def rows_of(name: str, position: int, source: Any, batch: Any, shape: tuple[int, ...]) -> SourceRows:
-    """Check and tag the batch that a source gave when asked for this shape. A flat one may be short."""
+def is_plain_buffer(source: Any) -> bool:
+    """Whether its batches are known to have ids in range, no gradients, and no `step_ids` but a view's."""
+    return getattr(source.sample, "__func__", None) is ReadCalls.sample and "step_ids" not in source.fields
+
+
+class Draw(NamedTuple):
+    position: int
+    batch: Batch
+    rows: int  # along its first axis
+
+
+def checked_draw(name: str, position: int, batch: Any, shape: tuple[int, ...]) -> Draw:
+    """What a source gave when asked for this shape. A flat batch may be short."""
     if not isinstance(batch, Batch):
         raise TypeError(f"source {name!r} must give a jitreplay.Batch, not {describe(batch)}")
-    _refuse_source_field(name, vars(batch))
-    ids = to_int_array("ids", host_ids(batch))  # `batch.ids` would go to the device and back
-    if ids.shape != shape and not (ids.ndim == len(shape) == 1 and 0 < len(ids) < shape[0]):
+    given = shape_of("ids", host_ids(batch))
+    if given != shape and not (len(given) == len(shape) == 1 and 0 < given[0] < shape[0]):
         size = shape if len(shape) > 1 else shape[0]
         raise ValueError(f"source {name!r} was asked for a batch of {size}, but gave one of {batch.batch_size}")
+    return Draw(position, batch, given[0])
+
+
+def rows_of(name: str, source: Any, draw: Draw) -> SourceRows:
+    """Check a draw's ids and tag them."""
+    position, batch, _ = draw
+    _refuse_source_field(name, vars(batch))
+    ids = to_int_array("ids", host_ids(batch))  # `batch.ids` would go to the device and back
     if ids.size and (ids + 1).view(np.uint64).max() > 2**SOURCE.shift:  # one pass for both bounds
         raise ValueError(
             f"source {name!r} must give ids from -1 to 2**{SOURCE.shift} - 1, not {describe(ids.tolist())}"
@@ -57,7 +76,7 @@ def rows_of(name: str, position: int, source: Any, batch: Any, shape: tuple[int,
     bits = SOURCE.bits_for(position)
     if "step_ids" in batch:  # a buffer's `fields` is a copy, which takes time
         tag_step_ids(leaves, bits, getattr(source, "fields", ()))
-    if len(shape) > 1:
+    if ids.ndim > 1:
         leaves = {path: leaf.reshape(ids.size, *leaf.shape[2:]) for path, leaf in leaves.items()}
     return SourceRows(position, batch, leaves, ids.ravel() | bits)
 

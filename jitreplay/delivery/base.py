@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jitreplay.delivery.batch import Batch, new_batch
-from jitreplay.delivery.forms import array_maker, form_of
+from jitreplay.delivery.forms import array_maker, batch_form
 from jitreplay.delivery.pool import BlockPool
 from jitreplay.fields.layout import Layout
 from jitreplay.kernels.batches import BatchForm, make_batch
@@ -32,7 +32,7 @@ class Delivery:
         """Finish a plan for samples, and make the pool of its blocks."""
         plan.finish()
         if self.fills_in_place:
-            plan.extra = form_of(plan, self._maker(), self.convert)
+            plan.extra = batch_form(plan.nest, [*plan.shown, plan.ids, plan.weights], self._maker(), self.convert)
         return BlockPool(plan)
 
     def _maker(self) -> Task:

@@ -1,4 +1,4 @@
-"""Describe a plan's batch to the kernel that makes it."""
+"""Describe a batch to the kernel that makes it."""
 
 import math
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from jitreplay.kernels.compiler.decorators import IS_COMPILED, address_of_callba
 from jitreplay.kernels.compiler.tasks import Task, new_task
 from jitreplay.kernels.interpreter import DLPACK_KINDS, MAKE_TENSOR, dlpack_function, table_in
 from jitreplay.kernels.intrinsics.primitives import word_at
-from jitreplay.table.plan import Part, Plan
+from jitreplay.table.plan import Part
 
 _NEW_FROM_DESCR, _SET_BASE_OBJECT = 94, 282  # places in numpy's C API, which never change
 
@@ -49,11 +49,12 @@ def _output(part: Part) -> Output:
     )
 
 
-def form_of(plan: Plan, maker: Task, convert: Callable[[Any], Any]) -> BatchForm:
+def batch_form(nest: dict[str, Any], parts: list[Part], maker: Task, convert: Callable[[Any], Any]) -> BatchForm:
+    """`parts` has those of the nest's leaves, and then of the ids and the weights."""
     preload(batches.make_batch)
     return BatchForm(
-        nodes=nodes_of(plan.nest),
-        outputs=tuple(map(_output, [*plan.shown, plan.ids, plan.weights])),
+        nodes=nodes_of(nest),
+        outputs=tuple(map(_output, parts)),
         maker=maker,
         new_tuple=tuple.__new__,
         batch_class=Batch,

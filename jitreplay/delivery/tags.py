@@ -9,7 +9,7 @@ from typing import Any
 
 from jitreplay.utils.nests import Path
 
-_STEP_IDS: Path = ("step_ids",)
+STEP_IDS: Path = ("step_ids",)
 
 
 class Tag:
@@ -36,5 +36,5 @@ SHARD, RESTORES, SOURCE = Tag(48, 6), Tag(54, 5), Tag(59, 4)
 
 def tag_step_ids(leaves: dict[Path, Any], bits: int, fields: Container[str]) -> None:
     """Tag the ids that a view put among a batch's leaves. A stored field of that name is the user's own data."""
-    if bits and _STEP_IDS in leaves and _STEP_IDS[0] not in fields:
-        leaves[_STEP_IDS] = leaves[_STEP_IDS] | bits
+    if bits and STEP_IDS in leaves and STEP_IDS[0] not in fields:
+        leaves[STEP_IDS] = leaves[STEP_IDS] | bits

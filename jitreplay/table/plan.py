@@ -64,7 +64,23 @@ def _whole_lines(nbytes: int) -> int:
     return nbytes + -nbytes % CACHE_LINE
 
 
-class Plan:
+class BlockLayout:
+    """Where arrays lie in a block of `nbytes`, after the header that its tensors need."""
+
+    def __init__(self) -> None:
+        self.parts: list[Part] = []
+        self.nbytes = _whole_lines(8 * HEADER_WORDS)
+
+    def part(self, shape: tuple[int, ...], dtype: DTypeLike) -> Part:
+        """Make room for an array in each block."""
+        part = Part(len(self.parts), shape, np.dtype(dtype), self.nbytes)
+        self.parts.append(part)
+        # An empty part gets room too, since `torch.save` refuses tensors of two dtypes at one address.
+        self.nbytes += _whole_lines(math.prod(shape) * part.dtype.itemsize or 1)
+        return part
+
+
+class Plan(BlockLayout):
     """At first, a plan reads every field at the drawn ids. Views then edit it, and `finish` adds the gathers.
 
     Attributes:
@@ -81,14 +97,13 @@ class Plan:
     """
 
     def __init__(self, table: Table, layout: Layout, snapshot: Snapshot, shape: tuple[int, ...], horizon: int) -> None:
+        super().__init__()
         self.table = table
         self.layout = layout
         self.snapshot = snapshot
         self.shape = shape
         self.horizon = horizon
         self.swaps: Swaps | None = None
-        self.parts: list[Part] = []
-        self.nbytes = _whole_lines(8 * HEADER_WORDS)
         self.steps: list[FillStep] = []
         self.after_gather: list[Callable[[Plan], FillStep]] = []
         self.read_at: set[Part] = set()
@@ -101,14 +116,6 @@ class Plan:
         self.deferred: dict[Path, Part] = {}
         self.nest = dict(layout.nest)
         self.extra: Any = None  # for the delivery
-
-    def part(self, shape: tuple[int, ...], dtype: DTypeLike) -> Part:
-        """Make room for an array in each block."""
-        part = Part(len(self.parts), shape, np.dtype(dtype), self.nbytes)
-        self.parts.append(part)
-        # An empty part gets room too, since `torch.save` refuses tensors of two dtypes at one address.
-        self.nbytes += _whole_lines(math.prod(shape) * part.dtype.itemsize or 1)
-        return part
 
     def compute(self, path: Path, shape: tuple[int, ...], dtype: DTypeLike) -> Part:
         """Make room for a field of the batch that a view fills in, in place of any stored one."""

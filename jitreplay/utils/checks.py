@@ -25,6 +25,8 @@ def check_int(name: str, value: Any, lowest: int = 1, highest: int = 2**31 - 1) 
 
 
 def batch_shape(n: Any) -> tuple[int, ...]:
+    if type(n) is int and 0 < n < 2**31:
+        return (n,)
     sizes = n if isinstance(n, tuple | list) else (n,)
     if len(sizes) not in (1, 2):
         raise ValueError(f"sample() takes a batch size n, or (k, n) for k batches, not {describe(n)}")

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import jitreplay as jr
+from tests.costs import python_functions
 from tests.helpers import SAMPLERS, all_masses, counting, plain, refused, run_python
 
 
@@ -413,3 +414,44 @@ def test_numpy_output_never_imports_torch():
         print("torch" in sys.modules)
     """
     assert run_python(code) == "False"
+
+
+class Wrapped:
+    """A source that a mix knows nothing about, so that no kernel joins its batches."""
+
+    def __init__(self, buffer):
+        self.sample, self.update_priorities = (lambda n: buffer.sample(n)), buffer.update_priorities
+
+
+def nested(output, seed, **options):
+    buffer, rng = jr.ReplayBuffer(50, output=output, seed=seed, **options), np.random.default_rng(seed)
+    obs = {"image": rng.integers(256, size=(50, 13, 11), dtype="u1"), "pair": (rng.random(50), rng.random((50, 3)))}
+    flags = rng.random(50) < 0.1
+    buffer.extend(obs=obs, reward=rng.random(50), terminated=flags, truncated=flags, priority=rng.random(50))
+    return buffer
+
+
+@pytest.mark.parametrize("output", ["numpy", "torch"])
+@pytest.mark.parametrize("sampler", [jr.Prioritized(), jr.Epochs()], ids=str)
+def test_the_kernel_joins_what_python_would(output, sampler):
+    def play(wrap):
+        buffers = [nested(output, seed, sampler=sampler) for seed in range(3)]
+        mix = jr.mix({str(i): (wrap(buffers[i]), share) for i, share in enumerate([0.3, 0.69, 0.01])}, seed=0)
+        for views in ([], [jr.Sequence(3, edges="pad")], [jr.NStep(2, 0.5)]):
+            for buffer in buffers:
+                buffer.views = views
+            yield from [mix.sample(n) for n in (20, 20, 31, 17, 1, 1, 20, 20)]
+
+    for quick, general in zip(play(lambda buffer: buffer), play(Wrapped), strict=True):
+        assert repr(quick) == repr(general)
+        torch.testing.assert_close(*({**b, "ids": b.ids, "w": b.weights} for b in (quick, general)), rtol=0, atol=0)
+
+
+def test_a_mix_of_buffers_joins_in_a_kernel_and_still_refuses_unlike_rows():
+    a, b = nested("torch", 0), nested("torch", 1)
+    mix = halves(a, b)
+    mix.sample(8)
+    assert "rows_of" not in python_functions(lambda: mix.sample(7))
+    b.views = [jr.NStep(2, 0.5)]
+    with pytest.raises(ValueError, match="'b' gives field 'discount', but 'a' doesn't"):
+        mix.sample(8)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jitreplay.kernels.advantages import float32_advantages, float64_advantages
+from jitreplay.kernels.extension.advantages import callable_as_gae
 from jitreplay.utils.arrays import Bytes, to_array
 from jitreplay.utils.checks import check_float
 
@@ -18,7 +19,7 @@ def gae(
     All five have one shape, (T, envs) or any other that starts with time; the flags may lack trailing axes.
     `next_values[t]` is the value of step t's true next observation. It is bootstrapped at a truncation and at the last
     step, and ignored where the step terminated. The results are float32, or float64 if `values` is, and are tensors on
-    its device, with no gradient, if it is one.
+    its device, with no gradient, if it is one. `@njit` functions can call it too, with arrays.
     """
     gamma, lam = check_float("gamma", gamma, 0, 1), check_float("lam", lam, 0, 1)
     given = {"rewards": rewards, "values": values, "next_values": next_values}
@@ -41,6 +42,9 @@ def gae(
     if torch is None or tensor is None:
         return results
     return torch.from_numpy(results[0]).to(tensor.device), torch.from_numpy(results[1]).to(tensor.device)
+
+
+callable_as_gae(gae)
 
 
 def _flags(name: str, value: Any, shape: tuple[int, ...]) -> Bytes:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -25,6 +25,9 @@ from jitreplay.utils.checks import check_instance
 from jitreplay.utils.memory import format_bytes
 from jitreplay.utils.progress import Progress
 from jitreplay.views import View
+
+if TYPE_CHECKING:
+    from jitreplay.buffer.compiled import CompiledBuffer
 
 _B = TypeVar("_B", bound="ReplayBuffer")
 _WIRES = ("_parts", "_config", "_table", "_reader", "_writer")
@@ -125,6 +128,15 @@ class ReplayBuffer(ReadCalls, WriteCalls):
         It takes `sampler`, `views`, `device`, `transfer`, `output` and `track_coverage`, which default to the buffer's.
         """
         return lend_reader(self._parts, overrides | {"seed": seed})
+
+    def compiled(self) -> "CompiledBuffer":
+        """A handle that `@njit` functions can add to, sample from and update, until its `with` block ends.
+
+        The fields must be known from an add, or else those declared are taken for all.
+        """
+        from jitreplay.buffer.compiled import CompiledBuffer
+
+        return CompiledBuffer(self, parts_of)
 
     def save(self, path: str | os.PathLike[str], *, progress: bool | Callable[[int, int], Any] = True) -> None:
         """Write a checkpoint into the folder `path`, whole or not at all. Saving there again writes only what changed.

@@ -128,6 +128,12 @@ class Parts:
         _note_description(self.config, table)
         return self
 
+    def fix_declared_fields(self) -> None:
+        """Take them for all the fields that there are, unless an add has settled that. The table's lock is held."""
+        if self.table.layout is None:
+            self.reader.accept(layout := Layout(complete(self.table.declared)))
+            self.writer.allocate(layout, 0)
+
     def lend(self, envs: Ids | None = None) -> Config:
         """Prepare for a handle, which writes to these envs or reads. Returns what it needs to know."""
         table = self.table
@@ -138,8 +144,7 @@ class Parts:
                         "other processes need to know the fields: declare all of them with fields= or from_env(), "
                         "or add a first step"
                     )
-                self.reader.accept(layout := Layout(complete(table.declared)))
-                self.writer.allocate(layout, 0)
+                self.fix_declared_fields()
             if envs is not None:
                 self.writer.lease.release()
                 table.arrays.claims.take(envs, probe=True)
@@ -148,6 +153,7 @@ class Parts:
 
     def close(self) -> None:
         self.closed = True
+        self.reader.recall_jobs()
         self.reader.pace.close()
         self.writer.pace.close()
         self.writer.lease.release()

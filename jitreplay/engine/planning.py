@@ -80,6 +80,10 @@ class Planner:
     def host_pool(self, shape: Shape) -> BlockPool:
         return self.host_pools.get(shape) or BlockPool(self._plan(shape).finish())
 
+    def numpy_pool(self, shape: Shape) -> BlockPool:
+        """A new pool that a kernel can fill, whatever the delivery."""
+        return Delivery().new_pool(self._plan(shape))
+
     def roomy_pool(self, shape: Shape) -> BlockPool:
         """The pool that a kernel will choose for this shape.
 

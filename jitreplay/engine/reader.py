@@ -3,6 +3,7 @@
 import math
 import threading
 from collections import deque
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -21,7 +22,7 @@ from jitreplay.fields.layout import Layout
 from jitreplay.kernels.compiler.tasks import Task
 from jitreplay.kernels.interpreter import AVAILABLE
 from jitreplay.kernels.priorities import Update, read_update
-from jitreplay.kernels.reading import Followers
+from jitreplay.kernels.reading import Followers, SampleJob, UpdateJob
 from jitreplay.kernels.ring import finished_edits
 from jitreplay.samplers import Sampler
 from jitreplay.storage import Arrays
@@ -48,6 +49,7 @@ class Reader:
     Attributes:
         sampler_arrays: The names of the sampler's own arrays, as `coverage_arrays` has those of the coverage.
         sample_at_once: With `get_at_once`, `update_at_once` and `assign_at_once`, the shortcuts of the public calls.
+        dependents: What is called, once, when the jobs that it has given out no longer hold.
         queue: The batches that were drawn ahead and not handed out yet, or the error that a draw raised.
     """
 
@@ -82,6 +84,7 @@ class Reader:
         self._weighted = sampler.prioritized
         self._version = table.ring.version.data
         self._followed = np.full(1, -1, np.int64)
+        self.dependents: set[Callable[[], None]] = set()
         self._drop_shortcuts()
         self.queue: deque[Batch | BaseException] = deque()
         self.queued_size: int | tuple[int, ...] = 0
@@ -89,7 +92,13 @@ class Reader:
         self._episodes = EpisodeIndex(self.snapshot)
         table.arrays.claims.watchers.add(self)
 
+    def recall_jobs(self) -> None:
+        for drop in list(self.dependents):
+            drop()
+            self.dependents.discard(drop)
+
     def _drop_shortcuts(self) -> None:
+        self.recall_jobs()
         self._binder: Binder | None = None
         self._draw_at_once: Shortcut = decline
         self.sample_at_once = self.get_at_once = self.update_at_once = self.assign_at_once = self._draw_at_once
@@ -101,6 +110,17 @@ class Reader:
             following = Followers(cursors=self.snapshot.cursors, version=self._followed, tasks=followers)
             self._binder = Binder(following, tasks, self.coverage)
         return self._binder
+
+    def sample_job(self, pool: BlockPool) -> SampleJob | None:
+        """What a kernel needs to draw into a block of this pool, if one can. `lock` is held, as for `update_job`."""
+        self.catch_up()
+        binder = self.binder()
+        return None if binder is None else binder.sample_job((binder.draw_job(pool),), self._sampled)
+
+    def update_job(self) -> UpdateJob | None:
+        self.catch_up()
+        binder = self.binder()
+        return None if binder is None else binder.update_job(self._update)
 
     def _view_followers(self) -> tuple[Task, ...]:
         return self.planner.followers + (() if self.coverage is None else self.coverage.followers)

@@ -45,18 +45,16 @@ class Binder:
         return list(self._draws) == list(pools.values())
 
     def bind_sample(self, pools: BlockPools, sampled: Ids) -> Shortcut:
-        draws = {pool: self._draws.get(pool) or self._draw_job(pool) for pool in pools.values()}
-        job = SampleJob(
-            python=INTERPRETER,
-            followers=self._followers,
-            draws=tuple(draws.values()),
-            weigh=self._sampler.weigh,
-            sampled=sampled,
-        )
+        draws = {pool: self._draws.get(pool) or self.draw_job(pool) for pool in pools.values()}
+        job = self.sample_job(tuple(draws.values()), sampled)
         self._draws = draws
         return bind(reading.sample, job)
 
-    def _draw_job(self, pool: BlockPool) -> DrawJob:
+    def sample_job(self, draws: tuple[DrawJob, ...], sampled: Ids) -> SampleJob:
+        weigh = self._sampler.weigh
+        return SampleJob(python=INTERPRETER, followers=self._followers, draws=draws, weigh=weigh, sampled=sampled)
+
+    def draw_job(self, pool: BlockPool) -> DrawJob:
         counts = () if self._coverage is None else (self._coverage.counter(pool.plan),)
         return DrawJob(batch=_batch_job(pool), draw=self._sampler.new_draw(pool.plan.shape), counts=counts)
 
@@ -69,14 +67,16 @@ class Binder:
         return bind(reading.get, job)
 
     def bind_update(self, update: Update) -> Shortcut:
-        job = UpdateJob(
+        return bind(reading.update_priorities, self.update_job(update))
+
+    def update_job(self, update: Update) -> UpdateJob:
+        return UpdateJob(
             python=INTERPRETER,
             followers=self._followers,
             update=update,
             staging=np.empty(16 * len(update.slots), np.uint8),
             apply=self._sampler.update,
         )
-        return bind(reading.update_priorities, job)
 
     def bind_assign(self, table: Table, fixed: tuple[str | None, ...]) -> Shortcut:
         """`fixed` names the fields that can't be assigned, as `Frames` can't."""

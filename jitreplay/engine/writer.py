@@ -41,6 +41,7 @@ class Writer:
 
     Attributes:
         add_at_once: With `extend_at_once`, the shortcuts of the public calls, for use with `lock` held.
+        job: What they run, once they are bound.
     """
 
     def __init__(
@@ -62,6 +63,7 @@ class Writer:
         self._largest_priority = largest_priority
         self._accept, self._announce, self._add_job = accept, announce, add_job
         self._intake: Intake | None = None
+        self.job: AddJob | None = None
         self.add_at_once: Shortcut = decline
         self.extend_at_once: Shortcut = decline
 
@@ -146,7 +148,7 @@ class Writer:
             keeps_priorities=len(self._table.ring.priorities) > 0,
         )
         if self._add_job is not None:
-            job = self._add_job(intake)
+            job = self.job = self._add_job(intake)
             self.add_at_once, self.extend_at_once = bind(add_steps, job, False), bind(add_steps, job, True)
         self._intake = intake
 

@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,9 @@ from jitreplay.utils.checks import check_bool, check_int, first_rng_state
 from jitreplay.utils.memory import require_memory
 from jitreplay.utils.messages import describe
 from jitreplay.utils.priorities import check_priorities
+
+if TYPE_CHECKING:
+    from jitreplay.samplers.compiled import CompiledTree
 
 TREE_BYTES = 10  # per leaf, rounded up
 
@@ -125,6 +128,12 @@ class SumTree:
         with self._lock:
             kernels.scatter_points(self._tree, self._rng, points, n if stratified else 1)
             return self._find(points)
+
+    def compiled(self) -> "CompiledTree":
+        """A handle with the tree's calls for `@njit` functions, until its `with` block ends."""
+        from jitreplay.samplers.compiled import CompiledTree
+
+        return CompiledTree(self, self._tree, self._rng, self._lock, largest_mass(self._capacity))
 
     def _find(self, points: NDArray[np.float64]) -> Any:
         if self.total == 0:

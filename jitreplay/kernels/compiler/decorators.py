@@ -26,7 +26,7 @@ THREADS = int(config.NUMBA_NUM_THREADS)  # by default, the cores that this proce
 
 
 @functools.cache
-def _build_id() -> str:
+def build_id() -> str:
     """Identify all kernel sources, the flags and the processor.
 
     Numba's cache would miss a change to a helper in another file. And where different processors share a folder, two
@@ -136,7 +136,7 @@ class Kernel(functools.partial):  # type: ignore[type-arg]
 
     def _compile(self) -> Any:
         function, options = self.function, self._options | {"pipeline_class": ShortPipeline}
-        function.__qualname__ = f"{function.__name__}_{_build_id()}"  # this names the cache's files
+        function.__qualname__ = f"{function.__name__}_{build_id()}"  # this names the cache's files
         try:
             self._dispatcher = njit(cache=True, **options)(function)
             return self._dispatcher.compile(_signature(function))

@@ -38,18 +38,20 @@ def run_at(address: int, *args: Any) -> int:
     raise NotImplementedError
 
 
+def emit_run(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    words = builder.inttoptr(args[0], WORD.as_pointer())
+    code, job = builder.load(words), builder.load(builder.gep(words, [WORD(2)]))  # a member takes two words
+    kind = context.call_conv.get_function_type(signature.return_type, signature.args)
+    return emit_call(context, builder, builder.inttoptr(code, kind.as_pointer()), signature, [job, *args[1:]])
+
+
 def _register(function: Callable[..., int]) -> None:
     @infer_global(function)
     class Typing(AbstractTemplate):
         def generic(self, args: Any, kws: Any) -> Any:
             return types.int64(*map(types.unliteral, args))
 
-    @lower_builtin(function, types.VarArg(types.Any))
-    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        words = builder.inttoptr(args[0], WORD.as_pointer())
-        code, job = builder.load(words), builder.load(builder.gep(words, [WORD(2)]))  # a member takes two words
-        kind = context.call_conv.get_function_type(signature.return_type, signature.args)
-        return emit_call(context, builder, builder.inttoptr(code, kind.as_pointer()), signature, [job, *args[1:]])
+    lower_builtin(function, types.VarArg(types.Any))(emit_run)
 
 
 _register(run)

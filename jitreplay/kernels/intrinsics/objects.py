@@ -1,6 +1,6 @@
 """Python's C API for kernels. Objects are passed by address, and references are borrowed unless they are called new.
 
-All of it needs the GIL, except the locks and `drop_reference_from_any_thread`.
+All of it needs the GIL, except the locks, `ensure_gil` and `drop_reference_from_any_thread`.
 """
 
 import ctypes
@@ -54,16 +54,20 @@ call_for_status = _c_pointer(INT32)  # the same, for one that returns a C int
 add_reference = _c_api("Py_IncRef", _VOID)
 drop_reference = _c_api("Py_DecRef", _VOID)  # it ignores 0
 clear_error = _c_api("PyErr_Clear", _VOID)
+fetch_error = _c_api("PyErr_Fetch", _VOID)  # into three words, by address: its class, value and traceback
+normalize_error = _c_api("PyErr_NormalizeException", _VOID)  # the same words: the value becomes an exception
 
 length_of = _c_api("PyObject_Size")
 dict_item = _c_api("PyDict_GetItem")  # (dict, key): 0 if it lacks the key
 tuple_item = _c_api("PyTuple_GetItem")
 list_item = _c_api("PyList_GetItem")
 as_int64 = _c_api("PyLong_AsLongLongAndOverflow")  # (int, the address of a C int that is set if it doesn't fit)
+as_address = _c_api("PyLong_AsSize_t")  # (struct)
 
 # These give a new reference, or 0 with an error set.
 copy_dict = _c_api("PyDict_Copy")
 new_tuple = _c_api("PyTuple_New")
+new_integer = _c_api("PyLong_FromLongLong")
 new_instance = _c_api("PyType_GenericAlloc")  # (type, items): all zeros, with no `__new__` or `__init__` run
 call_object = _c_api("PyObject_CallObject")  # (function, tuple of arguments)
 
@@ -71,7 +75,11 @@ call_object = _c_api("PyObject_CallObject")  # (function, tuple of arguments)
 set_dict_item = _c_api("PyDict_SetItem", INT32)
 set_tuple_item = _c_api("PyTuple_SetItem", INT32)  # (new tuple, index, item): it takes over the item's reference
 set_instance_dict = _c_api("PyObject_GenericSetDict", INT32)  # (object, dict, 0)
+set_attribute = _c_api("PyObject_SetAttr", INT32)
+run_signal_handlers = _c_api("PyErr_CheckSignals", INT32)
 
+ensure_gil = _c_api("PyGILState_Ensure", INT32)  # whether or not it is held; returns what `restore_gil` needs
+restore_gil = _c_api("PyGILState_Release", _VOID)
 release_gil = _c_api("PyEval_SaveThread")  # returns what `take_gil_back` needs; only for compiled code
 take_gil_back = _c_api("PyEval_RestoreThread", _VOID)
 

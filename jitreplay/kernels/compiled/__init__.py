@@ -1,0 +1,1 @@
+"""The kernels behind the handles that users' own compiled loops call."""

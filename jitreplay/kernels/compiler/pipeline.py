@@ -5,8 +5,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from numba.core import codegen, compiler, compiler_machinery, ir, registry, typed_passes, types, untyped_passes
+from llvmlite import binding
+from numba.core import codegen, compiler, config, registry, typed_passes, untyped_passes
 from numba.core.compiler_lock import global_compiler_lock
+
+from jitreplay.kernels.compiler.passes import ChooseBetweenIntegers, RefuseWidening
 
 # Kernels allocate nothing, so they need no reference counts, and they never divide by zero.
 OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True, "no_rewrites": True}
@@ -29,36 +32,17 @@ _NEEDLESS = (
 )
 
 
-@compiler_machinery.register_pass(mutates_CFG=False, analysis_only=True)
-class _RefuseWidening(compiler_machinery.AnalysisPass):
-    """A variable that is given both integers and floats would hold floats, and silently round an id or an address."""
-
-    _name = "jitreplay_refuse_widening"
-
-    def __init__(self) -> None:  # Numba declares it abstract
-        super().__init__()
-
-    def run_pass(self, state: Any) -> bool:
-        for block in state.func_ir.blocks.values():
-            for step in block.find_insts(ir.Assign):
-                name = step.target.name
-                if isinstance(state.typemap[name], types.Float) and _is_integer(state, step.value):
-                    raise TypeError(f"{name} in {state.func_id.func_name}() is given both integers and floats")
-        return False
-
-
-def _is_integer(state: Any, value: Any) -> bool:
-    if isinstance(value, ir.Var):
-        return isinstance(state.typemap[value.name], types.Integer)
-    if isinstance(value, ir.Expr):
-        return isinstance(getattr(state.calltypes.get(value), "return_type", None), types.Integer)
-    return isinstance(getattr(value, "value", None), int)
-
-
 class _Library(codegen.JITCodeLibrary):
     def _optimize_functions(self, module: Any) -> None:
         """The passes over the whole module do all of this again."""
         module.data_layout = str(self.codegen.target_data)
+
+    def _optimize_final_module(self) -> None:
+        """Numba's has a first round that only serves to prune reference counts."""
+        options = binding.create_pipeline_tuning_options(speed_level=int(config.OPT))
+        options.loop_vectorization, options.slp_vectorization = bool(config.LOOP_VECTORIZE), bool(config.SLP_VECTORIZE)
+        builder = binding.create_pass_builder(self.codegen._tm, options)
+        builder.getModulePassManager().run(self._final_module, builder)
 
 
 class _InlinedLibrary(_Library):
@@ -79,7 +63,8 @@ class ShortPipeline(compiler.CompilerBase):
             state.library.enable_object_caching()
         manager = compiler.DefaultPassBuilder.define_nopython_pipeline(state)
         manager.passes = [each for each in manager.passes if each[0] not in _NEEDLESS]
-        manager.add_pass_after(_RefuseWidening, typed_passes.NopythonTypeInference)
+        manager.add_pass_after(ChooseBetweenIntegers, untyped_passes.IRProcessing)
+        manager.add_pass_after(RefuseWidening, typed_passes.NopythonTypeInference)
         manager.finalize()
         return [manager]
 

@@ -39,8 +39,16 @@ def to_array(name: str, value: Any) -> NDArray[Any]:
         except OverflowError:
             raise ValueError(f"{name} can't hold {describe(max(array.flat, key=abs))}") from None
     if array.dtype.hasobject:
-        raise TypeError(f"{name} must hold numbers, not objects such as {describe(next(iter(array.flat), value))}")
+        raise TypeError(f"{name} must hold numbers, not objects such as {_first_object(array, value)}")
     return array
+
+
+def _first_object(array: NDArray[Any], value: Any) -> str:
+    """The first item that isn't a number, and where it is."""
+    for position, item in enumerate(array.flat):
+        if not isinstance(item, int | float | complex | np.number | np.bool_):
+            return describe(item) + (f", in row {position // (array.size // len(array)):,}" if array.ndim else "")
+    return describe(next(iter(array.flat), value))
 
 
 def is_tensor(value: object) -> bool:

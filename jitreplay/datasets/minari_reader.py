@@ -8,13 +8,17 @@ from typing import Any
 import numpy as np
 
 from jitreplay.buffer.replay import ReplayBuffer
-from jitreplay.datasets import keys
+from jitreplay.datasets import tree
+from jitreplay.datasets.request import extra_keys
 from jitreplay.datasets.steps import Chunk, StepSource, as_flags, as_rewards, rows
 from jitreplay.datasets.target import Target
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import to_array
 from jitreplay.utils.extras import needed_by
 from jitreplay.utils.messages import describe
+
+#: A key in a dataset's metadata, which lists the infos whose last row `to_minari` added as padding.
+PADDED_INFOS = "padded_infos"
 
 
 def from_minari(
@@ -37,7 +41,7 @@ def from_minari(
             split as observations are, into `infos` and `next_infos`.
         options: For the new buffer's constructor.
     """
-    return Target(into, capacity, fields, options).fill(_MinariSource(_open(source), keys.extra_keys(extras)))
+    return Target(into, capacity, fields, options).fill(_MinariSource(_open(source), extra_keys(extras)))
 
 
 def _open(source: Any) -> Any:
@@ -64,17 +68,26 @@ def _open(source: Any) -> Any:
 class _MinariSource(StepSource):
     def __init__(self, dataset: Any, extras: list[str]) -> None:
         self._dataset, self._extras = dataset, extras
+        self._padded = dataset.storage.metadata.get(PADDED_INFOS, [])
 
     def chunks(self) -> Iterator[Chunk]:
+        total = 0
         for episode in self._dataset.iterate_episodes():
             if steps := len(episode.rewards):
+                total += steps
                 yield Chunk(self._columns(episode, steps), np.arange(steps) == steps - 1)
+        if total != self._dataset.total_steps:
+            raise ValueError(
+                f"Minari gave {total:,} steps, but the dataset's total_steps is {self._dataset.total_steps:,}. Minari "
+                "0.5.4 misreads an episode of 32,768 steps or more as arrow or parquet: upgrade it to 0.6. With that "
+                "version, the dataset is damaged."
+            )
 
     def _columns(self, episode: Any, steps: int) -> dict[str, Any]:
         def read(key: str, nest: Any, *lengths: int) -> Any:
             arrays = []
             for path, value in nests.leaves(nest, (key,)):
-                name = f"key {keys.key_of(path)!r} of episode {episode.id}"
+                name = f"key {tree.key_of(path)!r} of episode {episode.id}"
                 array = to_array(name, value)
                 if not array.shape or len(array) not in lengths:
                     wanted = " or ".join(map(str, lengths))
@@ -92,9 +105,9 @@ class _MinariSource(StepSource):
         for name, key in (("terminated", "terminations"), ("truncated", "truncations")):
             columns[name] = as_flags(f"key {key!r} of episode {episode.id}", read(key, getattr(episode, key), steps))
         for key in self._extras:
-            infos = read(key, keys.find({"infos": episode.infos} if episode.infos else {}, key), steps, steps + 1)
+            infos = read(key, tree.find({"infos": episode.infos} if episode.infos else {}, key), steps, steps + 1)
             for path, array in nests.leaves(infos, (key,)):
-                keys.place(columns, keys.key_of(path), array[:steps])
-                if len(array) > steps:
-                    keys.place(columns, f"next_{keys.key_of(path)}", array[1:])
+                tree.place(columns, tree.key_of(path), array[:steps])
+                if len(array) > steps and tree.key_of(path) not in self._padded:
+                    tree.place(columns, f"next_{tree.key_of(path)}", array[1:])
         return columns

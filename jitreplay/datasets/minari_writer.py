@@ -1,5 +1,6 @@
 """`to_minari`, which writes an episode at a time."""
 
+import dataclasses
 import shutil
 import warnings
 from collections.abc import Iterator
@@ -9,7 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitreplay.buffer.replay import ReplayBuffer
+from jitreplay.datasets.minari_reader import PADDED_INFOS
 from jitreplay.datasets.steps import jumps
+from jitreplay.datasets.tree import key_of
 from jitreplay.fields.spaces import map_spaces
 from jitreplay.fields.specs import Ends, Field, plain_field
 from jitreplay.utils import nests
@@ -43,10 +46,21 @@ def to_minari(buffer: ReplayBuffer, dataset_id: str, *, partial: str | None = No
     table, ids = _choose_episodes(buffer, partial)
     fields = nests.map_leaves(plain_field, buffer.fields)
     _check_fields(fields)
+    is_table = metadata.get("data_format") in ("arrow", "parquet")
+    if is_table and fields["reward"].shape not in ((), (1,)):
+        raise ValueError(
+            f"Minari's {metadata['data_format']} format holds one reward a step, but field 'reward' has shape "
+            f"{fields['reward'].shape}. Pass data_format='hdf5'."
+        )
+    padded: set[str] = set()
+    metadata |= {name: _without_recorder(metadata[name]) for name in ("env", "eval_env") if name in metadata}
 
     def episodes() -> Iterator[Any]:
         for steps in ids:
-            yield minari.data_collector.EpisodeBuffer(**_episode(dict(buffer.get(steps).numpy()), steps, buffer.ends))
+            episode = _episode(dict(buffer.get(steps).numpy()), steps, buffer.ends)
+            if is_table:
+                padded.update(_pad_infos(episode))
+            yield minari.data_collector.EpisodeBuffer(**episode)
 
     for _ in episodes():  # whatever is wrong with the steps is found before anything is written
         pass
@@ -58,11 +72,40 @@ def to_minari(buffer: ReplayBuffer, dataset_id: str, *, partial: str | None = No
         _check_space("obs", fields["obs"], dataset.observation_space)
         _check_space("action", fields["action"], dataset.action_space)
         dataset.storage.update_episodes(episodes())
+        if padded:
+            dataset.storage.update_metadata({PADDED_INFOS: sorted(padded)})
         dataset.storage.update_episode_metadata({"end": str(row["end"]), "whole": bool(row["whole"])} for row in table)
         return minari.load_dataset(dataset_id)
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
+
+
+def _without_recorder(env: Any) -> Any:
+    """An env or its spec, as it was before `record`, whose wrapper Gymnasium can't make again without the buffer."""
+    import gymnasium
+
+    if isinstance(env, gymnasium.envs.registration.EnvSpec):
+        wrappers = [each for each in env.additional_wrappers if not each.entry_point.startswith("jitreplay.")]
+        return dataclasses.replace(env, additional_wrappers=tuple(wrappers))
+    if not isinstance(env, gymnasium.Env):
+        return env
+    stand_in: Any = gymnasium.Env()  # Minari reads only these three
+    stand_in.observation_space, stand_in.action_space = env.observation_space, env.action_space
+    stand_in.spec = _without_recorder(env.spec)
+    return stand_in
+
+
+def _pad_infos(episode: dict[str, Any]) -> list[str]:
+    """Give each info a row for every observation, as a table needs. Returns the keys of those that lacked the last."""
+    arrays, padded = [], []
+    for path, array in nests.leaves(episode["infos"], ("infos",)):
+        if len(array) == len(episode["rewards"]):
+            array = np.concatenate([array, np.zeros_like(array[:1])])
+            padded.append(key_of(path))
+        arrays.append(array if array.ndim > 1 else list(array))  # Minari can't read back an array of scalars
+    episode["infos"] = nests.fill(episode["infos"], iter(arrays))
+    return padded
 
 
 def _new_folder(dataset_id: Any) -> Any:

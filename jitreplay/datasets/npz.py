@@ -19,10 +19,15 @@ def members(archive: ZipFile, files: ExitStack) -> dict[str, "NpzArray"]:
 
 
 class NpzArray:
-    """One array. A compressed stream can't seek, so each slice must start within the last one, or at row 0."""
+    """One array. A compressed stream can't go back, so a slice that starts before the last one opens it again."""
 
     def __init__(self, archive: ZipFile, name: str, files: ExitStack) -> None:
         self._archive, self._name, self._files = archive, name, files
+        self._start: int | None = None
+
+    def reopened(self) -> "NpzArray":
+        """The same array, with a place of its own in the stream."""
+        return NpzArray(self._archive, self._name, self._files)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -37,15 +42,17 @@ class NpzArray:
         if self._header[1]:
             # A row in Fortran order is spread over the whole member. Mapping it anew lets go of the pages read before.
             return np.array(np.memmap(self._unpacked, self.dtype, "r", shape=self.shape, order="F")[rows], order="C")
-        if start == 0:
+        if self._start is None or start < self._start:
             self._stream, self._last, self._start = self._open()[0], np.empty((0, *self.shape[1:]), self.dtype), 0
         kept = self._last[start - self._start :]
-        shape = (stop - start - len(kept), *self.shape[1:])
+        if (skipped := start - self._start - len(self._last)) > 0:
+            self._stream.read(skipped * math.prod(self.shape[1:]) * self.dtype.itemsize)
+        shape = (max(stop - start - len(kept), 0), *self.shape[1:])
         fresh = np.frombuffer(self._stream.read(math.prod(shape) * self.dtype.itemsize), self.dtype)
         if fresh.size != math.prod(shape):
             raise ValueError(f"key {self._name[:-4]!r} has shape {self.shape}, but its data ends early")
         self._last, self._start = np.concatenate([kept, fresh.reshape(shape)]), start
-        return self._last
+        return self._last[: stop - start]
 
     @cached_property
     def _header(self) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:

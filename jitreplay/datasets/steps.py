@@ -1,6 +1,6 @@
 """Steps in bulk, as every format hands them to a buffer: nests of arrays with a leading time axis."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +34,15 @@ class StepSource:
 
 def rows(nest: Any, index: Any) -> Any:
     return nests.map_leaves(lambda array: array[index], nest)
+
+
+def prune(nest: Any, fields: Any) -> Any:
+    """A nest without the entries that are None in `fields`."""
+    if isinstance(nest, tuple) and isinstance(fields, tuple) and len(nest) == len(fields):
+        return nests.like(nest, list(map(prune, nest, fields)))
+    if not isinstance(nest, Mapping) or not isinstance(fields, Mapping):
+        return nest
+    return {key: prune(child, fields.get(key)) for key, child in nest.items() if fields.get(key, ...) is not None}
 
 
 def as_flags(name: str, array: NDArray[Any], first: int = 0) -> Mask:

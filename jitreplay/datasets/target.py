@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jitreplay.buffer.replay import ReplayBuffer
-from jitreplay.datasets.steps import StepSource, rows
+from jitreplay.datasets.steps import StepSource, prune, rows
 from jitreplay.fields.specs import Ends, plain_field
 from jitreplay.table.ring import MAX_ENVS
 from jitreplay.utils import nests
@@ -26,9 +26,9 @@ class Target:
             if not isinstance(fields, Mapping):
                 raise TypeError(f"fields must be a dict, not {describe(fields)}")
             list(nests.leaves(fields))  # refuses a nest with no end
-            self._fields = dict(fields)
+            self.fields = dict(fields)
             if "obs" in fields:
-                self._fields.setdefault("next_obs", fields["obs"])
+                self.fields.setdefault("next_obs", fields["obs"])
             self.ends, num_envs = options.get("ends", Ends()), options.get("num_envs")
             check_instance("ends", self.ends, Ends, "Ends()")
         else:
@@ -37,7 +37,7 @@ class Target:
             for name, value in ({"capacity": capacity, "fields": fields} | options).items():
                 if value is not None:
                     raise TypeError(f"{name}= is for a new buffer, so it can't be given with into=")
-            self._fields, self.ends, num_envs = into.fields, into.ends, into.num_envs
+            self.fields, self.ends, num_envs = into.fields, into.ends, into.num_envs
         self._num_envs = None if num_envs is None else check_int("num_envs", num_envs, 1, MAX_ENVS)
 
     def fill(self, source: StepSource) -> ReplayBuffer:
@@ -52,7 +52,7 @@ class Target:
             warnings.warn(message, stacklevel=3)
         if buffer is None:
             capacity = needed if self._capacity is None else self._capacity
-            buffer = ReplayBuffer(capacity, _without_none(self._fields), **self._options)
+            buffer = ReplayBuffer(capacity, _without_none(self.fields), **self._options)
         buffer.end_episode()
         try:
             for env, columns, cut in self._runs(source):
@@ -78,7 +78,7 @@ class Target:
 
     def _stand_in(self, columns: dict[str, Any]) -> ReplayBuffer:
         """A buffer of one step that refuses what the real one would, and spends no time on frames."""
-        declared = _without_none(self._fields)
+        declared = _without_none(self.fields)
         for path, array in nests.leaves(columns):
             if array.dtype.kind in "SU" and path not in dict(nests.leaves(declared)):
                 raise TypeError(
@@ -132,17 +132,8 @@ class Target:
             raise ValueError(f"{self.ends} names {min(taken)!r} as a flag, but the data has another field of that name")
         renamed = {names.get(name, name): value for name, value in columns.items()}
         renamed.pop(None, None)
-        return _prune(renamed, self._fields)
-
-
-def _prune(nest: Any, fields: Any) -> Any:
-    """A nest without the entries that are None in `fields`."""
-    if isinstance(nest, tuple) and isinstance(fields, tuple) and len(nest) == len(fields):
-        return nests.like(nest, list(map(_prune, nest, fields)))
-    if not isinstance(nest, Mapping) or not isinstance(fields, Mapping):
-        return nest
-    return {key: _prune(child, fields.get(key)) for key, child in nest.items() if fields.get(key, ...) is not None}
+        return prune(renamed, self.fields)
 
 
 def _without_none(fields: dict[str, Any]) -> dict[str, Any]:
-    return _prune(fields, fields)
+    return prune(fields, fields)

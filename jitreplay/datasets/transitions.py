@@ -1,104 +1,143 @@
 """Flat columns, where one episode follows another, as transitions with their ends and next observations."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jitreplay.datasets import keys
-from jitreplay.datasets.steps import Chunk, StepSource, as_flags, as_rewards, jumps, rows, shapes
-from jitreplay.fields.specs import Ends
+from jitreplay.datasets.columns import Column
+from jitreplay.datasets.keys import Choice
+from jitreplay.datasets.layouts import Layout
+from jitreplay.datasets.others import OtherKeys
+from jitreplay.datasets.request import Request
+from jitreplay.datasets.spellings import FLAG_ROLES, role_of
+from jitreplay.datasets.steps import Chunk, StepSource, as_flags, as_rewards, jumps, prune, rows, shapes
+from jitreplay.datasets.tree import find, key_of, place
 from jitreplay.utils import nests
-from jitreplay.utils.arrays import Mask, check_tensor, to_array
-from jitreplay.utils.checks import check_int
+from jitreplay.utils.arrays import Mask
 from jitreplay.utils.messages import describe
 
 CHUNK_BYTES = 2**21
 
 # A step's next observation is in the row after it, and so is the timeout that it may inherit.
 _LOOKAHEAD = 1
-_FLAGS = ("terminated", "truncated", "done", "not_terminated")
-
-
-class _Column:
-    """An array, a tensor, a list or an array in a file, of which only the rows asked for are read."""
-
-    def __init__(self, key: str, data: Any) -> None:
-        self.name = f"key {key!r}"
-        if hasattr(data, "is_nested"):
-            check_tensor(self.name, data)
-        self._data = data if hasattr(data, "shape") else to_array(self.name, data)
-        if getattr(getattr(self._data, "dtype", None), "hasobject", False):
-            raise TypeError(
-                f"{self.name} holds Python objects, which are never unpickled. Save it as an array of numbers, "
-                f"or a dict's entries as '{key}/<name>'."
-            )
-        if not self._data.shape:
-            raise ValueError(f"{self.name} must have a row for each step, but it is a scalar")
-        self.shape = tuple(self._data.shape)
-
-    def __getitem__(self, part: slice) -> NDArray[Any]:
-        return to_array(self.name, self._data[part])
 
 
 class Transitions(StepSource):
-    def __init__(self, data: Mapping[Any, Any], ends: Ends, names: Any, extras: Any, max_episode_steps: Any) -> None:
-        self._limit_is_known = max_episode_steps is not None
-        is_infinite = isinstance(max_episode_steps, float) and max_episode_steps == math.inf
-        unlimited = max_episode_steps is None or is_infinite
-        self._limit = 2**62 if unlimited else check_int("max_episode_steps", max_episode_steps, 1, 2**62)
-        tree = keys.tree_of(data)
-        self._keys = keys.choose(tree, names, ends, self._limit_is_known)
-        has_terminations = "terminated" in self._keys or "not_terminated" in self._keys
-        self._done_terminates = not has_terminations and "terminated" not in (names or ())
-        self._columns = {name: _columns_at(tree, key) for name, key in self._keys.items()}
-        for key in keys.extra_keys(extras):
-            keys.place(self._columns, key, _columns_at(tree, key))
-        first, *others = (column for _, column in nests.leaves(self._columns))
-        self._length = first.shape[0]
-        for column in others:
-            if column.shape[0] != self._length:
-                raise ValueError(
-                    f"{column.name} has {column.shape[0]:,} rows, but {first.name} has {self._length:,}. Each needs "
-                    "one row a step; final observations go in a key of their own, such as 'next_observations'."
-                )
+    def __init__(self, layout: Layout, request: Request) -> None:
+        self._layout, self._request, self._limit = layout, request, request.limit
+        choice = Choice(layout.tree, request)
+        self._keys = choice.keys
+        self._has_terminations = "terminated" in self._keys or "not_terminated" in self._keys
+        self._done_terminates = not self._has_terminations and "terminated" not in request.names
+        self._columns = {name: self._columns_at(key, self._declared(name)) for name, key in self._keys.items()}
+        self._columns = {name: nest for name, nest in self._columns.items() if nest is not None}
+        for key in request.extras:
+            place(self._columns, key, self._columns_at(key, ...))
+        self._length = self._count_rows()
         self._check_shapes()
+        self._others = OtherKeys(layout, request, choice, self._length)
+        self._marked = self._marked_ends()
+        self._is_checked = False
         self.lacks_final_obs = "next_obs" not in self._keys
-        self._jumps = self._longest = self._terminations = self._suspects = 0
+        self._jumps = self._unflagged = self._longest = self._terminations = self._suspects = 0
         # Where time limits taken for terminations pile up: D4RL's own loader drops each episode's last row.
         self._suspect_length = self._limit - 1 if self._done_terminates else self._limit
 
+    def _declared(self, name: str) -> Any:
+        """What `fields` says of a role, where None is an entry that isn't read. `...` says nothing."""
+        fields = self._request.fields
+        if name in ("action", "reward"):
+            return fields.get(name, ...)
+        only_jumps_show_ends = "next_obs" in self._keys and not self._keys.keys() & {"truncated", "done"}
+        if name in FLAG_ROLES or only_jumps_show_ends or fields.get("obs") != fields.get("next_obs"):
+            return ...
+        return fields["obs"] if nests.is_container(fields.get("obs")) else ...
+
+    def _columns_at(self, key: str, declared: Any) -> Any:
+        whole = find(self._layout.tree, key)
+        if declared is None:
+            return None
+        nest = prune(whole, declared)
+        if not list(nests.leaves(nest)):
+            nest = whole
+        columns = [Column(key_of(path), data) for path, data in nests.leaves(nest, (key,))]
+        if not columns:
+            raise ValueError(f"key {key!r} holds no arrays")
+        return nests.fill(nest, iter(columns))
+
+    def _count_rows(self) -> int:
+        first, *others = (column for _, column in nests.leaves({"obs": self._columns["obs"]} | self._columns))
+        for column in others:
+            if column.shape[0] != first.shape[0]:
+                raise ValueError(
+                    f"{column.name} has {column.shape[0]:,} rows, but {first.name} has {first.shape[0]:,}. Each needs "
+                    "one row a step; final observations go in a key of their own, such as 'next_observations'."
+                )
+        return first.shape[0]
+
+    def _marked_ends(self) -> Mask:
+        """The rows after which the layout or a key ends an episode, with no word on why."""
+        marked = np.zeros(self._length, bool)
+        marked[[stop - 1 for stop in self._layout.stops if 0 < stop < self._length]] = True
+        for ends in self._others.marks.values():
+            marked[:-1] |= ends
+        return marked
+
     def _check_shapes(self) -> None:
-        for name in _FLAGS:
+        for name in FLAG_ROLES:
             if nests.is_container(self._columns.get(name)):
                 raise ValueError(f"key {self._keys[name]!r} must be one array of flags, but it holds several")
         obs, next_obs = (shapes(self._columns.get(name, self._columns["obs"])) for name in ("obs", "next_obs"))
         if obs != next_obs:
             raise ValueError(
                 f"keys {self._keys['obs']!r} and {self._keys['next_obs']!r} must be shaped alike, but their steps "
-                f"are {_show_shapes(obs)} and {_show_shapes(next_obs)}"
+                f"are {_show_shapes(obs)} and {_show_shapes(next_obs)}. If the second isn't the next observation, "
+                "name the key that is, or pass names={'next_obs': None}."
             )
 
     def chunks(self) -> Iterator[Chunk]:
         # Counting 8 bytes a number leaves room for the masks and indices that are made for each row.
         size = max(1, CHUNK_BYTES // (8 * sum(map(math.prod, shapes(self._columns).values()))))
-        age = self._jumps = self._longest = self._terminations = self._suspects = 0
+        age = self._jumps = self._unflagged = self._longest = self._terminations = self._suspects = 0
+        ended = np.zeros(self._length, bool)
         for start in range(0, self._length, size):
             block = rows(self._columns, slice(start, min(start + size + _LOOKAHEAD, self._length)))
             count = min(size, self._length - start)
             cuts, ages = self._infer_ends(block, start, age)
+            ended[start : start + count] = (cuts | block["terminated"] | block["truncated"])[:count]
             lengths = np.append(age, ages[: count - 1])[block["terminated"][:count]] + 1
             self._terminations += len(lengths)
             self._suspects += int((lengths == self._suspect_length).sum())
             age = int(ages[count - 1])
             self._longest = max(self._longest, int(ages.max()))
-            block["reward"] = as_rewards(block["reward"])
+            if "reward" in block:
+                block["reward"] = as_rewards(block["reward"])
             if "next_obs" in block:
                 yield Chunk(rows(block, slice(count)), cuts[:count])
-            elif (chunk := _with_next_obs(block, count)).cuts.size:
+            elif (chunk := _with_next_obs(block, cuts, count)).cuts.size:
                 yield chunk
+        if not self._is_checked:
+            can_count = self._has_terminations and self._request.limit_is_known
+            self._others.check(ended, sees_every_end=can_count or self._shows_time_limits())
+            self._refuse_interleaved()
+            self._is_checked = True
+
+    def _shows_time_limits(self) -> bool:
+        has_dones = "done" in self._keys or role_of(self._keys.get("terminated", "")) == "done"
+        has_marks = any(ends.any() for ends in self._others.marks.values())
+        return has_dones or has_marks or bool(self._keys.keys() & {"next_obs", "truncated"})
+
+    def _refuse_interleaved(self) -> None:
+        """Without next observations, the step before each cut is lost."""
+        if self.lacks_final_obs and self._unflagged > self._length / 2:
+            raise ValueError(
+                f"the keys {list(self._others.marks)} begin a new episode after {self._unflagged:,} of "
+                f"{self._length:,} rows, and no key holds next observations. If the rows of several episodes take "
+                "turns, sort them by episode and then by time. If those keys don't mark episodes, list them in ignore=."
+            )
 
     def _infer_ends(self, block: dict[str, Any], start: int, age: int) -> tuple[Mask, NDArray[np.int64]]:
         """Give a block its two flags. `age` is the number of rows before it since the last end that the data shows.
@@ -109,15 +148,18 @@ class Transitions(StepSource):
         unset = np.zeros(len(index), bool)
         terminated, truncated, done, goes_on = (
             as_flags(f"key {self._keys[name]!r}", block.pop(name), start) if name in block else unset.copy()
-            for name in _FLAGS
+            for name in FLAG_ROLES
         )
         if "not_terminated" in self._keys:
             terminated = ~goes_on
-        cuts = unset.copy()
+        flagged = terminated | truncated | done
+        cuts = self._marked[start : start + len(index)] & ~flagged
+        self._unflagged += int(cuts[:-1].sum())
         if "next_obs" in block:
-            cuts[:-1] = jumps(block["obs"], block["next_obs"]) & ~(terminated | truncated | done)[:-1]
-            self._jumps += int(cuts.sum())
-        ended = terminated | truncated | done | cuts
+            jumped = jumps(block["obs"], block["next_obs"]) & ~flagged[:-1]
+            self._jumps += int(jumped.sum())
+            cuts[:-1] |= jumped
+        ended = flagged | cuts
         before = np.maximum.accumulate(np.where(ended, index, -1 - age))
         timed_out = (index - np.append(-1 - age, before[:-1])) % self._limit == 0
         if self._done_terminates:
@@ -129,6 +171,9 @@ class Transitions(StepSource):
         return cuts, index - before
 
     def warnings(self) -> list[str]:
+        return [*self._layout.warnings, *self._warnings_about_ends(), *self._others.warnings()]
+
+    def _warnings_about_ends(self) -> list[str]:
         if self._jumps > self._length / 2:
             return [
                 f"in {self._jumps:,} of {self._length:,} rows, key {self._keys['next_obs']!r} isn't the next row of "
@@ -143,8 +188,7 @@ class Transitions(StepSource):
                 f"If so, pass max_episode_steps={self._suspect_length}"
                 + ("." if self._done_terminates else " and names={'not_terminated': None}.")
             ]
-        has_dones = "done" in self._keys or self._keys.get("terminated") in keys.KNOWN["done"]
-        if not (self._limit_is_known or has_dones or self._keys.keys() & {"next_obs", "truncated"}):
+        if not (self._request.limit_is_known or self._shows_time_limits()):
             return [
                 "the data has neither timeouts nor next observations, so a time limit can't be seen, and episodes "
                 f"that reached one would be joined. The longest run with no end is {self._longest:,} steps. "
@@ -153,30 +197,22 @@ class Transitions(StepSource):
         return []
 
 
-def _columns_at(tree: dict[Any, Any], key: str) -> Any:
-    nest = keys.find(tree, key)
-    columns = [_Column(keys.key_of(path), data) for path, data in nests.leaves(nest, (key,))]
-    if not columns:
-        raise ValueError(f"key {key!r} holds no arrays")
-    return nests.fill(nest, iter(columns))
-
-
 def _show_shapes(found: dict[nests.Path, tuple[int, ...]]) -> str:
-    return describe(found.get((), {keys.key_of(path): shape for path, shape in found.items()}))
+    return describe(found.get((), {key_of(path): shape for path, shape in found.items()}))
 
 
-def _with_next_obs(block: dict[str, Any], count: int) -> Chunk:
+def _with_next_obs(block: dict[str, Any], cuts: Mask, count: int) -> Chunk:
     """The first `count` rows of a block that has no next observations, less those that would need one.
 
     Nothing is bootstrapped from a terminated step, so it stays, and repeats its own observation. Any other last step
-    of an episode only supplies the final observation, and passes its timeout to the step before.
+    of an episode only supplies the final observation, and passes its timeout or its cut to the step before.
     """
     terminated, truncated = block["terminated"], block["truncated"]
     index = np.arange(len(terminated))
     timed_out = truncated & ~terminated
-    kept = np.flatnonzero((terminated | (~timed_out & (index < index[-1])))[:count])
+    kept = np.flatnonzero((terminated | (~timed_out & ~cuts & (index < index[-1])))[:count])
     following = kept + ~terminated[kept]
     columns = rows(block, kept)
     columns["truncated"] |= timed_out[following]
-    standard = {name: columns.pop(name) for name in ("obs", "action", "reward")}
-    return Chunk(standard | {"next_obs": rows(block["obs"], following)} | columns, np.zeros(len(kept), bool))
+    standard = {name: columns.pop(name) for name in ("obs", "action", "reward") if name in columns}
+    return Chunk(standard | {"next_obs": rows(block["obs"], following)} | columns, (cuts & ~timed_out)[following])

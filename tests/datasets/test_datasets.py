@@ -14,6 +14,7 @@ from minari.data_collector import EpisodeBuffer
 import jitreplay as jr
 from jitreplay.datasets import from_arrays, from_d4rl, from_minari, to_minari
 from tests.costs import peak_bytes
+from tests.datasets.samples import ENDS, SHORTER, contents, d4rl, ends, online
 from tests.helpers import ROOT, held, observe, refused, run_python
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore::UserWarning:minari")
@@ -23,55 +24,6 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore::UserWarni
 def home(tmp_path, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "minari"))
     return tmp_path / "minari"
-
-
-@pytest.fixture(params=["mapping", "npz", "compressed npz", "hdf5"])
-def load(request, tmp_path):
-    """Save the data in one of the formats, and load it."""
-
-    def load(data, **options):
-        if request.param == "mapping":
-            return from_arrays(data, **options)
-        if request.param == "hdf5":
-            with h5py.File(tmp_path / "data.hdf5", "w") as file:
-                file.update(data)
-            return from_d4rl(tmp_path / "data.hdf5", **options)
-        (np.savez if request.param == "npz" else np.savez_compressed)(tmp_path / "data.npz", **data)
-        return from_arrays(tmp_path / "data.npz", **options)
-
-    return load
-
-
-def d4rl(*without, **changes):
-    """Three episodes: one terminates, one times out, and the file ends in the third."""
-    data = {
-        "observations": [10, 11, 20, 21, 22, 30, 31],
-        "actions": [0, 1, 2, 3, 4, 5, 6],
-        "rewards": [1, 2, 3, 4, 5, 6, 7],
-        "next_observations": [11, 12, 21, 22, 23, 31, 32],
-        "terminals": [0, 1, 0, 0, 0, 0, 0],
-        "timeouts": [0, 0, 0, 0, 1, 0, 0],
-    } | changes
-    return {key: np.array(value, np.float64) for key, value in data.items() if key not in without}
-
-
-def ends(buffer):
-    return buffer.episodes()[["length", "end"]].tolist()
-
-
-def contents(buffer):
-    steps = jr.utils.nests.leaves(dict(buffer.get(buffer.ids()).numpy()))
-    return {path: (array.dtype, array.shape, array.tobytes()) for path, array in steps}
-
-
-def online(capacity=100, **options):
-    buffer = jr.ReplayBuffer(capacity, **options)
-    buffer.add(obs=1.0, action=0.0, reward=0, next_obs=2.0, terminated=False, truncated=False)
-    return buffer
-
-
-ENDS = [(2, "terminated"), (3, "truncated"), (2, "cut")]
-SHORTER = [(2, "terminated"), (2, "truncated"), (1, "cut")]
 
 
 def test_float64_columns_and_float_flags_become_the_usual_fields(load):
@@ -147,7 +99,7 @@ def test_a_hidden_time_limit_is_counted_from_each_episodes_start(load):
 def test_a_time_limit_that_cannot_be_seen_gets_a_warning(load):
     with pytest.warns(UserWarning, match="no end is 5 steps. Pass the limit as max_episode_steps=") as seen:
         load(d4rl("timeouts", "next_observations"))
-    assert seen[0].filename == __file__
+    assert seen[0].filename == load.__code__.co_filename
     assert ends(load(d4rl("timeouts", "next_observations"), max_episode_steps=math.inf))[1] == (4, "cut")
 
 
@@ -488,6 +440,52 @@ def test_partial_episodes_are_kept_with_a_warning_unless_the_caller_chooses():
     assert observe(buffer) == before
 
 
+@pytest.mark.parametrize("form", ["hdf5", "arrow", "parquet"])
+def test_other_fields_come_back_exactly_from_each_of_minaris_formats(form):
+    data = d4rl(cost=range(7), goal=np.arange(14).reshape(7, 2)) | {"won": np.arange(7) == 1}
+    data["infos/lives"] = np.arange(7, dtype="uint8")
+    buffer = from_arrays(data, extras=["cost", "goal", "won", "infos"])
+    dataset = to_minari(buffer, "walk-v0", data_format=form)
+    assert dataset[1].infos["cost"].tolist()[:3] == [2, 3, 4]
+    back, ours = contents(from_minari(dataset, extras="infos")), contents(buffer)
+    assert {path[-1]: value for path, value in back.items() if path != ("truncated",)} == {
+        path[-1]: value for path, value in ours.items() if path != ("truncated",)
+    }
+    assert len(back) == len(ours)
+
+
+def test_several_rewards_a_step_are_refused_as_a_table():
+    with pytest.raises(ValueError, match="one reward a step.*hdf5"):
+        to_minari(from_arrays(d4rl(rewards=np.ones((7, 2)))), "walk-v0", data_format="arrow")
+
+
+@pytest.mark.parametrize("given", [lambda env: env, lambda env: env.spec], ids=["env", "spec"])
+def test_a_recording_env_is_recovered_with_its_other_wrappers(given):
+    buffer = jr.ReplayBuffer(20)
+    env = gym.wrappers.ClipReward(jr.record(gym.make("CartPole-v1", max_episode_steps=3), buffer), 0, 0.5)
+    env.reset(seed=0)
+    for _ in range(3):
+        env.step(0)
+    dataset = to_minari(buffer, "pole-v0", env=given(env), eval_env=given(env))
+    for again in (dataset.recover_environment(), dataset.recover_environment(eval_env=True)):
+        again.reset(seed=0)
+        assert (again.step(0)[1], again.spec.max_episode_steps, len(buffer)) == (0.5, 3, 3)
+
+
+def test_an_episode_longer_than_a_batch_of_arrow_is_read_whole():
+    lengths = [40_000, 7, 9]
+    obs = np.arange(sum(lengths))
+    data = {"obs": obs, "next_obs": obs + 1, "act": obs, "rew": obs, "terminal": np.isin(obs + 1, np.cumsum(lengths))}
+    buffer = from_minari(to_minari(from_arrays(data), "long-v0", data_format="arrow"))
+    assert (buffer.episodes()["length"].tolist(), held(buffer, "obs")) == (lengths, obs.tolist())
+
+
+def test_fewer_steps_than_minari_counted_are_refused():
+    walks().storage.update_metadata({"total_steps": 5})
+    with refused(buffer := jr.ReplayBuffer(9), ValueError, "gave 4 steps, but the dataset's total_steps is 5"):
+        from_minari("walk-v0", into=buffer)
+
+
 def test_an_existing_dataset_is_left_alone():
     walks()
     with pytest.raises(FileExistsError, match="'walk-v0' already exists"):
@@ -535,12 +533,11 @@ def test_a_missing_library_names_the_extra(monkeypatch):
 
 @pytest.mark.slow
 def test_importing_jitreplay_imports_no_dataset_library():
-    code = (
-        "import sys, jitreplay; jitreplay.datasets.from_arrays; print({'h5py', 'minari', 'gymnasium'} & {*sys.modules})"
-    )
-    assert run_python(code) == "set()"
+    code = "import sys, jitreplay; jitreplay.datasets.from_arrays; print({*sys.argv} & {*sys.modules})"
+    assert run_python(code, "h5py", "minari", "gymnasium", "pandas", "pyarrow") == "set()"
 
 
 def test_the_docs_list_the_recognised_keys():
     page = (ROOT / "docs/datasets.md").read_text()
-    assert all(" ".join(f"`{key}`" for key in keys) + " |" in page for keys in jr.datasets.keys.KNOWN.values())
+    for role in jr.datasets.spellings.ROLES.values():
+        assert " ".join(f"`{key}`" for key in role.spellings) in page

@@ -1,0 +1,183 @@
+"""Columns: whatever holds a row for each step, behind a `shape` and slices of rows."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitreplay.datasets.npz import NpzArray
+from jitreplay.utils import nests
+from jitreplay.utils.arrays import check_tensor, to_array
+from jitreplay.utils.messages import describe
+
+_PACKED_BY_RLLIB = "BCJNG"  # how an LZ4 frame begins, in base64
+
+
+class Deferred:
+    """A column that is made from its key only if it is read, so that a fault in an unread one stops nothing."""
+
+    def __init__(self, make: Callable[[str], Any]) -> None:
+        self._make = make
+        self._made: Any = None
+
+    def get(self, key: str) -> Any:
+        if self._made is None:
+            self._made = self._make(key)
+        return self._made
+
+
+def unreadable(reason: str) -> Deferred:
+    def refuse(key: str) -> None:
+        raise TypeError(f"key {key!r} {reason}")
+
+    return Deferred(refuse)
+
+
+class Column:
+    """An array, a tensor, a list or an array in a file, of which only the rows asked for are read."""
+
+    def __init__(self, key: str, data: Any) -> None:
+        self.name = f"key {key!r}"
+        self._data = _sliceable(key, data)
+        if not self._data.shape:
+            raise ValueError(f"{self.name} must have a row for each step, but it is a scalar")
+        self.shape = tuple(self._data.shape)
+
+    def __getitem__(self, part: slice) -> NDArray[Any]:
+        return to_array(self.name, self._data[part])
+
+
+def _sliceable(key: str, data: Any) -> Any:
+    name = f"key {key!r}"
+    if isinstance(data, Deferred):
+        data = data.get(key)
+    if hasattr(data, "is_nested"):
+        check_tensor(name, data)
+    holds_objects = getattr(getattr(data, "dtype", None), "hasobject", False)
+    if isinstance(data, NpzArray):
+        if holds_objects:
+            raise TypeError(
+                f"{name} holds Python objects, which are never unpickled. Save it as an array of numbers, "
+                f"or a dict's entries as '{key}/<name>'."
+            )
+        data = data.reopened()
+    elif isinstance(data, list) or (holds_objects and data.shape):
+        data = stack_cells(name, data[:])
+    elif not hasattr(data, "shape"):
+        data = to_array(name, data)
+    if getattr(getattr(data, "dtype", None), "kind", "") in ("S", "U") and math.prod(data.shape) and data.shape:
+        _refuse_packed(name, np.asarray(data[:1]).flat[0])
+    return data
+
+
+def _refuse_packed(name: str, text: str | bytes) -> None:
+    if text[: len(_PACKED_BY_RLLIB)] in (_PACKED_BY_RLLIB, _PACKED_BY_RLLIB.encode()):
+        raise ValueError(
+            f"{name} holds RLlib's compressed pickles, which are never unpickled. Record with "
+            "output_compress_columns=[]. Or, if you trust the file, unpack the values with "
+            "ray.rllib.utils.compression.unpack, and pass the arrays."
+        )
+
+
+def stack_cells(name: str, cells: Any) -> NDArray[Any]:
+    """One array from a number, a list or an array for each row."""
+    cells = _as_lists(cells, 0)
+    try:
+        return to_array(name, cells)
+    except ValueError:
+        first = to_array(f"row 0 of {name}", cells[0]).shape
+        for row, cell in enumerate(cells):
+            if (shape := to_array(f"row {row:,} of {name}", cell).shape) != first:
+                raise ValueError(
+                    f"{name} must have one shape in every row, but row 0 has {first} and row {row:,} has {shape}: "
+                    f"{describe(cell)}"
+                ) from None
+        raise
+
+
+def _as_lists(cells: Any, depth: int) -> Any:
+    """pandas keeps a cell of several axes as arrays of objects, one inside the other, which numpy doesn't stack."""
+    if isinstance(cells, np.ndarray) and cells.dtype == object and cells.ndim and depth < nests.MAX_DEPTH:
+        return [_as_lists(cell, depth + 1) for cell in cells]
+    return cells
+
+
+def count_rows(nest: Any) -> int | None:
+    """The rows of a nest's first column, or None if it isn't one that can be read."""
+    for _, data in nests.leaves(nest):
+        try:
+            return Column("", data).shape[0]
+        except (TypeError, ValueError):
+            break
+    return None
+
+
+def is_faulty(data: Any) -> bool:
+    """Whether it is meant as a column, being no scalar, but can't be read."""
+    is_scalar = data is None or np.isscalar(data) or getattr(data, "shape", None) == ()
+    return not is_scalar and not nests.is_container(data) and count_rows(data) is None
+
+
+def read_whole(key: str, data: Any) -> NDArray[Any]:
+    return Column(key, data)[:]
+
+
+class Piece(NamedTuple):
+    column: Column
+    start: int
+    stop: int
+
+
+class Joined:
+    """Runs of rows from one or more columns, end to end."""
+
+    def __init__(self, pieces: Sequence[Piece]) -> None:
+        self._pieces = pieces
+        self._starts = np.cumsum([0, *(piece.stop - piece.start for piece in pieces)])
+        first = pieces[0].column
+        for column, _, stop in pieces:
+            if column.shape[1:] != first.shape[1:]:
+                raise ValueError(f"{column.name} has shape {column.shape}, but {first.name} has {first.shape}")
+            if stop > column.shape[0]:
+                raise ValueError(f"{column.name} has {column.shape[0]:,} rows, but needs {stop:,}")
+        self.shape = (int(self._starts[-1]), *first.shape[1:])
+
+    def __getitem__(self, part: slice) -> NDArray[Any]:
+        start, stop, _ = part.indices(self.shape[0])
+        arrays = []
+        for index in range(np.searchsorted(self._starts, start, "right") - 1, np.searchsorted(self._starts, stop)):
+            piece = self._pieces[index]
+            shift = piece.start - int(self._starts[index])
+            arrays.append(piece.column[max(start + shift, piece.start) : min(stop + shift, piece.stop)])
+        return np.concatenate(arrays) if arrays else self._pieces[0].column[:0]
+
+
+def select_rows(data: Any, runs: Sequence[tuple[int, int]]) -> Deferred:
+    """The rows of each run, from its start and up to its stop."""
+
+    def join(key: str) -> Joined:
+        column = Column(key, data)
+        return Joined([Piece(column, start, stop) for start, stop in runs])
+
+    return Deferred(join)
+
+
+class Flattened:
+    """A column whose leading axes, such as envs and time, are read as one."""
+
+    def __init__(self, column: Column, lead: tuple[int, ...]) -> None:
+        if column.shape[: len(lead)] != lead:
+            raise ValueError(f"{column.name} has shape {column.shape}, but the steps have shape {lead}")
+        self._column, self._inner = column, math.prod(lead[1:])
+        self.shape = (math.prod(lead), *column.shape[len(lead) :])
+        self._held = slice(0)
+
+    def __getitem__(self, part: slice) -> NDArray[Any]:
+        start, stop, _ = part.indices(self.shape[0])
+        outer = slice(start // self._inner, -(-stop // self._inner))
+        if outer != self._held:
+            self._rows, self._held = self._column[outer].reshape(-1, *self.shape[1:]), outer
+        skipped = outer.start * self._inner
+        return self._rows[start - skipped : stop - skipped]

@@ -472,6 +472,7 @@ def test_a_recording_env_is_recovered_with_its_other_wrappers(given):
         assert (again.step(0)[1], again.spec.max_episode_steps, len(buffer)) == (0.5, 3, 3)
 
 
+@pytest.mark.skipif(minari.__version__.startswith("0.5."), reason="it splits the episode, so the load is refused")
 def test_an_episode_longer_than_a_batch_of_arrow_is_read_whole():
     lengths = [40_000, 7, 9]
     obs = np.arange(sum(lengths))

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from jitreplay.datasets.npz import NpzArray
 from jitreplay.utils import nests
-from jitreplay.utils.arrays import check_tensor, to_array
+from jitreplay.utils.arrays import check_item_count, check_tensor, to_array
 from jitreplay.utils.messages import describe
 
 _PACKED_BY_RLLIB = "BCJNG"  # how an LZ4 frame begins, in base64
@@ -84,6 +84,7 @@ def _refuse_packed(name: str, text: str | bytes) -> None:
 def stack_cells(name: str, cells: Any) -> NDArray[Any]:
     """One array from a number, a list or an array for each row."""
     cells = _as_lists(cells, 0)
+    check_item_count(name, cells)
     try:
         return to_array(name, cells)
     except ValueError:

@@ -53,6 +53,7 @@ def columns_of(source: Any) -> Tree:
             "the source must be a mapping of arrays, a pandas DataFrame, an Arrow table or the path of a file, "
             f"not {describe(source)}"
         )
+    list(nests.leaves(tree))  # refuses a nest with no end
     return nests.map_leaves(tables.expand_cells, tree)
 
 

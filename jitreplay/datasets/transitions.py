@@ -52,7 +52,7 @@ class Transitions(StepSource):
         if name in ("action", "reward"):
             return fields.get(name, ...)
         only_jumps_show_ends = "next_obs" in self._keys and not self._keys.keys() & {"truncated", "done"}
-        if name in FLAG_ROLES or only_jumps_show_ends or fields.get("obs") != fields.get("next_obs"):
+        if name in FLAG_ROLES or only_jumps_show_ends or fields.get("obs") is not fields.get("next_obs"):
             return ...
         return fields["obs"] if nests.is_container(fields.get("obs")) else ...
 

@@ -12,8 +12,6 @@ from jitreplay.utils import nests
 from jitreplay.utils.arrays import check_item_count, check_tensor, to_array
 from jitreplay.utils.messages import describe
 
-_PACKED_BY_RLLIB = "BCJNG"  # how an LZ4 frame begins, in base64
-
 
 class Deferred:
     """A column that is made from its key only if it is read, so that a fault in an unread one stops nothing."""
@@ -67,18 +65,7 @@ def _sliceable(key: str, data: Any) -> Any:
         data = stack_cells(name, data[:])
     elif not hasattr(data, "shape"):
         data = to_array(name, data)
-    if getattr(getattr(data, "dtype", None), "kind", "") in ("S", "U") and math.prod(data.shape) and data.shape:
-        _refuse_packed(name, np.asarray(data[:1]).flat[0])
     return data
-
-
-def _refuse_packed(name: str, text: str | bytes) -> None:
-    if text[: len(_PACKED_BY_RLLIB)] in (_PACKED_BY_RLLIB, _PACKED_BY_RLLIB.encode()):
-        raise ValueError(
-            f"{name} holds RLlib's compressed pickles, which are never unpickled. Record with "
-            "output_compress_columns=[]. Or, if you trust the file, unpack the values with "
-            "ray.rllib.utils.compression.unpack, and pass the arrays."
-        )
 
 
 def stack_cells(name: str, cells: Any) -> NDArray[Any]:

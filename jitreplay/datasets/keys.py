@@ -6,7 +6,7 @@ from typing import Any
 from jitreplay.datasets.columns import Column, count_rows, is_faulty
 from jitreplay.datasets.request import Request
 from jitreplay.datasets.spellings import FLAG_ROLES, HARMLESS, ROLES, STEP_ROLES, fold, hinted_roles, role_of
-from jitreplay.datasets.tree import Tree, find, leaves, listing
+from jitreplay.datasets.tree import Tree, find, key_of, leaves, listing
 from jitreplay.utils import nests
 
 
@@ -83,6 +83,12 @@ class Choice:
         return [key for key in self._candidates if role_of(key) == role and key not in self._chosen.values()]
 
     def _no_key(self, role: str) -> ValueError:
+        groups = _groups_with_obs(self._tree) if role == "obs" else []
+        if len(groups) > 1:
+            return ValueError(
+                f"the steps lie in {len(groups):,} groups, such as {groups[0]!r} and {groups[1]!r}. For a Minari "
+                "dataset, use from_minari(). Otherwise pass the groups one by one, with into=."
+            )
         if role == "obs":
             advice = "If several keys make it up, rename them as 'obs/<name>'."
         else:
@@ -146,6 +152,15 @@ def _candidates(tree: Tree) -> list[str]:
         if role_of(group) is None and fold(group) not in HARMLESS:
             found += [f"{group}/{key}" for key in tree[group] if isinstance(key, str) and "/" not in key]
     return found
+
+
+def _groups_with_obs(tree: Tree) -> list[str]:
+    """The groups that have both observations and actions, as where each episode has its own."""
+    roles: dict[str, set[str | None]] = {}
+    for path, _ in nests.leaves(tree):
+        for depth in range(1, len(path)):
+            roles.setdefault(key_of(path[:depth]), set()).add(role_of(str(path[depth])))
+    return [group for group, found in roles.items() if {"obs", "action"} <= found]
 
 
 def _role_after_step(key: str) -> str | None:

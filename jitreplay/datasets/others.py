@@ -70,7 +70,9 @@ class OtherKeys:
             if readings:
                 role, ends = next(iter(readings.items()))
                 missed = np.flatnonzero(ends & ~ended[:-1])
-                if len(missed) and not self._fits_other_side(role, data, ended):
+                if len(missed) and not (
+                    self._fits_other_side(role, data, ended) or self._is_refuted(role, ends, ended)
+                ):
                     cause = f"seems to end an episode after row {missed[0]:,}, where nothing else does"
                     raise _refusal(key, "done" if role in self._keys else role, cause)
             elif not sees_every_end and _TIME_LIMIT_ROLES.intersection(roles) and (count_rows(data) or is_faulty(data)):
@@ -97,6 +99,10 @@ class OtherKeys:
             return False
         ends = marked_ends("done" if role == "first" else "first", data, self._length)
         return ends is not None and bool(ends.any()) and not (ends & ~ended[:-1]).any()
+
+    def _is_refuted(self, role: str, ends: Mask, ended: Mask) -> bool:
+        """Take a time of day: it starts again where the observations run on, and runs on where an episode ends."""
+        return role in BOUNDARY_ROLES and "next_obs" in self._keys and bool((ended[:-1] & ~ends).any())
 
     def warnings(self) -> list[str]:
         unread = [key for key in self._unread if not self._request.leaves_out(key.partition("/")[0])]

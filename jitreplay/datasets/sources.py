@@ -21,6 +21,9 @@ from jitreplay.utils.messages import describe
 
 Opener = Callable[[Path, ExitStack], Any]
 
+_ZARR_FILES = {".zgroup", ".zarray", "zarr.json"}
+_ZARR_ADVICE = "Open it with zarr, and pass its arrays as a mapping."
+
 
 def open_source(source: Any, files: ExitStack, default: Opener) -> Any:
     """What a path holds, kept open by `files`. `default` opens a file of no format that is known."""
@@ -62,12 +65,17 @@ def open_npz(path: Path, files: ExitStack) -> Any:
         archive = files.enter_context(ZipFile(path))
     except BadZipFile:
         raise ValueError(
-            f"{str(path)!r} isn't a whole .npz file. For HDF5, use from_d4rl(). A table, such as a CSV file, "
+            f"{str(path)!r} isn't a whole .npz file, nor HDF5, Parquet or Arrow. Another table, such as a CSV file, "
             "can be passed as a DataFrame."
         ) from None
-    if any(name.endswith("/data.pkl") for name in archive.namelist()):  # torch.save's
+    names = {name.rpartition("/")[2] for name in archive.namelist()}
+    if "data.pkl" in names:  # torch.save's
         _refuse_pickle(path, files)
-    return npz.members(archive, files)
+    if names & _ZARR_FILES:
+        raise _unread_format(path, "a Zarr store", _ZARR_ADVICE)
+    if not (arrays := npz.members(archive, files)) and names:
+        raise _unread_format(path, "a zip file with no .npy member", "Unpack it, and pass what it holds.")
+    return arrays
 
 
 def open_hdf5(path: Path, files: ExitStack) -> Any:
@@ -79,10 +87,15 @@ def open_hdf5(path: Path, files: ExitStack) -> Any:
         raise type(error)(f"{describe(str(path))} can't be opened as an HDF5 file: {error}") from None
 
 
-def _open_parquet(path: Path | list[str], files: ExitStack) -> Any:
-    with needed_by("reading Parquet", extra="datasets"):
+def _open_table(path: Path, files: ExitStack) -> Any:
+    with needed_by("reading Parquet or Arrow", extra="datasets"):
+        import pyarrow as pa
         import pyarrow.parquet
-    return pyarrow.parquet.read_table(path)
+    with pa.memory_map(str(path)) as file:
+        start = file.read_at(4, 0)
+        if start == b"PAR1":
+            return pyarrow.parquet.ParquetFile(file).read()
+        return (pa.ipc.open_file if start == b"ARRO" else pa.ipc.open_stream)(file).read_all()
 
 
 def _refuse_pickle(path: Path, files: ExitStack) -> None:
@@ -93,21 +106,28 @@ def _refuse_pickle(path: Path, files: ExitStack) -> None:
 
 
 def _open_folder(folder: Path, files: ExitStack) -> Any:
+    """Only a known library's. In any other folder, it isn't known whether one file's rows go on in the next."""
     if (folder / "meta.json").is_file() or (folder / "storage/meta.json").is_file():
         return torchrl.read_folder(folder)
-    if (folder / "state.json").is_file() and (parts := sorted(folder.glob("*.arrow"))):
-        with needed_by("reading Arrow", extra="datasets"):
-            import pyarrow as pa
-        shards = [part for part in parts if not part.name.startswith("cache-")]
-        return pa.concat_tables(pa.ipc.open_stream(pa.memory_map(str(shard))).read_all() for shard in shards)
-    if parts := _in_order(folder.rglob("[!._]*.parquet")):
-        return _open_parquet([str(part) for part in parts], files)
+    if (folder / "state.json").is_file() and (parts := _in_order(folder.glob("data-*.arrow"))):
+        return tables.join([_open_table(part, files) for part in parts])
     if parts := _in_order(folder.glob("output-*.json")):
         return rllib.read_json(parts)
+    if (folder / "meta/info.json").is_file():
+        raise _unread_format(folder, "a LeRobot dataset", "Its Parquet files load one by one, without the videos.")
+    if any((folder / name).is_file() for name in _ZARR_FILES):
+        raise _unread_format(folder, "a Zarr store", _ZARR_ADVICE)
+    parts = _in_order(folder.rglob("[!._]*.parquet"))
+    if parts and rllib.has_its_keys(_open_table(parts[0], files).column_names):
+        return tables.join([_open_table(part, files) for part in parts])
     raise IsADirectoryError(
-        f"{str(folder)!r} is a folder, but not of Parquet files, nor one that TorchRL, imitation or RLlib wrote. "
-        "Pass a file in it. For a Minari dataset, use from_minari()."
+        f"{str(folder)!r} is a folder, but not one that TorchRL, imitation or RLlib wrote. For a Minari dataset, use "
+        "from_minari(). Otherwise pass its files one by one, with into=, or join the parts of a table and pass that."
     )
+
+
+def _unread_format(path: Path, kind: str, advice: str) -> ValueError:
+    return ValueError(f"{str(path)!r} is {kind}, which this call doesn't read. {advice}")
 
 
 def _in_order(paths: Iterable[Path]) -> list[Path]:
@@ -115,8 +135,13 @@ def _in_order(paths: Iterable[Path]) -> list[Path]:
     return sorted(paths, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(40), str(path)))
 
 
-_BY_START: dict[bytes, Opener] = {b"PK\x03\x04": open_npz, b"\x89HDF": open_hdf5, b"PAR1": _open_parquet}
+_BY_START: dict[bytes, Opener] = {
+    b"PK\x03\x04": open_npz,
+    b"\x89HDF": open_hdf5,
+    **dict.fromkeys([b"PAR1", b"ARRO", b"\xff\xff\xff\xff"], _open_table),  # the last is Arrow's stream
+}
 _BY_SUFFIX: dict[str, Opener] = {
+    **dict.fromkeys([".h5", ".hdf5"], open_hdf5),  # which may begin with a block of the user's
     ".json": lambda path, files: rllib.read_json([path]),
     **dict.fromkeys([".pkl", ".pickle", ".pt", ".pth"], _refuse_pickle),
 }

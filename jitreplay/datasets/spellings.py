@@ -26,7 +26,7 @@ ROLES = {
         "holds each step's next observation",
         "next_obs next_observations next_observation next_states next_state obs_next obs2",
         "new_obs new_observation new_observations new_state new_states",
-        f".*(next|successor).*(obs|state).*|(next|new|after|post){_OBS}|{_OBS}(next|new|after|prime|p|tp1|t1|2)",
+        f".*(next|successor).*(obs|state).*|(n|next|new|after|post){_OBS}|{_OBS}(next|new|after|prime|p|tp1|t1|2)",
     ),
     "not_terminated": Role(
         "is 0 at each termination",
@@ -64,8 +64,7 @@ ROLES = {
     ),
     "step": Role(
         "counts each episode's steps",
-        other="step_count episode_step frame_index",
-        hint=f"({_EPISODE})?(t|time|timestep|timestamp|step|frame)s?(id|idx|index|num|number|count|in{_EPISODE})?",
+        hint=f"({_EPISODE})?(t|time|timestep|timestamp|step|frame)s?(id|idx|index|num|number|count|type|in{_EPISODE})?",
     ),
     "episode_ends": Role(
         "lists the row after each episode's last",
@@ -105,6 +104,7 @@ def role_of(key: str) -> str | None:
 
 def hinted_roles(key: str) -> list[str]:
     """The roles that a key looks like, by its whole path or its last part."""
-    forms = {fold(key), fold(key.rpartition("/")[2])}
+    last = key.rpartition("/")[2]
+    forms = {fold(key), fold(last), fold(re.sub("['_]$", "prime", last))}
     hinted = [name for name, role in ROLES.items() if any(re.fullmatch(role.hint, form) for form in forms)]
     return list(dict.fromkeys(filter(None, [role_of(key), *hinted])))

@@ -36,6 +36,13 @@ def expand_cells(data: Any, depth: int = 0) -> Any:
     return Deferred(lambda key: stack_cells(f"key {key!r}", data))
 
 
+def join(parts: list[Any]) -> Any:
+    """Arrow tables end to end. A column that only some have is null in the others, so it is refused if it is read."""
+    import pyarrow as pa
+
+    return pa.concat_tables(parts, promote_options="default")
+
+
 def arrow_columns(table: Any) -> Tree:
     tree: Tree = {}
     for field, column in zip(table.schema, table.columns, strict=True):

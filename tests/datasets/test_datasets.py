@@ -454,6 +454,14 @@ def test_other_fields_come_back_exactly_from_each_of_minaris_formats(form):
     assert len(back) == len(ours)
 
 
+@pytest.mark.parametrize("form", ["hdf5", "arrow", "parquet"])
+def test_minaris_folder_is_not_taken_for_flat_steps(home, form):
+    to_minari(from_arrays(d4rl()), "walk-v0", data_format=form)
+    for path in (home / "walk-v0", *home.rglob("*.hdf5")):
+        with pytest.raises((IsADirectoryError, ValueError), match="use from_minari"):
+            from_arrays(path)
+
+
 def test_several_rewards_a_step_are_refused_as_a_table():
     with pytest.raises(ValueError, match="one reward a step.*hdf5"):
         to_minari(from_arrays(d4rl(rewards=np.ones((7, 2)))), "walk-v0", data_format="arrow")

@@ -8,6 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from pyarrow import feather
 
 import jitreplay as jr
 from jitreplay.datasets import from_arrays
@@ -82,7 +83,6 @@ def test_an_ignored_key_is_not_read_even_if_it_is_known():
         {"episode_starts": [0, 2, 5]},
         {"episode_id": [7, 7, 3, 3, 3, 7, 7]},
         {"eps_id": np.array(list("aabbbcc"), "S")},
-        {"step_count": [0, 1, 0, 1, 2, 0, 1]},
         {"episode_ends": [2, 5, 7]},
         {"episode_lengths": [2, 3, 2]},
     ],
@@ -122,6 +122,8 @@ def test_no_step_leads_into_the_next_episode_where_starts_are_the_only_boundary(
         ("start_indices", [0, 2, 5]),
         ("rollout_no", [0, 0, 1, 1, 1, 2, 2]),
         ("t", [0, 1, 0, 1, 2, 0, 1]),
+        ("step_count", [1, 2, 1, 2, 3, 1, 2]),
+        ("step_type", [0, 2, 0, 1, 2, 0, 1]),
         ("path_lengths", [2, 3, 2]),
         ("log/traj", [0, 0, 1, 1, 1, 2, 2]),
     ],
@@ -145,6 +147,29 @@ def test_an_unknown_key_that_marks_an_end_is_refused_with_advice_that_works(key,
 def test_a_key_that_only_sounds_like_a_boundary_changes_nothing(other):
     with pytest.warns(UserWarning, match="weren't read"):
         assert contents(from_arrays(d4rl(**other))) == contents(from_arrays(d4rl()))
+
+
+@pytest.mark.parametrize("key", ["time", "frame_index", "step_count"])
+def test_a_clock_that_the_next_observations_contradict_changes_nothing(key):
+    with pytest.warns(UserWarning, match="weren't read"):
+        assert contents(from_arrays(d4rl(**{key: [1, 2, 3, 0, 1, 2, 3]}))) == contents(from_arrays(d4rl()))
+
+
+def test_a_count_that_shows_an_end_where_the_observations_happen_to_run_on_is_refused():
+    data = d4rl("timeouts", next_observations=[11, 12, 21, 22, 30, 31, 32], t=[0, 1, 0, 1, 2, 0, 1])
+    with pytest.raises(ValueError, match="'t' seems to end an episode after row 4") as error:
+        from_arrays(data)
+    assert ends(from_arrays(data, names=advice(error, "names"))) == ENDS
+
+
+def test_a_group_for_each_episode_is_refused_with_advice_that_works():
+    groups = {"demo_0": d4rl(), "demo_1": d4rl()}
+    with pytest.raises(ValueError, match="2 groups, such as 'data/demo_0' and 'data/demo_1'.*one by one, with into="):
+        from_arrays({"data": groups})
+    buffer = jr.ReplayBuffer(14)
+    for group in groups.values():
+        from_arrays(group, into=buffer)
+    assert ends(buffer) == ENDS * 2
 
 
 def test_boundaries_that_cannot_be_read_are_refused():
@@ -172,7 +197,7 @@ def test_the_advice_on_is_first_names_a_key_that_is_there():
     assert ends(from_arrays(bare(is_first=FIRST), names=advice(error, "names"))) == SHORTER
 
 
-@pytest.mark.parametrize("key", ["obs_tp1", "s_prime", "next_obs_raw", "obs_2"])
+@pytest.mark.parametrize("key", ["obs_tp1", "s_prime", "next_obs_raw", "obs_2", "s_", "obs'", "nobs"])
 def test_an_unknown_key_like_a_next_observation_is_refused_with_advice_that_works(load, key):
     data = d4rl("next_observations", **{key: d4rl()["next_observations"]})
     with pytest.raises(ValueError, match="looks like a next observation") as error:
@@ -226,12 +251,11 @@ def test_a_table_with_an_array_in_each_cell_loads_as_the_arrays_do(make):
         assert held(buffer, name) == held(from_arrays(arrays), name)
 
 
-def test_parquet_files_are_read_in_the_order_of_their_numbers(tmp_path):
+@pytest.mark.parametrize("write", [pq.write_table, feather.write_feather])
+def test_a_table_loads_from_its_file(tmp_path, write):
     lists, arrays = cells()
-    pq.write_table(pa.table(lists)[:3], tmp_path / "part-2.parquet")
-    pq.write_table(pa.table(lists)[3:], tmp_path / "part-10.parquet")
-    assert contents(from_arrays(tmp_path)) == contents(from_arrays(arrays))
-    assert len(from_arrays(tmp_path / "part-2.parquet")) == 3
+    write(pa.table(lists), tmp_path / "steps")
+    assert contents(from_arrays(tmp_path / "steps")) == contents(from_arrays(arrays))
 
 
 @pytest.mark.parametrize("make", [dict, pd.DataFrame, pa.table])

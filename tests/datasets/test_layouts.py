@@ -4,6 +4,7 @@ import base64
 import json
 import math
 import pickle
+import shutil
 
 import h5py
 import numpy as np
@@ -103,8 +104,8 @@ def test_imitations_folder_tells_time_limits_by_its_infos(tmp_path):
     (tmp_path / "state.json").write_text("{}")
     with pa.ipc.new_stream(str(tmp_path / "data-00000-of-00001.arrow"), pa.table(table).schema) as stream:
         stream.write(pa.table(table))
-    buffer = from_arrays(tmp_path)
-    assert (ends(buffer), held(buffer, "next_obs")) == ([(2, "truncated"), (1, "terminated")], [[1], [2], [11]])
+    for buffer in map(from_arrays, (tmp_path, tmp_path / "data-00000-of-00001.arrow")):
+        assert (ends(buffer), held(buffer, "next_obs")) == ([(2, "truncated"), (1, "terminated")], [[1], [2], [11]])
 
 
 def tianshou_file(path, obs, rings=None, **attributes):
@@ -178,6 +179,16 @@ def test_rllibs_packed_observations_are_refused(tmp_path, form):
         from_arrays(write_rllib(tmp_path, rllib_columns() | {"obs": [packed] * 12}, form))
 
 
+def test_rllibs_files_are_read_in_the_order_of_their_numbers_with_the_keys_of_all(tmp_path):
+    table = pa.table(rllib_columns())
+    pq.write_table(table[:6], tmp_path / "run-2.parquet")
+    pq.write_table(table[6:].append_column("action_logp", pa.array([0.0] * 6)), tmp_path / "run-10.parquet")
+    with pytest.warns(UserWarning, match="'action_logp'. weren't read"):
+        assert held(from_arrays(tmp_path), "obs") == rllib_columns()["obs"]
+    with pytest.raises(ValueError, match="'action_logp' lacks a value in row 0"):
+        from_arrays(tmp_path, extras="action_logp")
+
+
 def test_rllibs_whole_episodes_are_refused():
     with pytest.raises(ValueError, match="output_write_episodes=False"):
         from_arrays(pa.table({"item": [b"\x80"]}))
@@ -197,6 +208,22 @@ def test_a_pickle_is_refused_as_one(tmp_path, name):
     torch.save({"obs": Unloadable()}, tmp_path / "steps.pt")
     with pytest.raises(ValueError, match="is a pickle"):
         from_arrays(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "zipped", "cause"),
+    [
+        ("meta/info.json", False, "a LeRobot dataset"),
+        (".zgroup", False, "a Zarr store"),
+        ("data/.zgroup", True, "a Zarr store"),
+        ("steps.csv", True, "no .npy member"),
+    ],
+)
+def test_a_format_that_is_not_read_is_named(tmp_path, name, zipped, cause):
+    (tmp_path / "set" / name).parent.mkdir(parents=True)
+    (tmp_path / "set" / name).write_text("{}")
+    with pytest.raises(ValueError, match=cause):
+        from_arrays(shutil.make_archive(tmp_path / "set", "zip", tmp_path / "set") if zipped else tmp_path / "set")
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ from jitreplay.datasets.spellings import role_of
 from jitreplay.datasets.tree import Tree, leaves
 from jitreplay.utils import nests
 
-_BOOKKEEPING = ("index", "collector/mask", "next/is_init", "next/step_count")
+_BOOKKEEPING = ("index", "collector/mask", "step_count", "next/is_init", "next/step_count")
 
 
 def recognise(source: Any, tree: Tree, request: Request) -> Layout | None:
@@ -42,7 +42,7 @@ def _with_observation(tree: Tree, request: Request) -> Tree:
     """The entries that a step has both before and after it are its observation: one array, or a dict of several."""
     root, after = dict(tree), dict(tree["next"])
     names = [name for name in root if name in after and role_of(str(name)) is None and name not in request.extras]
-    names = [name for name in names if name not in ("episode_reward", "info")]
+    names = [name for name in names if name not in ("episode_reward", "info", *_BOOKKEEPING)]
     for side in (root, after) if names else ():
         entries = {name: side.pop(name) for name in names}
         side["observation"] = entries if len(names) > 1 else entries[names[0]]

@@ -102,7 +102,7 @@ class OtherKeys:
 
     def _is_refuted(self, role: str, ends: Mask, ended: Mask) -> bool:
         """Take a time of day: it starts again where the observations run on, and runs on where an episode ends."""
-        return role in BOUNDARY_ROLES and "next_obs" in self._keys and bool((ended[:-1] & ~ends).any())
+        return role in ("done", *BOUNDARY_ROLES) and "next_obs" in self._keys and bool((ended[:-1] & ~ends).any())
 
     def warnings(self) -> list[str]:
         unread = [key for key in self._unread if not self._request.leaves_out(key.partition("/")[0])]

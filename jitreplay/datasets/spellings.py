@@ -16,6 +16,7 @@ class Role(NamedTuple):
 
 
 _EPISODE = "(episode|ep|eps|traj|trajectory|path|rollout|demo|game|env|seq|sequence)s?"
+_NEGATED = "(is)?(not|non)(done|termin)"
 _OBS = "(o|s|obs|observation|state)s?"
 
 ROLES = {
@@ -30,7 +31,7 @@ ROLES = {
     ),
     "not_terminated": Role(
         "is 0 at each termination",
-        hint="(is)?(not|non)(done|termin).*|masks?|discounts?|cont|continues?|(is)?alive",
+        hint="masks?|discounts?|cont|continues?|(is)?alive",
     ),
     "truncated": Role(
         "is 1 where a time limit ended an episode",
@@ -105,6 +106,8 @@ def role_of(key: str) -> str | None:
 def hinted_roles(key: str) -> list[str]:
     """The roles that a key looks like, by its whole path or its last part."""
     last = key.rpartition("/")[2]
+    if re.match(_NEGATED, fold(last)):
+        return ["not_terminated"]
     forms = {fold(key), fold(last), fold(re.sub("['_]$", "prime", last))}
     hinted = [name for name, role in ROLES.items() if any(re.fullmatch(role.hint, form) for form in forms)]
     return list(dict.fromkeys(filter(None, [role_of(key), *hinted])))

@@ -149,6 +149,15 @@ def test_a_key_that_only_sounds_like_a_boundary_changes_nothing(other):
         assert contents(from_arrays(d4rl(**other))) == contents(from_arrays(d4rl()))
 
 
+@pytest.mark.parametrize(
+    "other",
+    [{"not_done": np.logical_not(LAST)}, {"nonterminal": [1, 0, 1, 1, 1, 1, 1]}, {"next_done": np.roll(LAST, -1)}],
+)
+def test_an_inverted_or_shifted_copy_of_the_flags_changes_nothing(other):
+    with pytest.warns(UserWarning, match="weren't read"):
+        assert contents(from_arrays(d4rl(**other))) == contents(from_arrays(d4rl()))
+
+
 @pytest.mark.parametrize("key", ["time", "frame_index", "step_count"])
 def test_a_clock_that_the_next_observations_contradict_changes_nothing(key):
     with pytest.warns(UserWarning, match="weren't read"):

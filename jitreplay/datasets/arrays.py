@@ -29,8 +29,8 @@ def from_arrays(
     is left out, since it only supplies the final observation of the step before.
 
     Args:
-        source: A mapping, which may nest, a DataFrame or an Arrow table. Or the path of an .npz, HDF5 or Parquet file,
-            or of what d3rlpy, imitation, Tianshou, RLlib or TorchRL saved.
+        source: A mapping, which may nest, a DataFrame or an Arrow table. Or the path of an .npz, HDF5, Parquet or
+            Arrow file, or of what d3rlpy, imitation, Tianshou, RLlib or TorchRL saved.
         capacity: By default, what the data needs. With less, the newest steps stay.
         fields: As for `ReplayBuffer`, but `next_obs` follows `obs`, and None leaves an entry out.
         into: A buffer to add to and return, instead of a new one.

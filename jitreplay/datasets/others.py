@@ -1,7 +1,8 @@
 """The one rule for keys that hold none of a step's fields: none passes in silence.
 
 A key that is known to mark episodes is read. Any other is named in a warning, unless it is harmless. If it looks like
-a next observation that the load lacks, or marks an episode's end that the load doesn't have, it is refused.
+a next observation that the load lacks, or marks an episode's end that the load doesn't have, it is refused,
+unless the next observations show that it is no boundary.
 """
 
 from typing import Any

@@ -20,10 +20,10 @@ def recognise(source: Any, tree: Tree, request: Request) -> Layout | None:
         return None
     rest = {key: data for key, data in tree.items() if key not in ("columns", "num_episodes", "version")}
     episodes = range(int(to_array("key 'num_episodes'", tree["num_episodes"])))
-    lengths = [Column(f"actions_{index}", _entry(tree, f"actions_{index}")).shape[0] for index in episodes]
-    if not lengths:
+    if not episodes:
         raise ValueError("d3rlpy's file holds no episode")
     flags = [to_array("key 'terminated'", _take(rest, f"terminated_{index}")) for index in episodes]
+    lengths = [Column(f"actions_{index}", tree.get(f"actions_{index}", ())).shape[0] for index in episodes]
     terminated = as_flags("key 'terminated'", np.array(flags))
     flat: Tree = {"terminated": at_last_steps(terminated, lengths), "timeouts": at_last_steps(~terminated, lengths)}
     for name in read_whole("columns", tree["columns"]).astype(str).tolist():
@@ -35,16 +35,10 @@ def recognise(source: Any, tree: Tree, request: Request) -> Layout | None:
     return Layout(rest | flat)
 
 
-def _entry(tree: Tree, key: str) -> Any:
+def _take(tree: Tree, key: str) -> Any:
     if key not in tree:
         raise ValueError(f"d3rlpy's file lacks key {key!r}, which its 'num_episodes' and 'columns' call for")
-    return tree[key]
-
-
-def _take(tree: Tree, key: str) -> Any:
-    entry = _entry(tree, key)
-    del tree[key]
-    return entry
+    return tree.pop(key)
 
 
 def _join(tree: Tree, keys: list[str], lengths: list[int]) -> Deferred:

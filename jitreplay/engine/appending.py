@@ -11,6 +11,7 @@ from jitreplay.fields.layout import Layout
 from jitreplay.fields.specs import is_flag
 from jitreplay.kernels import ring
 from jitreplay.kernels.intake import Intake
+from jitreplay.kernels.warming import lines_of
 from jitreplay.kernels.writing import AddJob, AppendJob, Flags, append
 from jitreplay.table.table import Table
 from jitreplay.utils.arrays import Floats, Ids
@@ -50,6 +51,7 @@ class Appender:
     def add_job(self, intake: Intake) -> AddJob:
         """What a kernel needs to do all of this too, whenever there is nothing to prepare."""
         return AddJob(
+            lines=lines_of(intake, self._job, self._lease.ready_envs),
             intake=intake,
             target=self._job,
             is_ready=self._lease.ready_envs,

@@ -18,6 +18,7 @@ from jitreplay.kernels.compiler.decorators import bind
 from jitreplay.kernels.interpreter import INTERPRETER
 from jitreplay.kernels.priorities import Update
 from jitreplay.kernels.reading import BatchJob, DrawJob, Followers, GetJob, SampleJob, UpdateJob
+from jitreplay.kernels.warming import lines_of
 from jitreplay.samplers.base import SamplerTasks
 from jitreplay.table.table import Table
 from jitreplay.utils.arrays import Ids
@@ -47,6 +48,7 @@ class Binder:
     def bind_sample(self, pools: BlockPools, sampled: Ids) -> Shortcut:
         draws = {pool: self._draws.get(pool) or self._draw_job(pool) for pool in pools.values()}
         job = SampleJob(
+            lines=lines_of(self._followers, *draws.values(), self._sampler.weigh, sampled),
             python=INTERPRETER,
             followers=self._followers,
             draws=tuple(draws.values()),
@@ -70,6 +72,7 @@ class Binder:
 
     def bind_update(self, update: Update) -> Shortcut:
         job = UpdateJob(
+            lines=lines_of(INTERPRETER, self._followers, update, self._sampler.update),
             python=INTERPRETER,
             followers=self._followers,
             update=update,

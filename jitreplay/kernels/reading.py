@@ -38,6 +38,7 @@ from jitreplay.kernels.priorities import Update, read_update
 from jitreplay.kernels.ring import Cursors, is_held, read_cursors
 from jitreplay.kernels.rows import Fill
 from jitreplay.kernels.values import DATA, INTEGERS, REALS, find_array, read_shape, read_value
+from jitreplay.kernels.warming import warm
 
 IDLE = 2  # references to a block's owner when no batch has any: the block's, and that of its pool's list
 
@@ -70,6 +71,7 @@ class DrawJob(Struct):
 
 
 class SampleJob(Struct):
+    lines: Int64Array
     python: Interpreter
     followers: Followers
     draws: tuple[DrawJob, ...]
@@ -84,6 +86,7 @@ class GetJob(Struct):
 
 
 class UpdateJob(Struct):
+    lines: Int64Array
     python: Interpreter
     followers: Followers
     update: Update
@@ -183,6 +186,7 @@ def read_size(python: Interpreter, size: int) -> int:
 
 @kernel
 def sample(job: SampleJob, n: object, beta: object) -> object:
+    warm(job.lines)
     python, shape = job.python, address_of(n)
     if word_at(shape, TYPE) == python.tuple and length_of(shape) == 2:
         first_axis = read_size(python, tuple_item(shape, 0))
@@ -250,6 +254,7 @@ def apply_update(job: UpdateJob, ids_at: int, errors_at: int, is_wide: bool, cou
 
 @kernel
 def update_priorities(job: UpdateJob, ids: object, errors: object) -> bool:
+    warm(job.lines)
     python, axes = job.python, local_ints()
     axes[0] = axes[1] = axes[2] = axes[3] = 1
     rank = read_shape(python, address_of(ids), slice_of(axes, 0, 3))

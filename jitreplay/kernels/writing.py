@@ -9,6 +9,7 @@ from jitreplay.kernels.intrinsics.objects import address_of, length_of
 from jitreplay.kernels.intrinsics.primitives import bytes_at, fetch_add, finish_writes, slice_of
 from jitreplay.kernels.ring import HAS_PRIORITY, ID_LIMIT, publish, slot_of
 from jitreplay.kernels.rows import Rows
+from jitreplay.kernels.warming import warm
 
 
 class Flags(Struct):
@@ -63,6 +64,7 @@ def append(job: AppendJob, sources: Int64Array, steps: int, envs: Int64Array, pr
 
 
 class AddJob(Struct):
+    lines: Int64Array
     intake: Intake
     target: AppendJob
     is_ready: ByteArray  # per env: whether the writer has nothing left to do before a write
@@ -75,6 +77,7 @@ def add_steps(
     job: AddJob, has_time: bool, values: object, named: object, where: object, envs: object, priority: object
 ) -> bool:
     """Returns False, with nothing changed, to leave the call to Python."""
+    warm(job.lines)
     intake = job.intake
     steps = take_steps(intake, has_time, values, named, where, envs, priority)
     if (steps == 0) | (length_of(address_of(job.device_reads)) > 0):

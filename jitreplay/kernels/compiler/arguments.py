@@ -47,6 +47,7 @@ class Struct(int):
     """
 
     members: ClassVar[dict[str, Any]] = {}
+    packed: ClassVar[tuple[NDArray[np.int64], ...]]  # each instance has its own
 
     def __init_subclass__(cls) -> None:
         cls.members = dict(cls.__annotations__)
@@ -66,7 +67,7 @@ class Struct(int):
             else:
                 word.view(np.float64 if annotation is float else np.int64)[0] = value
         self = int.__new__(cls, words.ctypes.data)
-        vars(self).update(values, _memory=(words, tables))
+        vars(self).update(values, packed=(words, *tables))
         return self
 
     def __setattr__(self, name: str, value: object) -> None:

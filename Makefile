@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-bounds lint docs bench misuse soak
+.PHONY: demo test test-bounds test-python lint docs bench misuse soak
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-examples
@@ -21,6 +21,11 @@ KERNEL_TESTS := $(addprefix tests/,buffer/test_buffer.py buffer/test_model.py bu
 test-bounds: $(VENV)/.has-dev
 	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=.cache/numba-bounds $(BIN)/python -m pytest -n 2 -m "not slow" \
 		$(KERNEL_TESTS) $(ARGS)
+
+# The kernels as plain Python must give the same results, among them the batches that the first release drew.
+test-python: $(VENV)/.has-dev
+	NUMBA_DISABLE_JIT=1 $(BIN)/python -m pytest -n 2 -m "not slow" \
+		$(addprefix tests/,fields kernels released/test_draws.py samplers/test_sumtree.py views) $(ARGS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

@@ -6,7 +6,7 @@ from typing import Any
 from jitreplay.engine.pacing import RateLimit
 from jitreplay.fields.declaring import declare
 from jitreplay.fields.specs import Ends
-from jitreplay.samplers import Sampler
+from jitreplay.samplers.base import Sampler, check_sampler
 from jitreplay.storage import Storage
 from jitreplay.table.ring import MAX_ENVS
 from jitreplay.utils.checks import check_bool, check_instance, check_int, device_name, set_frozen
@@ -31,8 +31,7 @@ class Config:
     rate_limit: RateLimit | None
 
     def __post_init__(self) -> None:
-        check_instance("sampler", self.sampler, Sampler, "Prioritized()")
-        self.sampler._check()
+        check_sampler(self.sampler)
         check_instance("ends", self.ends, Ends, "Ends(terminated='done', truncated=None)")
         check_instance("storage", self.storage, Storage, "Heap()")
         device_name(self.device)

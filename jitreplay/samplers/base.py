@@ -12,6 +12,7 @@ from jitreplay.kernels.compiler.tasks import Task
 from jitreplay.storage import Arrays
 from jitreplay.table.snapshot import Snapshot
 from jitreplay.utils.arrays import Floats, Ids
+from jitreplay.utils.checks import check_instance
 
 
 class Sampler(ABC):
@@ -42,6 +43,11 @@ class Sampler(ABC):
     @abstractmethod
     def start(self, snapshot: Snapshot, arrays: Arrays, rng: Ids) -> "SamplerState":
         """Make the state for one buffer. Whatever must outlive a save goes in `arrays`."""
+
+
+def check_sampler(sampler: Sampler) -> None:
+    check_instance("sampler", sampler, Sampler, "Prioritized()")
+    sampler._check()
 
 
 class SamplerTasks(NamedTuple):

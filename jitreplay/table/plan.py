@@ -117,12 +117,16 @@ class Plan(BlockLayout):
         self.nest = dict(layout.nest)
         self.extra: Any = None  # for the delivery
 
-    def compute(self, path: Path, shape: tuple[int, ...], dtype: DTypeLike) -> Part:
-        """Make room for a field of the batch that a view fills in, in place of any stored one."""
+    def show(self, path: Path, part: Part) -> Part:
+        """Make a part a field of the batch, in place of any stored one."""
         self.sources.pop(path, None)
         self.nest.setdefault(str(path[0]), None)
-        self.outputs[path] = self.part(shape, dtype)
-        return self.outputs[path]
+        self.outputs[path] = part
+        return part
+
+    def compute(self, path: Path, shape: tuple[int, ...], dtype: DTypeLike) -> Part:
+        """Make room for a field of the batch that a view fills in."""
+        return self.show(path, self.part(shape, dtype))
 
     def fill_of(self, task: Task, at: Part) -> Fill:
         """A task over the ids of a part. It is given a block's address and a range of them."""

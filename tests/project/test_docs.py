@@ -64,3 +64,12 @@ def test_links_lead_somewhere(page):
 
 def test_the_api_reference_lists_every_public_name():
     assert sorted(re.findall(r"^::: jitreplay\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.M)) == sorted(jr.__all__)
+
+
+def test_the_view_that_contributors_start_from_works():
+    names = {}
+    exec(blocks(ROOT / "CONTRIBUTING.md")[0], names)
+    buffer = jr.ReplayBuffer(5, sampler=jr.Epochs(), views=[names["PreviousAction"]()], output="numpy")
+    buffer.extend(action=[1, 2, 3, 4, 5, 6], terminated=np.arange(6) == 3, truncated=np.zeros(6, bool))
+    batch = buffer.sample(5)
+    assert dict(zip(batch.action, batch.previous_action)) == {2: 0, 3: 2, 4: 3, 5: 0, 6: 5}

@@ -4,11 +4,8 @@ import contextlib
 import errno
 import functools
 import os
-import re
 import shutil
-import sys
 import zlib
-from collections.abc import Iterator
 from io import FileIO
 from pathlib import Path
 
@@ -16,70 +13,90 @@ import numpy as np
 
 from jitreplay.checkpoint.changes import Changes, LastSave, frozen
 from jitreplay.checkpoint.manifest import FILE_NAME, MANIFEST, MAX_FILES, MAX_PADDING, File, Piece, write_manifest
+from jitreplay.checkpoint.sharing import data_files, is_temporary, manifest_text, only_saver, tidy
 from jitreplay.engine.parts import Parts
 from jitreplay.fields.serializing import require_describable
-from jitreplay.storage.disk import DOCUMENT_DRAFT, SEAL, open_plain, sync, sync_folder, write_all, write_document
+from jitreplay.storage.disk import SEAL, commit_draft, open_plain, seal, sole_draft, sync, sync_folder, write_all
 from jitreplay.utils.arrays import Bytes
 from jitreplay.utils.background import BackgroundThread
 from jitreplay.utils.progress import Progress
-
-if sys.platform != "win32":
-    import fcntl
 
 _STAGE = 2**22  # bytes
 _GROWTH = 1.5  # a new base is written once the files would hold this many times what it takes
 _MOST_PIECES = 2**15
 _MOST_REMEMBERED = 8
+# How a save finds that another has removed its files, or has put a first checkpoint in place.
+_OVERTAKEN = (errno.ENOENT, errno.ESTALE, errno.ENOTEMPTY, errno.EEXIST)
 
 
 def save(parts: Parts, folder: Path, progress: Progress) -> None:
     require_describable(parts.table.nest)
     folder = folder.resolve()
     with frozen(parts):
-        if folder in parts.saving:
-            # Only a signal's handler gets here. The save that it interrupted may go on, so no file is removed.
-            _save(parts, folder, progress, is_alone=False)
-            return
-        parts.saving.add(folder)
+        is_nested = folder in parts.saving  # as in a signal's handler, whose save takes over from the one under way
         before = parts.last_saves.get(folder)
         try:
-            _save(parts, folder, progress, is_alone=True)
-        except FileNotFoundError:
+            parts.saving.add(folder)
+            _save(parts, folder, progress, is_locked=is_nested)
+        except _OvertakenError:
             if parts.last_saves.get(folder) is before:  # otherwise such a handler has finished the job
-                raise
+                raise BlockingIOError(
+                    f"another buffer was being saved to {folder} at the same time, or the folder was removed"
+                ) from None
         finally:
-            parts.saving.discard(folder)
+            if not is_nested:
+                parts.saving.discard(folder)
 
 
-def _save(parts: Parts, folder: Path, progress: Progress, *, is_alone: bool) -> None:
+class _OvertakenError(Exception):
+    """Another save has taken this one's place."""
+
+
+def _save(parts: Parts, folder: Path, progress: Progress, *, is_locked: bool) -> None:
     # A first save is built beside its place, so that a folder at `path` always holds a whole checkpoint.
     place = folder if folder.exists() else folder.with_name(f".{folder.name}.saving")
     if not folder.is_dir() and place is folder:
         raise NotADirectoryError(f"a checkpoint is a folder, but {folder} is a file")
-    place.mkdir(parents=True, exist_ok=True)
-    with _only_saver(place) if is_alone else contextlib.nullcontext():
+    if place is not folder:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError):  # `exist_ok` would look again, when another save may have renamed it
+            place.mkdir()
+    try:
         _require_ours(place)
-        try:
-            if is_alone:
-                _tidy(place)
-            last_save = _commit(parts, place, parts.last_saves.get(folder), progress)
+        with contextlib.nullcontext() if is_locked else only_saver(place):
+            try:
+                with sole_draft(place) as draft:
+                    tidy(place, draft)
+                    last_save = _commit(parts, draft, parts.last_saves.get(folder), progress)
+            finally:
+                tidy(place)
             if place is not folder:
                 place.rename(folder)
                 sync_folder(folder.parent)
             parts.last_saves.pop(folder, None)
             parts.last_saves = dict([*parts.last_saves.items(), (folder, last_save)][-_MOST_REMEMBERED:])
-        except OSError as error:
-            if error.errno and error.filename is None:  # a failed write names no file
-                error.filename = str(folder)
-            raise
-        finally:
-            if is_alone:
-                _tidy(folder)
-                if place is not folder:
-                    shutil.rmtree(place, ignore_errors=True)
+    except OSError as error:
+        if error.errno and error.filename is None:  # a failed write names no file
+            error.filename = str(folder)
+        if error.errno in _OVERTAKEN and str(error.filename).startswith((str(place), str(folder))):
+            raise _OvertakenError from error
+        raise
+    finally:
+        if place is not folder:
+            _remove_unused(place, folder)
 
 
-def _commit(parts: Parts, folder: Path, last_save: LastSave | None, progress: Progress) -> LastSave:
+def _remove_unused(place: Path, folder: Path) -> None:
+    """Remove the place where a first save is built, unless another save may yet rename it."""
+    with contextlib.suppress(OSError):
+        if (folder / MANIFEST).exists():
+            shutil.rmtree(place)
+        else:
+            place.rmdir()
+
+
+def _commit(parts: Parts, draft: Path, last_save: LastSave | None, progress: Progress) -> LastSave:
+    folder = draft.parent
     files = last_save.files if last_save is not None and _is_intact(folder, last_save) else []
     changes = Changes(parts, last_save.mark if last_save and files else None, progress)
     if files and (
@@ -88,12 +105,13 @@ def _commit(parts: Parts, folder: Path, last_save: LastSave | None, progress: Pr
         or sum(len(file.pieces) for file in files[1:]) + changes.count > _MOST_PIECES
     ):
         files, changes = [], Changes(parts, None, progress)
-    serial = max((int(path.name.split("-")[0]) for path in _data_files(folder)), default=0) % 10**11 + 1
+    serial = max((int(path.name.split("-")[0]) for path in data_files(folder)), default=0) % 10**11 + 1
     name = f"{serial:06}-{os.urandom(4).hex()}.pieces"
     progress.expect(changes.nbytes)
     with open_plain(folder / name, "xb") as file:
         files = [*files, File(name, _write_pieces(file, changes, progress))]
-    text = write_document(folder / MANIFEST, write_manifest(parts, files, changes.queue))
+    text = seal(write_manifest(parts, files, changes.queue))
+    commit_draft(draft, folder / MANIFEST, text)
     return LastSave(changes.mark, text, files)
 
 
@@ -153,60 +171,18 @@ class _Output:
         self._background.close()
 
 
-@contextlib.contextmanager
-def _only_saver(folder: Path) -> Iterator[None]:
-    if sys.platform == "win32":
-        yield
-        return
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:  # any other means that the file system has no such locks
-            if error.errno == errno.EWOULDBLOCK:
-                raise BlockingIOError(f"another buffer is being saved to {folder} right now") from None
-        yield
-    finally:
-        with contextlib.suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_UN)  # a child that was forked meanwhile shares the descriptor
-        os.close(descriptor)
-
-
-def _data_files(folder: Path) -> list[Path]:
-    return [path for path in folder.iterdir() if FILE_NAME.fullmatch(path.name)]
-
-
-def _manifest_text(folder: Path) -> bytes:
-    try:
-        with open_plain(folder / MANIFEST) as file:
-            return file.readall()
-    except FileNotFoundError:
-        return b""
-
-
 def _require_ours(folder: Path) -> None:
     """Refuse a folder of other things. Those that were put beside a checkpoint are left alone."""
-    if not _data_files(folder) and not SEAL.match(_manifest_text(folder)):
-        for path in folder.iterdir():
-            if path.name != DOCUMENT_DRAFT:
-                raise FileExistsError(
-                    f"{folder} holds {path.name!r} and no checkpoint. Save to a folder of its own, such as "
-                    f"{folder / 'buffer'}."
-                )
+    paths = [path for path in folder.iterdir() if not is_temporary(path)]
+    if paths and not any(FILE_NAME.fullmatch(path.name) for path in paths) and not SEAL.match(manifest_text(folder)):
+        raise FileExistsError(
+            f"{folder} holds {paths[0].name!r} and no checkpoint. Save to a folder of its own, such as "
+            f"{folder / 'buffer'}."
+        )
 
 
 def _is_intact(folder: Path, last_save: LastSave) -> bool:
-    sizes = {path.name: path.stat().st_size for path in _data_files(folder)}
-    if _manifest_text(folder) != last_save.text:
+    sizes = {path.name: path.stat().st_size for path in data_files(folder)}
+    if manifest_text(folder) != last_save.text:
         return False
     return all(sizes.get(file.name) == file.size for file in last_save.files)
-
-
-def _tidy(folder: Path) -> None:
-    """Remove the files that the manifest doesn't name: those that it replaced, and those of failed saves."""
-    with contextlib.suppress(OSError):
-        paths = [*_data_files(folder), folder / DOCUMENT_DRAFT]  # first, in case a signal's handler saves meanwhile
-        named = set(re.findall(FILE_NAME.pattern.encode(), _manifest_text(folder)))
-        for path in paths:
-            if path.name.encode() not in named:
-                path.unlink(missing_ok=True)

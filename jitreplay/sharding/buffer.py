@@ -12,6 +12,7 @@ import numpy as np
 from jitreplay.buffer.calls import CLOSED
 from jitreplay.buffer.looping import LoopCalls
 from jitreplay.buffer.replay import ReplayBuffer
+from jitreplay.checkpoint.sharing import only_saver
 from jitreplay.delivery.batch import Batch
 from jitreplay.engine.description import CodeStandIn
 from jitreplay.engine.pacing import RateLimit, hold_back, peer_gone_error
@@ -52,6 +53,7 @@ class ShardedBuffer(LoopCalls):
     """
 
     _saved: tuple[Path, folders.Saved] | None = None
+    _is_saving = False
 
     def __init__(
         self,
@@ -216,25 +218,35 @@ class ShardedBuffer(LoopCalls):
         Each is written whole or not at all. For a lost shard, its checkpoint in the last save or load is copied.
         """
         with self._lock:
-            actors, folder = self._actors, as_path(path)
+            folder = as_path(path)
             folders.prepare(folder)
-            self.flush()
-            paths = {shard: (folders.shard_folder(folder, shard),) for shard in range(self.num_shards)}
-            kept = set(actors.ask("save", paths))
-            if not kept:
-                raise RuntimeError("every shard is lost, so nothing was saved")
-            if self._saved is not None:
-                last_folder, last = self._saved
-                for shard in set(last.kept) - kept:
-                    if folders.carry(shard, last_folder, folder):
-                        kept.add(shard)
-            restores = [count + (shard in actors.lost) for shard, count in enumerate(actors.restores)]
-            seed = self._rounds.restart()
-            saved = folders.Saved(
-                self.capacity, self.num_envs, restores, sorted(kept), seed, actors.sampled, actors.stale
-            )
-            folders.write(folder, saved)
-            self._saved = folder, saved
+            if self._is_saving:  # so this is a signal's handler, and the save that it interrupted has the lock
+                self._save(folder)
+                return
+            try:
+                self._is_saving = True
+                with only_saver(folder):
+                    self._save(folder)
+            finally:
+                self._is_saving = False
+
+    def _save(self, folder: Path) -> None:
+        actors = self._actors
+        self.flush()
+        paths = {shard: (folders.shard_folder(folder, shard),) for shard in range(self.num_shards)}
+        kept = set(actors.ask("save", paths))
+        if not kept:
+            raise RuntimeError("every shard is lost, so nothing was saved")
+        if self._saved is not None:
+            last_folder, last = self._saved
+            for shard in set(last.kept) - kept:
+                if folders.carry(shard, last_folder, folder):
+                    kept.add(shard)
+        restores = [count + (shard in actors.lost) for shard, count in enumerate(actors.restores)]
+        seed = self._rounds.restart()
+        saved = folders.Saved(self.capacity, self.num_envs, restores, sorted(kept), seed, actors.sampled, actors.stale)
+        folders.write(folder, saved)
+        self._saved = folder, saved
 
     def restore(self, path: str | os.PathLike[str] | None = None) -> list[int]:
         """Bring the lost shards back, and return their numbers. Their writers go on by themselves, in new episodes.

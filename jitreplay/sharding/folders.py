@@ -6,9 +6,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jitreplay.checkpoint import open_folder
-from jitreplay.checkpoint.manifest import FILE_NAME, MANIFEST
+from jitreplay.checkpoint.manifest import MANIFEST
+from jitreplay.checkpoint.sharing import is_temporary, manifest_text, tidy
 from jitreplay.sharding.spec import MAX_SHARDS
-from jitreplay.storage.disk import DOCUMENT_DRAFT, open_plain, read_document, sync, sync_folder, write_document
+from jitreplay.storage.disk import (
+    commit_draft,
+    new_draft_name,
+    open_plain,
+    read_document,
+    sole_draft,
+    sync,
+    write_document,
+)
 from jitreplay.utils.checks import check_int
 from jitreplay.utils.stored import as_checkpoint_error, check_list
 
@@ -36,7 +45,7 @@ def prepare(folder: Path) -> None:
     if (folder / DOCUMENT).exists():
         return
     for path in folder.iterdir():
-        if not path.name.lstrip(".").startswith("shard-") and path.name != DOCUMENT_DRAFT:
+        if not path.name.lstrip(".").startswith("shard-") and not is_temporary(path):
             raise FileExistsError(f"{folder} holds {path.name!r} and no sharded buffer. Save to a folder of its own.")
 
 
@@ -51,19 +60,22 @@ def carry(shard: int, source: Path, target: Path) -> bool:
     with open_folder(old) as checkpoint:
         names = [file.name for file in checkpoint.manifest.files]
     new.mkdir(exist_ok=True)
-    draft = new / DOCUMENT_DRAFT
-    for name in [*names, MANIFEST]:
-        draft.unlink(missing_ok=True)
-        with open_plain(old / name) as given, open(draft, "xb") as copy:
-            shutil.copyfileobj(given, copy)
-            copy.flush()
-            sync(copy.fileno())
-        draft.replace(new / name)
-        sync_folder(new)
-    for path in list(new.iterdir()):
-        if FILE_NAME.fullmatch(path.name) and path.name not in names:
-            path.unlink()
+    with sole_draft(new) as draft:
+        for name in names:
+            _copy(old / name, new / name)
+        commit_draft(draft, new / MANIFEST, manifest_text(old))
+    tidy(new)
     return True
+
+
+def _copy(source: Path, target: Path) -> None:
+    """A checkpoint may already use the target, so it is replaced in one step. The next save removes a stray copy."""
+    copy = new_draft_name(target.parent)
+    with open_plain(source) as given, open(copy, "xb") as file:
+        shutil.copyfileobj(given, file)
+        file.flush()
+        sync(file.fileno())
+    copy.replace(target)
 
 
 def source_of(shard: int, save: tuple[Path, Saved] | None) -> Path | None:

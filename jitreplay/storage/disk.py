@@ -7,6 +7,7 @@ import re
 import stat
 import sys
 import zlib
+from collections.abc import Iterator
 from io import FileIO
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from jitreplay.utils.stored import CheckpointError
 
 FORMAT = 1
 MAX_DOCUMENT = 2**26  # bytes
-DOCUMENT_DRAFT = "draft.tmp"
+DRAFT_NAME = re.compile(r"draft(-[0-9a-f]{16})?\.tmp")
 _LONGEST_PATH = 2**15 - 1  # characters, on the system that allows the most
 
 SEAL = re.compile(rb'\{"format":(\d{1,9}),"checksum":"([0-9a-f]{8})",')
@@ -33,8 +34,9 @@ def as_path(path: Any) -> Path:
 def open_plain(path: Path, mode: str = "rb") -> FileIO:
     """Open a regular file. A pipe or a device could block for ever, and a link could have another file overwritten."""
     extra = getattr(os, "O_NONBLOCK", 0) | (0 if mode == "rb" else getattr(os, "O_NOFOLLOW", 0))
-    if path.exists() and not (path.is_file() and (mode == "rb" or not path.is_symlink())):
-        raise CheckpointError(f"{path} isn't a regular file")
+    with contextlib.suppress(OSError):  # which the opening will raise, if it matters
+        if not stat.S_ISREG(os.stat(path, follow_symlinks=mode == "rb").st_mode):
+            raise CheckpointError(f"{path} isn't a regular file")
     file = FileIO(path, mode, opener=lambda name, flags: os.open(name, flags | extra, 0o666))
     if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
         file.close()
@@ -102,14 +104,43 @@ def read_document(path: Path) -> tuple[dict[str, Any], bytes]:
     return unseal(text, path), text
 
 
-def write_document(path: Path, content: dict[str, Any]) -> bytes:
-    """Seal, sync and put in place, in one step as far as any reader can tell. Returns the bytes."""
-    text, draft = seal(content), path.with_name(DOCUMENT_DRAFT)
-    draft.unlink(missing_ok=True)
-    with open_plain(draft, "xb") as file:
+def new_draft_name(folder: Path) -> Path:
+    return folder / f"draft-{os.urandom(8).hex()}.tmp"
+
+
+def drafts_in(folder: Path) -> list[Path]:
+    return [path for path in folder.iterdir() if DRAFT_NAME.fullmatch(path.name)]
+
+
+@contextlib.contextmanager
+def sole_draft(folder: Path) -> Iterator[Path]:
+    """A new, empty file for `commit_draft`. The folder's other drafts are removed, so they can never be committed.
+
+    Of two writers that overlap, at least one sees the other's draft. So if this one is committed, no other was since
+    the block began. That takes no lock.
+    """
+    draft = new_draft_name(folder)
+    try:
+        open_plain(draft, "xb").close()
+        for other in drafts_in(folder):
+            if other != draft:
+                other.unlink(missing_ok=True)
+        yield draft
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def commit_draft(draft: Path, path: Path, text: bytes) -> None:
+    """Write, sync and put in place, in one step as far as any reader can tell. It fails if the draft is gone."""
+    with open_plain(draft, "r+b") as file:
         write_all(file, text)
         sync(file.fileno())
     sync_folder(path.parent)  # the files that it names must be there before it is
     draft.replace(path)
     sync_folder(path.parent)
-    return text
+
+
+def write_document(path: Path, content: dict[str, Any]) -> None:
+    with sole_draft(path.parent) as draft:
+        commit_draft(draft, path, seal(content))

@@ -5,12 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from jitreplay.engine.parts import Parts
-from jitreplay.kernels.ring import ENDED
+from jitreplay.engine.reader import Reader
+from jitreplay.kernels.ring import ENDED, HAS_PRIORITY, Ring
+from jitreplay.samplers import Prioritized
 from jitreplay.table.plan import read_steps
 from jitreplay.table.ring import id_slices, restore_ring
 from jitreplay.table.snapshot import Snapshot
 from jitreplay.utils import nests
-from jitreplay.utils.arrays import Ids
+from jitreplay.utils.arrays import Floats, Ids
 from jitreplay.utils.progress import Progress
 
 _CHUNK = 2**24  # bytes of steps that move at a time
@@ -36,7 +38,7 @@ def move_steps(old: Parts, new: Parts, progress: Progress, work: int) -> None:
         else:
             by_env = (column.reshape(grid.shape + column.shape[1:]) for column in columns)
             new.writer.extend_now(nests.fill(new.table.nest, by_env), envs, None)
-        ring.marks[ring.slots_of(ids)] = snapshot.ring.marks_of(ids) & ENDED
+        _copy_marks(snapshot.ring, ring, ids)
         done = work * len(ids) // left
         progress.advance(done)
         work, left = work - done, left - len(ids)
@@ -46,6 +48,43 @@ def move_steps(old: Parts, new: Parts, progress: Progress, work: int) -> None:
     restore_ring(ring)
     new.table.unverified[:] = old.table.unverified
     new.reader.inherit(old.reader)
+    _put_unprioritized_first(old.reader, new.reader)
+
+
+def move_priorities(old: Reader, new: Reader) -> None:
+    """Give a reader of the same steps the priorities that another sampler kept."""
+    new.inherit_priorities(old)
+    _put_unprioritized_first(old, new)
+
+
+def _put_unprioritized_first(old: Reader, new: Reader) -> None:
+    """Under `Prioritized`, a step that never had a priority gets the largest, as if it were added now."""
+    sampler, snapshot = new.sampler, new.snapshot
+    if not (old.sampler.prioritized and isinstance(sampler, Prioritized)):
+        return
+
+    def priorities(ids: Ids) -> Floats:
+        kept = old.state.priorities(ids)
+        return np.where(np.isnan(kept), snapshot.ring.given_priorities(ids), kept)
+
+    largest = np.fmax.reduce([np.nan, *(np.fmax.reduce(priorities(ids)) for ids in snapshot.slices())])
+    if np.isnan(largest) or largest == sampler.eps == sampler.floor == 0:
+        return  # no step has a mass to go by, so they keep that of 1
+    for ids in snapshot.slices():
+        slots = snapshot.ring.slots_of(ids[np.isnan(priorities(ids))])
+        if len(slots):
+            new.state.update(slots, np.full(len(slots), min(largest, new.largest_priority)), len(slots))
+
+
+def _copy_marks(old: Ring, new: Ring, ids: Ids) -> None:
+    """Copy how these steps ended, and the priorities that they were added with, from which further readers start."""
+    slots, marks = new.slots_of(ids), old.marks_of(ids) & ENDED
+    if len(new.priorities):
+        priorities = old.given_priorities(ids)
+        is_given = ~np.isnan(priorities)
+        marks[is_given] |= HAS_PRIORITY
+        new.priorities[slots[is_given]] = priorities[is_given]
+    new.marks[slots] = marks
 
 
 def _grids(firsts: Ids, ends: Ids, most: int) -> Iterator[tuple[Ids, Ids]]:

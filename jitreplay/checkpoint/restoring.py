@@ -7,18 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from jitreplay.checkpoint.manifest import CheckpointSource, shapes_of
-from jitreplay.checkpoint.moving import move_steps
+from jitreplay.checkpoint.manifest import CheckpointSource, Manifest, shapes_of
+from jitreplay.checkpoint.moving import move_priorities, move_steps
 from jitreplay.checkpoint.queue import QUEUE
 from jitreplay.engine.config import Config
 from jitreplay.engine.description import CodeStandIn, Description
 from jitreplay.engine.parts import Parts, opening
 from jitreplay.fields.declaring import declare
 from jitreplay.fields.specs import Ends
-from jitreplay.samplers import Uniform
+from jitreplay.samplers import Sampler, Uniform
+from jitreplay.samplers.custom import Candidates, CustomSampler
 from jitreplay.storage import Arrays, Heap, Mapped, Storage, aligned_zeros
 from jitreplay.storage.files import require_posix
 from jitreplay.table.ring import drop_unkept_priorities
+from jitreplay.utils.arrays import Ids
 from jitreplay.utils.checks import check_bool, check_choice
 from jitreplay.utils.memory import require_memory
 from jitreplay.utils.messages import describe
@@ -61,7 +63,7 @@ def restore(
         else:
             _fill(source, parts, progress, mapped=mmap, check_all=not mmap)
             if config.sampler.prioritized and not stored.is_continued_by(config.sampler):
-                parts.reader.inherit_priorities(peek(source, config, Progress(), check_all=False).reader)
+                move_priorities(peek(source, config, Progress(), check_all=False).reader, parts.reader)
         if mmap:
             source.defer_checks(parts)
         parts.reader.reseed(config.seed)
@@ -95,15 +97,35 @@ def replace_content(parts: Parts, source: CheckpointSource, open_episodes: str) 
 def peek(source: CheckpointSource, like: Config | None, progress: Progress, *, check_all: bool) -> Parts:
     """The stored buffer with no views and with numpy output, mapped if it can be. `like` may have a sampler for it."""
     stored = source.manifest.description
-    sampler = stored.config.sampler
-    if isinstance(sampler, CodeStandIn):
-        sampler = like.sampler if like is not None and stored.is_continued_by(like.sampler) else Uniform()
+    sampler = _stored_sampler(source.manifest, like)
     mapped = sys.platform != "win32"
     plain = {"views": (), "device": "cpu", "transfer": "auto", "output": "numpy", "rate_limit": None}
     config = replace(stored.config, sampler=sampler, storage=_Borrowed() if mapped else Heap(), **plain)  # type: ignore[arg-type]
     parts = Parts(config, config.storage.open(), is_complete=stored.complete)
     _fill(source, parts, progress, mapped=mapped, check_all=check_all)
     return parts.begin()
+
+
+def _stored_sampler(manifest: Manifest, like: Config | None) -> Sampler:
+    """The stored sampler, or if that was code, one that can read what `like` needs of its arrays."""
+    saved = manifest.description.config.sampler
+    if not isinstance(saved, CodeStandIn):
+        return saved
+    if like is not None and manifest.description.is_continued_by(like.sampler):
+        return like.sampler
+    if like is not None and saved.had_priorities and "custom.priorities" in manifest.arrays:
+        namesake: Sampler = type(saved.kind, (_PriorityKeeper,), {})()
+        return namesake
+    return Uniform()
+
+
+class _PriorityKeeper(CustomSampler):
+    """Reads the priorities that a user's sampler of the same class name left."""
+
+    prioritized = True
+
+    def masses(self, steps: Candidates, ids: Ids) -> Any:
+        return np.ones(len(ids))
 
 
 def _overridden(stored: Description, overrides: dict[str, Any]) -> Config:

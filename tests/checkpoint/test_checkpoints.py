@@ -335,6 +335,43 @@ def test_another_sampler_takes_over_the_priorities(path, old, new, masses, optio
     assert all_masses(loaded) == all_masses(reloaded(loaded, path)) == pytest.approx(masses)
 
 
+@pytest.mark.parametrize("options", [{}, {"capacity": 20}, {"capacity": 3, "sampler": plain(beta=1)}], ids=str)
+def test_a_further_reader_starts_from_the_priorities_that_the_steps_were_added_with(path, options):
+    buffer = counting(3, 10, [100, 50, 30], sampler=plain())
+    buffer.update_priorities([1], [7])
+    loaded = reloaded(buffer, path, **options)
+    for each in (loaded, reloaded(loaded, path)):
+        assert (all_masses(each), all_masses(each.reader())) == ([100, 7, 30], [100, 50, 30])
+
+
+@dataclass(frozen=True)
+class Evenly(jr.CustomSampler):
+    prioritized = True
+
+    def masses(self, steps, ids):
+        return np.ones(len(ids))
+
+
+@pytest.mark.parametrize("options", [{}, {"mmap": True}, {"capacity": 8}], ids=str)
+@pytest.mark.parametrize("old", [jr.Ranked(), Evenly()], ids=repr)
+@pytest.mark.parametrize(
+    ("priorities", "new", "masses"),
+    [
+        ([100, 50], plain(), [100, 50, 100]),
+        ([0.5, 0.25], plain(), [0.5, 0.25, 0.5]),
+        ([0, 0], plain(), [0, 0, 1]),
+        ([0, 0], plain(floor=5), [5, 5, 5]),
+        ([1, 2], jr.Ranked(alpha=1), [1 / 3, 1 / 2, 1]),
+    ],
+)
+def test_a_step_that_never_had_a_priority_comes_first_under_another_sampler(
+    path, old, priorities, new, masses, options
+):
+    buffer = counting(3, 4, sampler=old)
+    buffer.update_priorities([0, 1], priorities)
+    assert all_masses(reloaded(buffer, path, sampler=new, **options)) == pytest.approx(masses)
+
+
 def test_priorities_do_not_come_back_as_zeros_after_a_sampler_that_has_none(path):
     uniform = reloaded(counting(3, 4, [4, 1, 9], sampler=plain()), path, sampler=jr.Uniform())
     assert all_masses(reloaded(uniform, path, sampler=plain())) == [1, 1, 1]

@@ -74,7 +74,10 @@ class ShardActors:
             reports = {shard: cluster.answer(cluster.call(actor, "check")) for shard, actor in started.items()}
             for shard, report in reports.items():
                 if isinstance(report, CallFailure):
-                    raise RuntimeError(f"shard {shard} died as it started. Is jitreplay installed on each node?")
+                    raise RuntimeError(
+                        f"shard {shard} died as it started. Is jitreplay installed on each node? "
+                        f"Ray says: {report.reason}"
+                    )
         except BaseException:
             for actor in started.values():
                 cluster.stop(actor)
@@ -107,7 +110,9 @@ class ShardActors:
 
     def _fail(self, shard: int, failure: CallFailure) -> None:
         if shard not in self.lost:
-            _log.warning("shard %d is lost. The others go on, and restore() brings it back.", shard)
+            _log.warning(
+                "shard %d is lost. The others go on, and restore() brings it back. Ray says: %s", shard, failure.reason
+            )
         self.lost.add(shard)
         if failure.is_dead:
             self.actors.pop(shard, None)

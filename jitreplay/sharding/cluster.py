@@ -25,9 +25,13 @@ class Address:
 
 @dataclass(frozen=True)
 class CallFailure:
-    """A call got no answer. Unless `is_dead`, the actor may only be out of reach for now."""
+    """A call got no answer. Unless `is_dead`, the actor may only be out of reach for now.
+
+    One that the memory monitor killed, or whose node was lost, may never be reported as dead.
+    """
 
     is_dead: bool
+    reason: str
 
 
 def _ray() -> Any:
@@ -110,9 +114,9 @@ def answer(pending: Any) -> Any:
     except ray.exceptions.RayTaskError as error:
         if not isinstance(error.cause, ray.exceptions.RayError):
             raise error.cause from None
-        return CallFailure(False)
+        return CallFailure(False, str(error.cause))
     except ray.exceptions.RayError as error:
-        return CallFailure(isinstance(error, ray.exceptions.ActorDiedError))
+        return CallFailure(isinstance(error, ray.exceptions.ActorDiedError), str(error))
 
 
 def this_node() -> str:

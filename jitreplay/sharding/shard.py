@@ -173,7 +173,7 @@ class Shard:
     def add(self, writer: WriterId, number: int, block: StepBlock) -> float | cluster.CallFailure | None:
         """Returns how many more steps the rate limit allows, or None if another writer has taken the rings."""
         if self._fault is not None:
-            return cluster.CallFailure(False)
+            return cluster.CallFailure(False, str(self._fault))
         if writer not in self._leases and self.claim(writer, block.envs, []):
             return None
         lease = self._leases[writer]

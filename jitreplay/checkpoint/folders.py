@@ -1,29 +1,25 @@
 """Read a checkpoint's folder, or map its steps copy-on-write."""
 
 import contextlib
-import ctypes
-import functools
 import mmap
 import os
 import weakref
 from collections.abc import Container, Iterator
 from io import FileIO
 from pathlib import Path
-from typing import Any
 
 from jitreplay.checkpoint.changes import LastSave, save_point_of
 from jitreplay.checkpoint.manifest import MANIFEST, CheckpointSource, Piece, read_manifest
 from jitreplay.checkpoint.reading import read_checked, read_into
 from jitreplay.engine.parts import Parts
-from jitreplay.storage.arrays import HUGE_PAGE, NO_RESERVE
 from jitreplay.storage.disk import open_plain, read_document
 from jitreplay.storage.mapped import NOTE
+from jitreplay.storage.pages import LARGE_ARRAY, lay_over
 from jitreplay.utils.arrays import Bytes
 from jitreplay.utils.progress import Progress
 from jitreplay.utils.stored import CheckpointError
 
 _MOST_MAPS = 2**13  # a process may have about 65,000 in all, and each of these can make two
-_FIXED = 0x10
 _ATTEMPTS = 8
 
 
@@ -56,7 +52,7 @@ class Folder(CheckpointSource):
                 if piece.array in arrays:
                     array = arrays[piece.array]
                     target = array[piece.offset : piece.offset + piece.length]
-                    if mapped and len(array) >= HUGE_PAGE and piece.length > too_short:
+                    if mapped and len(array) >= LARGE_ARRAY and piece.length > too_short:
                         _map(opened, position, target)
                         target = None
                 if piece.array in check:
@@ -92,25 +88,12 @@ def _too_short_to_map(pieces: list[Piece]) -> int:
     return max(longest_left_out, 2 * mmap.PAGESIZE)
 
 
-@functools.cache
-def _system_mmap() -> Any:
-    """Python's own can't map at a given address."""
-    call = ctypes.CDLL(None, use_errno=True).mmap
-    call.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
-    call.restype = ctypes.c_void_p
-    return call
-
-
 def _map(file: FileIO, position: int, target: Bytes) -> None:
     """Lay the file's whole pages over `target`, which lies in an anonymous mapping, and read the ragged ends."""
     head = -target.ctypes.data % mmap.PAGESIZE
     is_aligned = (position + head) % mmap.PAGESIZE == 0
     size = (len(target) - head) // mmap.PAGESIZE * mmap.PAGESIZE if is_aligned else 0
     if size:
-        address = target.ctypes.data + head
-        access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _FIXED | NO_RESERVE
-        placed_at = _system_mmap()(address, size, access, flags, file.fileno(), position + head)
-        if placed_at != address:
-            raise OSError(ctypes.get_errno(), f"{file.name} can't be mapped: {os.strerror(ctypes.get_errno())}")
+        lay_over(target[head : head + size], file, position + head)
     read_into(file, position, target[:head])
     read_into(file, position + head + size, target[head + size :])

@@ -15,6 +15,7 @@ from jitreplay.sharding.blocks import StepBlock
 from jitreplay.sharding.cluster import Address, CallFailure
 from jitreplay.sharding.shard import WriterId
 from jitreplay.sharding.spec import HEARTBEAT
+from jitreplay.utils.machine import machine_id
 
 _log = logging.getLogger("jitreplay")
 
@@ -25,7 +26,7 @@ _LOOK_EVERY = 0.25  # seconds, for a lost shard or a held ring
 def new_writer_id() -> WriterId:
     machine = socket.gethostname()
     with contextlib.suppress(OSError):  # names repeat, and containers number their processes apart
-        machine += f" {Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {os.readlink('/proc/self/ns/pid')}"
+        machine += f" {machine_id()} {os.readlink('/proc/self/ns/pid')}"
     return WriterId(machine, os.getpid(), os.urandom(8).hex())
 
 
@@ -99,8 +100,8 @@ class Link:
             room = cluster.answer(pending)
             if isinstance(room, CallFailure):
                 self._lose(steps)
-                if room.is_dead and actor is self.actor:
-                    self.actor, self.room = None, math.inf
+                if actor is self.actor:  # its name leads to the same actor if that lives, and else to the restored one
+                    self.actor, self.room, self._looked = None, math.inf, -math.inf
             elif room is None:
                 self.is_ousted = True
                 self._lose(steps)

@@ -3,7 +3,6 @@
 import contextlib
 import mmap
 import os
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,30 +12,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from jitreplay.storage.claims import Claims
+from jitreplay.storage.pages import CACHE_LINE, aligned_zeros
 from jitreplay.utils.memory import TooLargeError, claim_memory, format_bytes, require_memory
-
-CACHE_LINE = 64
-HUGE_PAGE = 2**21
-NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)  # named from Python 3.13
-
-
-def aligned_zeros(nbytes: int, *, huge: bool = True, unit: int = CACHE_LINE) -> NDArray[np.uint8]:
-    """Zeros that share no `unit`, up to a page, with anything else. Large ones take memory as they are written."""
-    if nbytes < HUGE_PAGE:
-        spare = np.zeros(nbytes + 2 * unit, np.uint8)
-        start = -spare.ctypes.data % unit
-        return spare[start : start + nbytes]
-    if sys.platform == "win32":
-        return np.frombuffer(mmap.mmap(-1, nbytes), np.uint8)[:]  # a view, as elsewhere: pools count on that
-    # Huge pages spare most TLB misses of a random read. They need an aligned start, and the ragged end keeps
-    # small pages, so that it wastes nothing.
-    pages = mmap.mmap(-1, nbytes + HUGE_PAGE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | NO_RESERVE)
-    spare = np.frombuffer(pages, np.uint8)
-    start = -spare.ctypes.data % HUGE_PAGE
-    if hasattr(mmap, "MADV_HUGEPAGE"):
-        with contextlib.suppress(OSError):
-            pages.madvise(mmap.MADV_HUGEPAGE if huge else mmap.MADV_NOHUGEPAGE, start, nbytes - nbytes % HUGE_PAGE)
-    return spare[start : start + nbytes]
 
 
 class Arrays:

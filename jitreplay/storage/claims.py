@@ -7,6 +7,7 @@ any descriptor of the file, so each process opens the file once, through `open_c
 
 import contextlib
 import errno
+import io
 import os
 import sys
 import threading
@@ -151,9 +152,9 @@ class Claims:
 
 
 class FileClaims(Claims):
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, folder: Path) -> None:
         super().__init__()
-        self._descriptor = descriptor
+        self._descriptor, self._folder = descriptor, folder
 
     def _lock(self, start: int, count: int = 1, *, shared: bool = False, wait: bool = False) -> bool:
         mode = (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB)
@@ -164,6 +165,12 @@ class FileClaims(Claims):
             except OSError as error:
                 if error.errno in (errno.EACCES, errno.EAGAIN):
                     return False
+                if error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                    raise io.UnsupportedOperation(
+                        f"Mapped and Shared need file locks to keep writers apart, but the file system of "
+                        f"{self._folder} gives none ({error.strerror}). Use a folder on a local disk, or Heap() and "
+                        "save(), which needs no locks."
+                    ) from None
                 if error.errno != errno.EDEADLK:
                     raise
             time.sleep(1e-3)  # the system takes a process's threads for one, and so sees deadlocks that are none
@@ -183,7 +190,7 @@ def open_claims(path: Path, *, create: bool = False) -> FileClaims:
         descriptor = os.open(path, os.O_RDWR | os.O_NOFOLLOW | (os.O_CREAT if create else 0), 0o666)
         found = os.fstat(descriptor)
         key = found.st_dev, found.st_ino
-        claims = _OPEN[key] = FileClaims(descriptor)
+        claims = _OPEN[key] = FileClaims(descriptor, path.parent)
         _DESCRIPTORS[key] = descriptor
         weakref.finalize(claims, _close_if_unused, key).atexit = False
         return claims

@@ -2,19 +2,18 @@
 
 import contextlib
 import errno
-import mmap
 import os
 import shutil
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
-from jitreplay.storage.arrays import Arrays, Storage, aligned_zeros
+from jitreplay.storage.arrays import Arrays, Storage
 from jitreplay.storage.claims import ALIVE, open_claims
 from jitreplay.storage.disk import open_plain
+from jitreplay.storage.pages import aligned_zeros, map_shared
 from jitreplay.utils.arrays import Bytes
+from jitreplay.utils.machine import machine_id
 from jitreplay.utils.memory import TooLargeError, format_bytes
 from jitreplay.utils.stored import CheckpointError
 
@@ -54,14 +53,12 @@ class FileArrays(Arrays):
         if is_new:
             path.unlink(missing_ok=True)
         with open_plain(path, "x+b" if is_new else "r+b") as file:
-            if not is_new and os.fstat(file.fileno()).st_size < kept:
-                raise CheckpointError(f"{path} is cut short: it needs {kept:,} bytes")
+            least = kept if self.reopened else nbytes
+            if not is_new and os.fstat(file.fileno()).st_size < least:
+                raise CheckpointError(f"{path} is cut short: it needs {least:,} bytes")
             if is_new or self.reopened:
                 self._size(file.fileno(), path, nbytes, sparse)
-            pages = mmap.mmap(file.fileno(), nbytes)
-        with contextlib.suppress(OSError, AttributeError):
-            pages.madvise(mmap.MADV_HUGEPAGE if huge and self.in_memory else mmap.MADV_NORMAL)
-        memory = np.frombuffer(pages, np.uint8)
+            memory = map_shared(file, nbytes, huge=huge and self.in_memory)
         if self.reopened and not is_new:
             memory[kept:] = 0
         return memory, is_new
@@ -103,7 +100,7 @@ class FileArrays(Arrays):
                 (self.folder / (name + SUFFIX)).unlink()
 
     def for_other_processes(self) -> Storage:
-        return Guest(self.folder, self.advice, os.lstat(self.folder / LOCKS).st_ino)
+        return Guest(self.folder, self.advice, os.lstat(self.folder / LOCKS).st_ino, machine_id())
 
 
 @dataclass(frozen=True)
@@ -113,8 +110,14 @@ class Guest(Storage):
     folder: Path
     advice: str
     identity: int
+    machine: str | None = None  # which handles from release 0.1.0 lack
 
     def open(self) -> Arrays:
+        if self.machine not in (None, machine_id()):
+            raise ValueError(
+                f"the buffer behind this handle is on another machine, or this one has restarted. Even where machines "
+                f"share {self.folder}, they don't see each other's writes to it in order. Use a ShardedBuffer for that."
+            )
         with contextlib.suppress(FileNotFoundError):
             if os.lstat(self.folder / LOCKS).st_ino == self.identity:
                 arrays = FileArrays(self.folder, self.advice)

@@ -2,12 +2,14 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 _GROUP_FILES = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))
+USUAL_HUGE_PAGE = 2**21
 _ALWAYS_FITS = 2**24  # smaller requests aren't worth reading the limits for
 
 
@@ -28,6 +30,14 @@ def _physical_memory() -> int | None:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     except (ValueError, OSError):
         return None
+
+
+@functools.cache
+def huge_page_size(root: Path = Path("/")) -> int:
+    try:
+        return int((root / "sys/kernel/mm/transparent_hugepage/hpage_pmd_size").read_text())
+    except (OSError, ValueError):
+        return USUAL_HUGE_PAGE
 
 
 def control_groups(root: Path) -> Iterator[Path]:

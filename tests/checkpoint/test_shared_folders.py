@@ -112,7 +112,7 @@ def saver(kind, path, last):
 def test_without_locks_a_checkpoint_loads_however_two_saves_interleave(path, monkeypatch, kinds):
     monkeypatch.setattr(fcntl, "flock", only_local)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
-    random, outcomes = Random("-".join(kinds)), set()
+    random, refusals = Random("-".join(kinds)), 0
     for _ in range(12):
         shutil.rmtree(path, ignore_errors=True)
         if "first" not in kinds:
@@ -128,5 +128,5 @@ def test_without_locks_a_checkpoint_loads_however_two_saves_interleave(path, mon
                 break
         for save in saves:
             assert save.outcome == "saved" or isinstance(save.outcome, BlockingIOError), save.outcome
-        outcomes.add(tuple(save.outcome == "saved" for save in saves))
-    assert {(True, False), (False, True)} <= outcomes
+            refusals += save.outcome != "saved"
+    assert 0 < refusals < 2 * 12

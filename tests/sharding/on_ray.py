@@ -5,6 +5,7 @@ A shard takes a second or two to start, so each test follows one buffer through 
 
 import faulthandler
 import functools
+import importlib
 import os
 import pickle
 import re
@@ -23,6 +24,7 @@ from torch.utils.data import DataLoader
 
 import jitreplay as jr
 from examples.local_ray import local_cluster
+from jitreplay.checkpoint.sharing import only_saver
 from tests.buffer import test_protocols as protocols
 from tests.helpers import ROOT, plain
 from tests.sharding.ray_actor import count
@@ -348,6 +350,8 @@ def test_a_lost_shard_is_reported_and_returns_from_its_checkpoint(tmp_path, capl
         assert buffer.stats()["total_mass"] == 5 + 5 + 1 + 1 + 1
         assert "starts empty" not in caplog.text
 
+        with only_saver(tmp_path / "a"), pytest.raises(BlockingIOError, match="being saved"):
+            buffer.save(tmp_path / "a")
         buffer.save(tmp_path / "a")
         with jr.ShardedBuffer.load(tmp_path / "a", output="numpy") as loaded:
             assert (loaded.views, loaded.stats()["sampled"]) == (buffer.views, buffer.stats()["sampled"])
@@ -375,6 +379,36 @@ def test_a_lost_shard_is_reported_and_returns_from_its_checkpoint(tmp_path, capl
         buffer.save(tmp_path / "b")
         assert buffer.restore() == [1]
         assert re.search(r"(?s)its checkpoint at .* is gone.*shard 1 starts empty", caplog.text)
+
+
+def test_a_writer_finds_its_shard_again_after_a_failure_that_ray_does_not_call_a_death():
+    import ray
+
+    @ray.remote(num_cpus=0)
+    class KilledForMemory:
+        def add(self, *_):
+            raise ray.exceptions.OutOfMemoryError("the node was running low on memory")
+
+    with sharded(8, num_shards=1, flush_after=60) as buffer, buffer.writer(0) as writer:
+        writer.add(x=0)
+        with writer._sender._lock:
+            writer.flush()
+            [link] = writer._sender.links
+            link.actor = KilledForMemory.remote()
+            for x in (1, 2):
+                writer.add(x=x)
+                writer.flush()
+        assert (seen(buffer), writer.lost_steps) == ([0, 2], 1)
+
+
+class NotOnTheNodes(jr.Sequence):
+    def __reduce__(self):
+        return importlib.import_module, ("a_module_of_the_learner",)
+
+
+def test_a_shard_that_dies_as_it_starts_is_reported_with_rays_reason():
+    with pytest.raises(RuntimeError, match=r"(?s)died as it started.*No module named 'a_module_of_the_learner'"):
+        sharded(8, STEP, num_shards=1, views=[NotOnTheNodes(2, edges="skip")])
 
 
 def test_a_rate_limit_holds_back_whichever_side_is_ahead():

@@ -25,6 +25,7 @@ from jitreplay.utils.checks import check_bool, check_choice
 from jitreplay.utils.memory import require_memory
 from jitreplay.utils.messages import describe
 from jitreplay.utils.progress import Progress
+from jitreplay.utils.ranges import merge_ranges, size_of_ranges
 from jitreplay.utils.stored import CheckpointError, as_checkpoint_error
 
 
@@ -173,6 +174,7 @@ def _fill(source: CheckpointSource, parts: Parts, progress: Progress, *, mapped:
     check = set(manifest.arrays if check_all else arrays)
     if mapped and not check_all:
         check -= table.arrays.bulk
+    _secure_pieces(source, table.arrays)
     source.fill(arrays, progress, mapped=mapped, check=check)
 
     with as_checkpoint_error(source.name):
@@ -185,6 +187,20 @@ def _fill(source: CheckpointSource, parts: Parts, progress: Progress, *, mapped:
         if check_all:
             for pool in table.pools:
                 pool.recount(parts.writer.lease.envs)
+    for pool in table.pools:
+        pool.secure_used()
     drop_unkept_priorities(table.ring, manifest.arrays)
     if reader.coverage is not None and not stored.config.track_coverage:
         reader.coverage.begin_late()
+
+
+def _secure_pieces(source: CheckpointSource, arrays: Arrays) -> None:
+    for name, reservation in arrays.reservations.items():
+        if reservation.needs_securing:
+            pieces = [piece for file in source.manifest.files for piece in file.pieces if piece.array == name]
+            starts = np.array([piece.offset for piece in pieces], np.int64)
+            starts, stops = merge_ranges(starts, starts + np.array([piece.length for piece in pieces], np.int64), 0)
+            what = f"loading the frames of {source.name}"
+            reservation.require(what, size_of_ranges((starts, stops)))
+            for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
+                reservation.secure(what, start, stop)

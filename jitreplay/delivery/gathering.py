@@ -131,6 +131,7 @@ class _DeviceGather:
         for _, _, pool, references in self._frames:
             chunks = block.flat[references.number]
             np.clip(chunks // pool.memory.size, 0, len(pool.memory.users) - 1, out=chunks)
+            pool.zero_unmapped(chunks)
             delivery.renumber(pool, chunks)
         return delivery.guarded(lambda: self._launch(block), lambda: sum([check(block) for check in self._checks]))
 

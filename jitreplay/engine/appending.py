@@ -66,8 +66,10 @@ class Appender:
         table = self._table
         if table.reads:
             table.finish_reads()
+        if table.pools and steps and not self._lease.is_ready:
+            self._lease.claim(lanes)  # so that nobody else uses up the room
         for pool in table.pools:
-            pool.require_room(steps * len(lanes))
+            pool.require_room(sources, steps, lanes)
         if not self._lease.is_ready and steps:
             self._lease.prepare_write(lanes, sources)
         if not append(self._job, sources, steps, lanes, priorities):

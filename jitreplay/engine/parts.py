@@ -139,7 +139,7 @@ class Parts:
                         "or add a first step"
                     )
                 self.reader.accept(layout := Layout(complete(table.declared)))
-                self.writer.allocate(layout, 0)
+                self.writer.allocate(layout)
             if envs is not None:
                 self.writer.lease.release()
                 table.arrays.claims.take(envs, probe=True)

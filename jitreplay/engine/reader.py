@@ -325,6 +325,8 @@ class Reader:
         is_small = 0 < ids.size * (int(layout.value_bytes.sum()) + _ID_BYTES) <= _MOST_GOTTEN
         if binder is None or not self.delivery.fills_in_place or ids.ndim not in (1, 2) or not is_small:
             return None
+        if any(pool.may_outgrow_its_mapping for pool in self.table.pools):
+            return None
 
         def new_pool(shape: Shape) -> BlockPool:
             return self.delivery.new_pool(Plan(self.table, layout, self.snapshot, shape, 1))

@@ -109,14 +109,15 @@ class Writer:
             casting.cast(path, layout.leaves[path].field, value, lead, keep)
             for path, value in casting.match(layout.nest, values)
         ]
+        sources = np.array([address(array) for array in arrays], np.int64)
+        if keep is not None:
+            lanes, priorities = lanes[keep], priorities[keep] if len(priorities) else priorities
         if self._table.layout is None:
-            self.allocate(layout, steps * len(lanes))
+            self.allocate(layout, (sources, steps, lanes))
         notice_torch()
         if self._intake is None and AVAILABLE:
             self._bind(layout)
-        if keep is not None:
-            lanes, priorities = lanes[keep], priorities[keep] if len(priorities) else priorities
-        self._sink.append(np.array([address(array) for array in arrays], np.int64), steps, lanes, priorities)
+        self._sink.append(sources, steps, lanes, priorities)
 
     def _infer_layout(self, values: dict[str, Any], lead: int) -> Layout:
         layout = Layout(infer(self._table.declared, values, lead))
@@ -126,11 +127,13 @@ class Writer:
         self._accept(layout)
         return layout
 
-    def allocate(self, layout: Layout, steps: int) -> None:
+    def allocate(self, layout: Layout, first_write: tuple[Ids, int, Ids] | None = None) -> None:
+        """Fix the fields, unless there is no room for them, or for the sources, steps and lanes of a first write."""
         try:
             self._table.allocate(layout)
-            for pool in self._table.pools:
-                pool.require_room(steps)
+            if first_write is not None:
+                for pool in self._table.pools:
+                    pool.require_room(*first_write)
             self._announce()
         except BaseException:
             self._table.discard()

@@ -46,6 +46,8 @@ class PoolMemory(Struct):
     chunks: int  # per ring; the first of each is never used
     data: ByteArray
     used: Int64Array  # per ring: the chunks ever used
+    mapped: Int64Array  # per ring: the chunks that this process can read
+    secured: Int64Array  # per ring: the chunks that it can write to
     # The rest is the writing process's own, and `recount` rebuilds it from the rows.
     users: Int64Array  # per chunk: the references to it
     free: Int64Array  # per ring: a stack of chunks
@@ -151,8 +153,46 @@ def needs_warning(job: StoreJob, values: int) -> bool:
 
 
 @kernel
-def doubts_store(job: StoreJob, values: int) -> int:
-    return (bytes_after(job, values) > job.limits[GRANTED]) | needs_warning(job, values)
+def chunks_after(pool: PoolMemory, env: int, frames: int) -> int:
+    """The most chunks that a ring can have used once it keeps so many more frames. A compressed chunk holds two."""
+    return min(pool.used[env] + (frames if pool.chunk == pool.size else (frames + 1) // 2), pool.chunks - 1)
+
+
+@kernel
+def count_new_frames(job: StoreJob, frames: ByteArray, sources: Int64Array, steps: int, lane: int, lanes: int) -> int:
+    """The frames of a lane's steps that repeat none of their own step or the one before. `frames` has room for both."""
+    pool, new = job.pool, 0
+    count = len(pool.offsets) * pool.stack
+    for step in range(steps):
+        first = step % 2 * count
+        for s in range(len(pool.offsets)):
+            stack_at = sources[job.leaves[s]] + (step * lanes + lane) * pool.stack * pool.size
+            _split(pool, stack_at, frames, first + s * pool.stack)
+        for j in range(count):
+            new += 1
+            for back in range(1, j + 1 + (count if step else 0)):
+                earlier = _frame(pool, frames, (first + j - back) % (2 * count))
+                if equal_bytes(earlier, _frame(pool, frames, first + j), pool.size):
+                    new -= 1
+                    break
+    return new
+
+
+@kernel
+def lacks_chunks(pool: PoolMemory, steps: int, envs: Int64Array) -> bool:
+    """Whether so many steps might take any of these rings, of which -1 is none, past the chunks that are secured."""
+    for lane in range(len(envs)):
+        env = envs[lane]
+        if env >= 0 and chunks_after(pool, env, steps * len(pool.offsets) * pool.stack) > pool.secured[env]:
+            return True
+    return False
+
+
+@kernel
+def doubts_store(job: StoreJob, steps: int, envs: Int64Array) -> int:
+    values = steps * len(envs)
+    lacks_memory = bytes_after(job, values) > job.limits[GRANTED]
+    return lacks_memory | lacks_chunks(job.pool, steps, envs) | needs_warning(job, values)
 
 
 def _storer(name: str, compressed: bool) -> Callable[..., int]:
@@ -363,6 +403,16 @@ def _reference(pool: PoolMemory, at: int) -> int:
     return ref if 0 < ref <= len(pool.data) - pool.size - HEADER - SLACK else 0
 
 
+@helper
+def _is_readable(pool: PoolMemory, ref: int) -> bool:
+    """Whether a `_reference` leads to a chunk in use. Elsewhere there may be no page, and no room for one."""
+    env = ref // (pool.chunks * pool.chunk)
+    if env >= len(pool.used):
+        return False
+    within = ref - env * pool.chunks * pool.chunk
+    return pool.chunk <= within < (min(pool.used[env], pool.mapped[env]) + 1) * pool.chunk
+
+
 def _gatherer(name: str, compressed: bool) -> Callable[[Stacks, int, int, int], int]:
     def gather(stacks: Stacks, address: int, start: int, stop: int) -> int:
         """Put together stacks item by item, so that shared frames are read once."""
@@ -380,7 +430,7 @@ def _gatherer(name: str, compressed: bool) -> Callable[[Stacks, int, int, int], 
                 )
                 for k in range(pool.stack):
                     ref = _reference(pool, here + 8 * k)
-                    if ref == 0:
+                    if not _is_readable(pool, ref):
                         places[k] = start_of(pool.zeros)
                     else:
                         places[k] = _decoded(pool, scratch, ref) if compressed else start_of(pool.data) + ref

@@ -67,7 +67,7 @@ class AddJob(Struct):
     target: AppendJob
     is_ready: ByteArray  # per env: whether the writer has nothing left to do before a write
     device_reads: object  # `Table.reads`, which a write must wait for
-    doubts: tuple[Task, ...]  # each says whether Python must look at a write of so many values first
+    doubts: tuple[Task, ...]  # each says whether Python must look at a write of so many steps to these envs first
 
 
 @kernel
@@ -84,7 +84,7 @@ def add_steps(
         if lanes[i] >= 0 and not job.is_ready[lanes[i]]:
             return False
     for i in range(len(job.doubts)):
-        if run(job.doubts[i], steps * len(lanes)):
+        if run(job.doubts[i], steps, lanes):
             return False
     return append(
         job.target, intake.forms.sources, steps, lanes, slice_of(intake.priorities, 0, intake.counts[PRIORITIES])

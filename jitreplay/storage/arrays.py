@@ -13,7 +13,15 @@ from numpy.typing import DTypeLike, NDArray
 
 from jitreplay.storage.claims import Claims
 from jitreplay.storage.pages import CACHE_LINE, aligned_zeros
-from jitreplay.utils.memory import TooLargeError, claim_memory, format_bytes, require_memory
+from jitreplay.storage.reservations import SMALL_RESERVATION, Reservation, SparseMapping
+from jitreplay.utils.memory import (
+    TooLargeError,
+    address_space_left,
+    claim_memory,
+    format_bytes,
+    is_overcommit_strict,
+    require_memory,
+)
 
 
 class Arrays:
@@ -38,6 +46,7 @@ class Arrays:
         self.per_step: set[str] = set()
         self.bulk: set[str] = set()
         self.optional: set[str] = set()
+        self.reservations: dict[str, Reservation] = {}
         self.claims = Claims()
         self.process = os.getpid()
         self._reserved: set[str] = set()
@@ -63,20 +72,30 @@ class Arrays:
         if optional:
             self.optional.add(name)
         kept, size = length if kept is None else kept, np.dtype(dtype).itemsize
-        memory, is_new = self._place(name, length * size, kept * size, sparse=False, huge=True)
+        memory, is_new = self._place(name, length * size, kept * size)
         array = self._register(name, memory.view(dtype), kept, per_step)
         if is_new and fill is not None:
             array[:] = fill
         return array
 
-    def reserve(self, name: str, nbytes: int, *, huge: bool) -> NDArray[np.uint8]:
-        """Make zero bytes of which few may ever be written. Their owner accounts for those, and asks `grant` first."""
+    def reserve(self, name: str, nbytes: int, *, run: int, huge: bool) -> Reservation:
+        """Make zero bytes of which few may ever be written, from the start of each `run` of bytes on.
+
+        Their owner accounts for those. It asks `grant` for their memory, and the reservation for their place.
+        """
         self._reserved.add(name)
         self.bulk.add(name)
         try:
-            return self._register(name, self._place(name, nbytes, nbytes, sparse=True, huge=huge)[0], nbytes, False)
+            reservation = self.reservations[name] = self._reserve(name, nbytes, run, huge)
         except (OSError, OverflowError) as error:
             raise TooLargeError(f"{format_bytes(nbytes)} of address space can't be reserved here: {error}") from None
+        self._register(name, reservation.data, nbytes, False)
+        return reservation
+
+    def _reserve(self, name: str, nbytes: int, run: int, huge: bool) -> Reservation:
+        if nbytes > SMALL_RESERVATION and (address_space_left() is not None or is_overcommit_strict()):
+            return Reservation(SparseMapping(nbytes, run, huge=huge))
+        return Reservation(aligned_zeros(nbytes, huge=huge, unit=mmap.PAGESIZE))
 
     def scratch(
         self, name: str, length: int, dtype: DTypeLike = np.int64, *, per_step: bool = False, sparse: bool = False
@@ -87,9 +106,9 @@ class Arrays:
         memory = aligned_zeros(length * np.dtype(dtype).itemsize, huge=not sparse)
         return self._register(name, memory.view(dtype), 0, per_step)
 
-    def _place(self, name: str, nbytes: int, kept: int, *, sparse: bool, huge: bool) -> tuple[NDArray[np.uint8], bool]:
+    def _place(self, name: str, nbytes: int, kept: int) -> tuple[NDArray[np.uint8], bool]:
         """An array's memory, and whether it is new."""
-        return aligned_zeros(nbytes, huge=huge, unit=mmap.PAGESIZE if name in self.bulk else CACHE_LINE), True
+        return aligned_zeros(nbytes, unit=mmap.PAGESIZE if name in self.bulk else CACHE_LINE), True
 
     def _register(self, name: str, array: NDArray[Any], kept: int, per_step: bool) -> NDArray[Any]:
         self.named[name] = array
@@ -111,6 +130,7 @@ class Arrays:
     def drop(self, name: str) -> None:
         self.named.pop(name, None)
         self.kept.pop(name, None)
+        self.reservations.pop(name, None)
 
     def for_reader(self) -> "Arrays":
         """Where the state of the buffer's own reader lives."""
@@ -121,7 +141,7 @@ class Arrays:
         require_memory(what, steps + bookkeeping, "Use a smaller capacity, smaller dtypes or storage=Mapped(path).")
 
     def grant(self, what: str, nbytes: int, more: int) -> int:
-        """Refuse unless `nbytes` of a reservation can be written now. Returns how many of `more` can be too."""
+        """Refuse unless there is memory for `nbytes` of a reservation. Returns for how many of `more` there is too."""
         return claim_memory(what, nbytes, more)
 
     def nbytes(self, filled: float) -> int:

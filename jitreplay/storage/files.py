@@ -5,16 +5,19 @@ import errno
 import os
 import shutil
 import sys
+import weakref
 from dataclasses import dataclass
+from io import FileIO
 from pathlib import Path
 
 from jitreplay.storage.arrays import Arrays, Storage
 from jitreplay.storage.claims import ALIVE, open_claims
 from jitreplay.storage.disk import open_plain
 from jitreplay.storage.pages import aligned_zeros, map_shared
+from jitreplay.storage.reservations import SMALL_RESERVATION, Reservation, SparseMapping
 from jitreplay.utils.arrays import Bytes
 from jitreplay.utils.machine import machine_id
-from jitreplay.utils.memory import TooLargeError, format_bytes
+from jitreplay.utils.memory import TooLargeError, address_space_left, format_bytes
 from jitreplay.utils.stored import CheckpointError
 
 LOCKS = "locks"
@@ -27,8 +30,58 @@ def require_posix(what: str) -> None:
         raise ValueError(f"{what} isn't offered on Windows")
 
 
+class _Disk:
+    """The room on a folder's file system, and what to do if there is too little."""
+
+    def __init__(self, folder: Path, advice: str) -> None:
+        self._folder, self._advice = folder, advice
+
+    def require(self, what: str, nbytes: int) -> None:
+        if nbytes > self._free():
+            raise self._no_room(what, nbytes)
+
+    def take(self, what: str, file: FileIO, start: int, stop: int) -> None:
+        """Have the file system set aside these bytes of a file, if it can do that. What they hold stays."""
+        try:
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(file.fileno(), start, stop - start)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM):
+                raise self._no_room(what, stop - start, is_quota=error.errno == errno.EDQUOT) from None
+            if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
+                raise
+
+    def _no_room(self, what: str, nbytes: int, *, is_quota: bool = False) -> TooLargeError:
+        lack = "is at its quota" if is_quota else f"has only {format_bytes(self._free())} free"
+        return TooLargeError(
+            f"{what} needs about {format_bytes(nbytes)} ({nbytes:,} bytes), but {self._folder.parent} {lack}. "
+            f"{self._advice}"
+        )
+
+    def _free(self) -> int:
+        return shutil.disk_usage(self._folder if self._folder.exists() else self._folder.parent).free
+
+
+class _FileReservation(Reservation):
+    """A sparse file. It stays open, since its owner may remove it while others go on writing."""
+
+    def __init__(self, memory: Bytes | SparseMapping, file: FileIO, disk: _Disk) -> None:
+        super().__init__(memory)
+        self.needs_securing = True
+        self._file, self._disk = file, disk
+        weakref.finalize(self, file.close)
+
+    def require(self, what: str, nbytes: int) -> None:
+        super().require(what, nbytes)
+        self._disk.require(what, nbytes + _MARGIN)
+
+    def secure(self, what: str, start: int, stop: int) -> None:
+        super().secure(what, start, stop)
+        self._disk.take(what, self._file, start, stop)
+
+
 class FileArrays(Arrays):
-    """Writing to a mapped page that the file system has no room for kills the process, so room is taken up front.
+    """Writing to a mapped page that the file system has no room for kills the process, so room is taken beforehand.
 
     Args:
         advice: What to do if the folder's file system is too small.
@@ -38,13 +91,38 @@ class FileArrays(Arrays):
 
     def __init__(self, folder: Path, advice: str, *, create: bool = False) -> None:
         super().__init__()
-        self.folder, self.advice = folder, advice
+        self.folder, self.advice, self._disk = folder, advice, _Disk(folder, advice)
         self.claims = open_claims(folder / LOCKS, create=create)
         self.expected = not create  # whether the files must exist already
 
-    def _place(self, name: str, nbytes: int, kept: int, *, sparse: bool, huge: bool) -> tuple[Bytes, bool]:
+    def _place(self, name: str, nbytes: int, kept: int) -> tuple[Bytes, bool]:
         if nbytes == 0:
             return aligned_zeros(0), True
+        file, is_new = self._open(name, nbytes, kept)
+        with file:
+            if is_new or self.reopened:
+                os.ftruncate(file.fileno(), nbytes)
+                self._disk.take(f"the array {name!r}", file, 0, nbytes)
+            memory = map_shared(file, nbytes, huge=self.in_memory)
+        if self.reopened and not is_new:
+            memory[kept:] = 0
+        return memory, is_new
+
+    def _reserve(self, name: str, nbytes: int, run: int, huge: bool) -> Reservation:
+        file, is_new = self._open(name, nbytes, nbytes)
+        huge = huge and self.in_memory
+        try:
+            if is_new:
+                os.ftruncate(file.fileno(), nbytes)
+            if nbytes > SMALL_RESERVATION and address_space_left() is not None:
+                return _FileReservation(SparseMapping(nbytes, run, huge=huge, file=file), file, self._disk)
+            return _FileReservation(map_shared(file, nbytes, huge=huge), file, self._disk)
+        except BaseException:
+            file.close()
+            raise
+
+    def _open(self, name: str, nbytes: int, kept: int) -> tuple[FileIO, bool]:
+        """An array's file, and whether it is new."""
         if os.getpid() != self.process:
             raise ValueError("only the process that made this buffer can fix its fields. Use buffer.writer(env) there.")
         path = self.folder / (name + SUFFIX)
@@ -52,46 +130,18 @@ class FileArrays(Arrays):
         is_new = not self.expected or (self.reopened and not kept and not path.exists())
         if is_new:
             path.unlink(missing_ok=True)
-        with open_plain(path, "x+b" if is_new else "r+b") as file:
-            least = kept if self.reopened else nbytes
-            if not is_new and os.fstat(file.fileno()).st_size < least:
-                raise CheckpointError(f"{path} is cut short: it needs {least:,} bytes")
-            if is_new or self.reopened:
-                self._size(file.fileno(), path, nbytes, sparse)
-            memory = map_shared(file, nbytes, huge=huge and self.in_memory)
-        if self.reopened and not is_new:
-            memory[kept:] = 0
-        return memory, is_new
-
-    def _size(self, descriptor: int, path: Path, nbytes: int, sparse: bool) -> None:
-        os.ftruncate(descriptor, nbytes)
-        if not sparse and hasattr(os, "posix_fallocate"):
-            try:
-                os.posix_fallocate(descriptor, 0, nbytes)
-            except OSError as error:
-                if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.ENOMEM):
-                    raise self._no_room(f"the array {path.stem!r}", nbytes) from None
-                if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):
-                    raise
-
-    def _no_room(self, what: str, nbytes: int) -> TooLargeError:
-        return TooLargeError(
-            f"{what} needs about {format_bytes(nbytes)} ({nbytes:,} bytes), but {self.folder.parent} has only "
-            f"{format_bytes(self._free())} free. {self.advice}"
-        )
-
-    def _free(self) -> int:
-        return shutil.disk_usage(self.folder if self.folder.exists() else self.folder.parent).free
+        file, least = open_plain(path, "x+b" if is_new else "r+b"), kept if self.reopened else nbytes
+        if not is_new and os.fstat(file.fileno()).st_size < least:
+            file.close()
+            raise CheckpointError(f"{path} is cut short: it needs {least:,} bytes")
+        return file, is_new
 
     def require(self, what: str, steps: int, bookkeeping: int) -> None:
-        if not self.expected and steps > self._free():
-            raise self._no_room(what, steps)
+        if not self.expected:
+            self._disk.require(what, steps)
 
     def grant(self, what: str, nbytes: int, more: int) -> int:
-        nbytes += _MARGIN
-        if nbytes > (free := self._free()):
-            raise self._no_room(what, nbytes)
-        return min(more, (free - nbytes) // 64)  # other processes' writers may be growing too
+        return more  # the pages go to the disk as memory runs short
 
     def drop(self, name: str) -> None:
         super().drop(name)

@@ -3,6 +3,7 @@
 import os
 import weakref
 from dataclasses import dataclass
+from io import FileIO
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,6 @@ from jitreplay.storage.arrays import Arrays, Storage
 from jitreplay.storage.claims import OWNER
 from jitreplay.storage.disk import as_path, read_document, write_document
 from jitreplay.storage.files import LOCKS, SUFFIX, FileArrays, require_posix
-from jitreplay.utils.arrays import Bytes
 from jitreplay.utils.checks import check_choice, set_frozen
 from jitreplay.utils.stored import CheckpointError
 
@@ -69,10 +69,10 @@ class _MappedArrays(FileArrays):
             raise ValueError(f"{self.folder} is in use by another buffer or its writers. Close those first.")
         self._leave = weakref.finalize(self, self.claims.leave, OWNER, os.getpid())
 
-    def _place(self, name: str, nbytes: int, kept: int, *, sparse: bool, huge: bool) -> tuple[Bytes, bool]:
+    def _open(self, name: str, nbytes: int, kept: int) -> tuple[FileIO, bool]:
         if self.reopened and kept and not (path := self.folder / (name + SUFFIX)).exists():
             raise CheckpointError(f"{path} is missing")
-        return super()._place(name, nbytes, kept, sparse=sparse, huge=huge)
+        return super()._open(name, nbytes, kept)
 
     def for_reader(self) -> Arrays:
         return _MappedArrays(self.folder, reopened=self.reopened)

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import functools
 import mmap
 import os
@@ -33,24 +34,23 @@ def aligned_zeros(nbytes: int, *, huge: bool = True, unit: int = CACHE_LINE) -> 
         return np.frombuffer(mmap.mmap(-1, nbytes), np.uint8)[:]  # a view, as elsewhere: pools count on that
     # Huge pages spare most TLB misses of a random read. They need an aligned start, and the ragged end keeps
     # small pages, so that it wastes nothing.
-    huge = huge and _suits_huge_pages(nbytes)
-    page = huge_page_size() if huge else mmap.PAGESIZE
+    page = huge_page_for(nbytes) if huge else mmap.PAGESIZE
     pages = mmap.mmap(-1, nbytes + page, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
     spare = np.frombuffer(pages, np.uint8)
     start = -spare.ctypes.data % page
     if hasattr(mmap, "MADV_HUGEPAGE"):
         with contextlib.suppress(OSError):
-            if huge:
+            if page > mmap.PAGESIZE:
                 pages.madvise(mmap.MADV_HUGEPAGE, start, nbytes - nbytes % page)
             else:
                 pages.madvise(mmap.MADV_NOHUGEPAGE)
     return spare[start : start + nbytes]
 
 
-def _suits_huge_pages(nbytes: int) -> bool:
-    """The first write to a huge page takes all of it, which is 512 MiB where small pages have 64 KiB."""
+def huge_page_for(nbytes: int) -> int:
+    """The size of page that suits an array. A first write takes all of one, and a huge one may have 512 MiB."""
     page = huge_page_size()
-    return page <= USUAL_HUGE_PAGE or nbytes >= MANY_PAGES * page
+    return page if page <= USUAL_HUGE_PAGE or nbytes >= MANY_PAGES * page else mmap.PAGESIZE
 
 
 @functools.cache
@@ -65,12 +65,32 @@ def _system() -> Any:
     return system
 
 
-def _map(address: int | None, nbytes: int, flags: int, file: FileIO, position: int) -> int:
-    placed_at: int = _system().mmap(address, nbytes, mmap.PROT_READ | mmap.PROT_WRITE, flags, file.fileno(), position)
+def _map(address: int | None, nbytes: int, flags: int, file: FileIO | None, position: int) -> int:
+    source = (-1, 0) if file is None else (file.fileno(), position)
+    placed_at: int = _system().mmap(address, nbytes, mmap.PROT_READ | mmap.PROT_WRITE, flags, *source)
     if placed_at == _FAILED:
         code = ctypes.get_errno()
-        raise OSError(code, f"{file.name} can't be mapped: {os.strerror(code)}")
+        raise OSError(code, os.strerror(code), None if file is None else file.name)
     return placed_at
+
+
+def unmap(address: int, nbytes: int) -> None:
+    _system().munmap(address, nbytes)
+
+
+def map_at(address: int, nbytes: int, file: FileIO | None, position: int, *, huge: bool) -> None:
+    """Map a part of a file for all processes to write to, or else private zeros. Nothing there is replaced."""
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE if file is None else mmap.MAP_SHARED
+    if (placed_at := _map(address, nbytes, flags, file, position)) != address:
+        unmap(placed_at, nbytes)
+        raise FileExistsError(errno.EEXIST, "something else has taken the addresses")
+    if huge or file is None:
+        _advise(address, nbytes, "MADV_HUGEPAGE" if huge else "MADV_NOHUGEPAGE")
+
+
+def _advise(address: int, nbytes: int, advice: str) -> None:
+    if hasattr(mmap, advice):
+        _system().madvise(address, nbytes, getattr(mmap, advice))
 
 
 class _FilePages:
@@ -78,18 +98,18 @@ class _FilePages:
 
     def __init__(self, file: FileIO, nbytes: int) -> None:
         address = _map(None, nbytes, mmap.MAP_SHARED, file, 0)
-        weakref.finalize(self, _system().munmap, address, nbytes).atexit = False
+        weakref.finalize(self, unmap, address, nbytes).atexit = False
         self.__array_interface__ = {"data": (address, False), "shape": (nbytes,), "typestr": "|u1", "version": 3}
 
 
 def map_shared(file: FileIO, nbytes: int, *, huge: bool) -> Bytes:
     """The start of a file, which must be that long, for all processes to write to. The file may then be closed."""
     memory = np.asarray(_FilePages(file, nbytes))
-    if huge and _suits_huge_pages(nbytes) and hasattr(mmap, "MADV_HUGEPAGE"):
-        _system().madvise(memory.ctypes.data, nbytes, mmap.MADV_HUGEPAGE)
+    if huge and huge_page_for(nbytes) > mmap.PAGESIZE:
+        _advise(memory.ctypes.data, nbytes, "MADV_HUGEPAGE")
     return memory
 
 
 def lay_over(target: Bytes, file: FileIO, position: int) -> None:
-    """Map a file copy-on-write in the place of `target`, which is whole pages of a large array of `aligned_zeros`."""
+    """Map a file copy-on-write in the place of `target`, which is whole pages of a mapping of private zeros."""
     _map(target.ctypes.data, len(target), mmap.MAP_PRIVATE | _FIXED | _NO_RESERVE, file, position)

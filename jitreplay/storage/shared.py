@@ -83,7 +83,7 @@ class _SharedArrays(FileArrays):
         require_memory(what, steps + bookkeeping, "Use a smaller capacity or smaller dtypes.")
 
     def grant(self, what: str, nbytes: int, more: int) -> int:
-        return min(super().grant(what, nbytes, more), Arrays.grant(self, what, nbytes, more))
+        return Arrays.grant(self, what, nbytes, more)
 
     def close(self) -> None:
         self._remove()

@@ -1,5 +1,6 @@
 """What one shape of batch is made of: the arrays in its block of memory, and the steps that fill them."""
 
+import functools
 import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -62,6 +63,11 @@ class Swaps(NamedTuple):
 
 def _whole_lines(nbytes: int) -> int:
     return nbytes + -nbytes % CACHE_LINE
+
+
+def _map_frames(pool: FramePool, block: "Block") -> int:
+    pool.map_used()
+    return 0
 
 
 class Plan:
@@ -151,6 +157,8 @@ class Plan:
     def _read_frames(self, pool: FramePool, reads: list[tuple[Leaf, Part, Part]]) -> None:
         places = np.array([[item.offset for item in read] for read in reads], np.int64).T.copy()
         at = reads[0][1]
+        if pool.may_outgrow_its_mapping:
+            self.steps.append(functools.partial(_map_frames, pool))
         self.add_task(pool.gather_task(places, math.prod(at.shape), self.nbytes), at)
 
     def read_references(self, leaf: Leaf, at: Part) -> Part:

@@ -51,7 +51,7 @@ def control_groups(root: Path) -> Iterator[Path]:
                     yield mount / folder.relative_to("/")
 
 
-def _address_space(root: Path) -> int | None:
+def address_space_left(root: Path = Path("/")) -> int | None:
     """What `ulimit -v` leaves this process, as on many clusters."""
     if sys.platform != "linux":
         return None
@@ -64,9 +64,17 @@ def _address_space(root: Path) -> int | None:
     return max(limit, 1)
 
 
+def is_overcommit_strict(root: Path = Path("/")) -> bool:
+    """Whether the system counts every private page that is mapped as taken, written or not."""
+    try:
+        return (root / "proc/sys/vm/overcommit_memory").read_text().strip() == "2"
+    except OSError:
+        return False
+
+
 def memory_limit(root: Path = Path("/")) -> int | None:
     """The least of the machine's memory, the container's limit and the process's. None if none can be read."""
-    limits = [_physical_memory(), _address_space(root)]
+    limits = [_physical_memory(), address_space_left(root)]
     for folder in control_groups(root):
         for name, _, _ in _GROUP_FILES:
             with contextlib.suppress(OSError, ValueError):

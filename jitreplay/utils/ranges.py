@@ -27,3 +27,12 @@ def merge_ranges(starts: Ids, stops: Ids, gap: int = _GAP) -> Ranges:
     if gap and len(gaps) > _MANY:
         gap = max(gap, min(int(np.partition(gaps, -_MANY)[-_MANY]), _WIDEST_GAP))
     return starts[np.append(True, gaps > gap)], stops[np.append(gaps > gap, True)]
+
+
+def intersect_ranges(a: Ranges, b: Ranges) -> Ranges:
+    """The bytes that are in both. The ranges of each are in order, and don't overlap."""
+    edges = np.unique(np.concatenate([*a, *b]))
+    is_in_both = np.ones(max(len(edges) - 1, 0), bool)
+    for starts, stops in (a, b):
+        is_in_both &= np.searchsorted(starts, edges[:-1], "right") > np.searchsorted(stops, edges[:-1], "right")
+    return merge_ranges(edges[:-1][is_in_both], edges[1:][is_in_both], 0)

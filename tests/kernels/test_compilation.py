@@ -97,3 +97,13 @@ def test_editing_a_helper_in_another_file_leaves_no_stale_code(package_copy):
     source.write_text(source.read_text().replace("_UNIT = 2.0**-53", "_UNIT = 0.0"))
     assert not before.startswith(str([1] * 8))
     assert run_python(FIND, cwd=package_copy, **cache).startswith(str([1] * 8))
+
+
+@pytest.mark.slow
+def test_processors_that_share_a_cache_folder_share_no_file_in_it(tmp_path):
+    """Numba's own index tells them apart too, but two that write it at once can get each other's code."""
+    run_python(FIND, NUMBA_CACHE_DIR=str(tmp_path))
+    indexes = {path: path.read_bytes() for path in tmp_path.rglob("*.nbi")}
+    run_python(FIND, NUMBA_CACHE_DIR=str(tmp_path), NUMBA_CPU_NAME="generic")
+    assert {path: path.read_bytes() for path in indexes} == indexes
+    assert len(list(tmp_path.rglob("*.nbi"))) == 2 * len(indexes) > 0

@@ -1,4 +1,4 @@
-"""Storage under what clusters have: few open files, mounts that machines share or that have no locks, and large pages."""
+"""Storage on clusters: few open files, mounts that machines share or that have no locks, and large pages."""
 
 import errno
 import fcntl

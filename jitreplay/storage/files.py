@@ -13,7 +13,7 @@ from pathlib import Path
 from jitreplay.storage.arrays import Arrays, Storage
 from jitreplay.storage.claims import ALIVE, open_claims
 from jitreplay.storage.disk import open_plain
-from jitreplay.storage.pages import aligned_zeros, map_shared
+from jitreplay.storage.pages import aligned_zeros, allocate_whole_pages, map_shared
 from jitreplay.storage.reservations import SMALL_RESERVATION, Reservation, SparseMapping
 from jitreplay.utils.arrays import Bytes
 from jitreplay.utils.machine import machine_id
@@ -33,8 +33,8 @@ def require_posix(what: str) -> None:
 class _Disk:
     """The room on a folder's file system, and what to do if there is too little."""
 
-    def __init__(self, folder: Path, advice: str) -> None:
-        self._folder, self._advice = folder, advice
+    def __init__(self, folder: Path, advice: str, *, in_memory: bool) -> None:
+        self._folder, self._advice, self._in_memory = folder, advice, in_memory
 
     def require(self, what: str, nbytes: int) -> None:
         if nbytes > self._free():
@@ -43,6 +43,8 @@ class _Disk:
     def take(self, what: str, file: FileIO, start: int, stop: int) -> None:
         """Have the file system set aside these bytes of a file, if it can do that. What they hold stays."""
         try:
+            if not self._in_memory:
+                allocate_whole_pages(file, start, stop)
             if hasattr(os, "posix_fallocate"):
                 os.posix_fallocate(file.fileno(), start, stop - start)
         except OSError as error:
@@ -91,7 +93,7 @@ class FileArrays(Arrays):
 
     def __init__(self, folder: Path, advice: str, *, create: bool = False) -> None:
         super().__init__()
-        self.folder, self.advice, self._disk = folder, advice, _Disk(folder, advice)
+        self.folder, self.advice, self._disk = folder, advice, _Disk(folder, advice, in_memory=self.in_memory)
         self.claims = open_claims(folder / LOCKS, create=create)
         self.expected = not create  # whether the files must exist already
 

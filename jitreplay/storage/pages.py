@@ -110,6 +110,20 @@ def map_shared(file: FileIO, nbytes: int, *, huge: bool) -> Bytes:
     return memory
 
 
+def allocate_whole_pages(file: FileIO, start: int, stop: int) -> None:
+    """Have a disk set aside all that a write between these bytes may dirty: Linux caches in runs of up to a huge page.
+
+    That can reach bytes that others are writing. So this isn't `posix_fallocate`, which may write zeros over them.
+    """
+    if sys.platform == "linux":
+        start -= start % USUAL_HUGE_PAGE
+        stop = min(stop + -stop % USUAL_HUGE_PAGE, os.fstat(file.fileno()).st_size)
+        if _system().fallocate(file.fileno(), 0, ctypes.c_int64(start), ctypes.c_int64(stop - start)):
+            code = ctypes.get_errno()
+            if code not in (errno.EOPNOTSUPP, errno.ENOSYS):
+                raise OSError(code, os.strerror(code), file.name)
+
+
 def lay_over(target: Bytes, file: FileIO, position: int) -> None:
     """Map a file copy-on-write in the place of `target`, which is whole pages of a mapping of private zeros."""
     _map(target.ctypes.data, len(target), mmap.MAP_PRIVATE | _FIXED | _NO_RESERVE, file, position)

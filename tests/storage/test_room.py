@@ -175,7 +175,8 @@ def test_an_extend_sets_aside_the_room_for_its_new_frames_and_little_more(tmp_pa
     buffer, columns = new_buffer(2000, compress, storage=jr.Mapped(tmp_path)), stacks(film(1004))
     buffer.extend(columns)
     assert_holds(buffer, columns)
-    assert 512 * (tmp_path / "frames.0.data.array").stat().st_blocks < 1.1 * 1004 * 1600
+    # 1.6 MB of frames, up to a huge page. Frames that never repeat would take 13 MB.
+    assert 512 * (tmp_path / "frames.0.data.array").stat().st_blocks < 2.2e6
 
 
 def test_a_quota_refuses_an_add_by_name(tmp_path, monkeypatch):
@@ -185,7 +186,7 @@ def test_a_quota_refuses_an_add_by_name(tmp_path, monkeypatch):
     buffer, columns = new_buffer(1000, storage=jr.Mapped(tmp_path)), stacks(film(104))
     buffer.extend(columns)
     monkeypatch.setattr(os, "posix_fallocate", over_quota)
-    with refused(buffer, MemoryError, "adding to 'obs' needs .* is at its quota"):
+    with refused(buffer, MemoryError, "adding to field 'obs' needs .* is at its quota"):
         buffer.extend(columns)
 
 
@@ -194,7 +195,7 @@ _AS_THE_DISK_FILLS = """
     from tests.storage.test_room import assert_right, by_env, new_buffer
 
     mount, outside = sys.argv[1:]
-    columns = by_env(2, 200)
+    columns = by_env(2, 1500)
 
     def fill_disk(leave=0):
         with open(f"{mount}/log", "wb", 0) as log:
@@ -210,12 +211,12 @@ _AS_THE_DISK_FILLS = """
             return "has only" in str(error)
 
     def add_the_rest(buffer):
-        for t in range(len(buffer) // 2, 200):
+        for t in range(len(buffer) // 2, 1500):
             buffer.add({name: column[t] for name, column in columns.items()})
 
     for compress in (False, True):
         for storage in (jr.Shared(mount), jr.Mapped(f"{mount}/{compress}")):
-            with new_buffer(400, compress, num_envs=2, storage=storage) as buffer:
+            with new_buffer(3000, compress, num_envs=2, storage=storage) as buffer:
                 buffer.add({name: column[0] for name, column in columns.items()})
                 fill_disk()
                 assert is_refused(lambda: add_the_rest(buffer))
@@ -234,7 +235,7 @@ _AS_THE_DISK_FILLS = """
 def test_when_something_else_fills_the_disk_an_add_is_refused_and_the_buffer_goes_on(tmp_path):
     """The mount is made in a namespace of the child's own, so it goes with the child."""
     (mount := tmp_path / "mount").mkdir()
-    mounted = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=6m tmpfs "$0" && exec "$@"', mount]
+    mounted = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=32m tmpfs "$0" && exec "$@"', mount]
     if not shutil.which("unshare") or subprocess.run([*mounted, "true"], capture_output=True).returncode:
         pytest.skip("this system doesn't let a process mount a tmpfs of its own")
     command = [*mounted, sys.executable, "-c", textwrap.dedent(_AS_THE_DISK_FILLS), mount, tmp_path / "saved"]

@@ -38,7 +38,7 @@ class ShardActors:
     """Its buffer calls it from one thread at a time.
 
     Attributes:
-        lost: The shards whose latest call failed. Those known to be dead have no actor either.
+        lost: The shards whose latest call failed, with Ray's reason. Those known to be dead have no actor either.
         sampled: The rows that were handed out.
         stale: The updates that were skipped here, for lost or restored shards.
     """
@@ -49,7 +49,7 @@ class ShardActors:
         self.restores = restores
         self.actors: dict[int, Any] = {}
         self.reports: dict[int, ShardReport] = {}
-        self.lost: set[int] = set()
+        self.lost: dict[int, str] = {}
         self.sampled = self.stale = 0
         self._prepaid = 0  # the steps that a rate limit counts beside those that the shards report
         self._serial = self._heard = 0
@@ -106,16 +106,19 @@ class ShardActors:
     def _note(self, shard: int, report: ShardReport) -> None:
         self.reports[shard] = report
         self._ends[shard, : len(report.ends)] = report.ends
-        self.lost.discard(shard)
+        self.lost.pop(shard, None)
 
     def _fail(self, shard: int, failure: CallFailure) -> None:
         if shard not in self.lost:
             _log.warning(
                 "shard %d is lost. The others go on, and restore() brings it back. Ray says: %s", shard, failure.reason
             )
-        self.lost.add(shard)
+        self.lost.setdefault(shard, failure.reason)
         if failure.is_dead:
             self.actors.pop(shard, None)
+
+    def why_lost(self, shard: int) -> str:
+        return f"Of shard {shard}, Ray says: {self.lost[shard]}"
 
     @property
     def living(self) -> dict[int, ShardReport]:
@@ -198,7 +201,10 @@ class ShardActors:
         answers = self.ask("get", {shard: (flat[its_rows],) for shard, its_rows in rows.items()})
         lost = sorted(rows.keys() - answers.keys())
         if lost:
-            raise RuntimeError(f"the step with id {flat[rows[lost[0]][0]]} is on shard {lost[0]}, which is lost")
+            step = flat[rows[lost[0]][0]]
+            raise RuntimeError(
+                f"the step with id {step} is on shard {lost[0]}, which is lost. {self.why_lost(lost[0])}"
+            )
         columns = []
         for path, leaf in Layout(self.spec.fields).leaves.items():
             column = np.empty((ids.size, *leaf.field.shape), leaf.field.dtype)

@@ -236,7 +236,7 @@ class ShardedBuffer(LoopCalls):
         paths = {shard: (folders.shard_folder(folder, shard),) for shard in range(self.num_shards)}
         kept = set(actors.ask("save", paths))
         if not kept:
-            raise RuntimeError("every shard is lost, so nothing was saved")
+            raise RuntimeError(f"every shard is lost, so nothing was saved. {actors.why_lost(0)}")
         if self._saved is not None:
             last_folder, last = self._saved
             for shard in set(last.kept) - kept:

@@ -57,6 +57,8 @@ class Link:
         self.lost_steps = 0
         self._flights: collections.deque[tuple[Any, Any, int]] = collections.deque()
         self._looked = -math.inf
+        self._has_failed = False  # whether the latest answer was a failure
+        self._reason = ""
 
     def claim(self) -> WriterId | None:
         """Take the rings, or return the live writer that holds them. A silent one is waited for."""
@@ -84,7 +86,8 @@ class Link:
 
     def send(self, number: int, block: StepBlock) -> None:
         """Blocks are numbered whether or not they arrive, so that the shard sees a gap."""
-        self.wait(MOST_IN_FLIGHT - 1)
+        # For a while after a failure, the name may still lead to the dead actor. No block follows another there.
+        self.wait(0 if self._has_failed else MOST_IN_FLIGHT - 1)
         self._look()
         if self.actor is None or self.is_ousted:
             self._lose(sum(block.counts))
@@ -98,7 +101,9 @@ class Link:
         while len(self._flights) > left:
             pending, actor, steps = self._flights.popleft()
             room = cluster.answer(pending)
+            self._has_failed = isinstance(room, CallFailure)
             if isinstance(room, CallFailure):
+                self._reason = f". Ray says: {room.reason}"
                 self._lose(steps)
                 if actor is self.actor:  # its name leads to the same actor if that lives, and else to the restored one
                     self.actor, self.room, self._looked = None, math.inf, -math.inf
@@ -110,10 +115,11 @@ class Link:
 
     def _lose(self, steps: int) -> None:
         if steps and not self.lost_steps:
-            why = "another has taken its rings" if self.is_ousted else "the shard doesn't answer"
+            why = "another has taken its rings" if self.is_ousted else f"the shard doesn't answer{self._reason}"
             _log.warning("a writer drops its steps for shard %d, since %s", self.shard, why)
         self.lost_steps += steps
 
     def release(self) -> None:
+        self._look()
         if self.actor is not None:
             cluster.answer(cluster.call(self.actor, "release", self._writer_id))

@@ -122,7 +122,7 @@ class Rounds:
         living, able = self._actors.living, int(self._totals().sum())
         held = sum(report.size for report in living.values())
         if not living:
-            return RuntimeError("every shard is lost: restore() brings them back")
+            return RuntimeError(f"every shard is lost: restore() brings them back. {self._actors.why_lost(0)}")
         if not held:
             return ValueError("the buffer is empty: add steps, and flush their writers, before sampling")
         if able:

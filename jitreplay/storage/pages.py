@@ -57,7 +57,7 @@ def huge_page_for(nbytes: int) -> int:
 def _system() -> Any:
     """Python's `mmap` can't map at a given address, and before 3.13 it keeps a descriptor open for each file."""
     system = ctypes.CDLL(None, use_errno=True)
-    span = [ctypes.c_void_p, ctypes.c_size_t]
+    span: list[Any] = [ctypes.c_void_p, ctypes.c_size_t]
     system.mmap.argtypes = [*span, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
     system.mmap.restype = ctypes.c_void_p
     system.munmap.argtypes = span

@@ -329,7 +329,7 @@ def test_a_lost_shard_is_reported_and_returns_from_its_checkpoint(tmp_path, capl
         assert "shard 1 is lost" in caplog.text
         kept = old[old.x[:, 0] < 10]
         assert buffer.get(kept.ids).x.tolist() == kept.x[:, 0].tolist()
-        with pytest.raises(RuntimeError, match="on shard 1, which is lost"):
+        with pytest.raises(RuntimeError, match=r"on shard 1, which is lost.*Ray says: The actor"):
             buffer.get(old.ids)
         count(writer, [14, 14])
         writer.flush()
@@ -381,7 +381,7 @@ def test_a_lost_shard_is_reported_and_returns_from_its_checkpoint(tmp_path, capl
         assert re.search(r"(?s)its checkpoint at .* is gone.*shard 1 starts empty", caplog.text)
 
 
-def test_a_writer_finds_its_shard_again_after_a_failure_that_ray_does_not_call_a_death():
+def test_a_writer_finds_its_shard_again_after_a_failure_that_ray_does_not_call_a_death(caplog):
     import ray
 
     @ray.remote(num_cpus=0)
@@ -399,6 +399,7 @@ def test_a_writer_finds_its_shard_again_after_a_failure_that_ray_does_not_call_a
                 writer.add(x=x)
                 writer.flush()
         assert (seen(buffer), writer.lost_steps) == ([0, 2], 1)
+    assert "Ray says: the node was running low on memory" in caplog.text
 
 
 class NotOnTheNodes(jr.Sequence):

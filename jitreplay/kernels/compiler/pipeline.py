@@ -5,8 +5,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from numba.core import codegen, compiler, registry, untyped_passes
+from llvmlite import binding
+from numba.core import codegen, compiler, config, registry, typed_passes, untyped_passes
 from numba.core.compiler_lock import global_compiler_lock
+
+from jitreplay.kernels.compiler.passes import ChooseBetweenIntegers, RefuseWidening
 
 # Kernels allocate nothing, so they need no reference counts, and they never divide by zero.
 OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True, "no_rewrites": True}
@@ -21,18 +24,28 @@ _NEEDLESS = (
     untyped_passes.FindLiterallyCalls,
     untyped_passes.LiteralUnroll,
     untyped_passes.LiteralPropagationSubPipelinePass,
+    typed_passes.InlineOverloads,
+    # A variable keeps one type, and holds no reference to drop.
+    untyped_passes.ReconstructSSA,
+    typed_passes.PreLowerStripPhis,
+    typed_passes.IRLegalization,
 )
 
 
-class ShortPipeline(compiler.CompilerBase):
-    def define_pipelines(self) -> list[Any]:
-        manager = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
-        manager.passes = [each for each in manager.passes if each[0] not in _NEEDLESS]
-        manager.finalize()
-        return [manager]
+class _Library(codegen.JITCodeLibrary):
+    def _optimize_functions(self, module: Any) -> None:
+        """The passes over the whole module do all of this again."""
+        module.data_layout = str(self.codegen.target_data)
+
+    def _optimize_final_module(self) -> None:
+        """Numba's has a first round that only serves to prune reference counts."""
+        options = binding.create_pipeline_tuning_options(speed_level=int(config.OPT))
+        options.loop_vectorization, options.slp_vectorization = bool(config.LOOP_VECTORIZE), bool(config.SLP_VECTORIZE)
+        builder = binding.create_pass_builder(self.codegen._tm, options)
+        builder.getModulePassManager().run(self._final_module, builder)
 
 
-class _InlinedLibrary(codegen.JITCodeLibrary):
+class _InlinedLibrary(_Library):
     """Code that is only ever linked into its callers, so only they are optimised and turned into machine code."""
 
     def _optimize_final_module(self) -> None:
@@ -40,6 +53,20 @@ class _InlinedLibrary(codegen.JITCodeLibrary):
 
     def _finalize_final_module(self) -> None:
         self._finalized = True
+
+
+class ShortPipeline(compiler.CompilerBase):
+    def define_pipelines(self) -> list[Any]:
+        state = self.state
+        if state.library is None:
+            state.library = _Library(state.targetctx.codegen(), state.func_id.func_qualname)
+            state.library.enable_object_caching()
+        manager = compiler.DefaultPassBuilder.define_nopython_pipeline(state)
+        manager.passes = [each for each in manager.passes if each[0] not in _NEEDLESS]
+        manager.add_pass_after(ChooseBetweenIntegers, untyped_passes.IRProcessing)
+        manager.add_pass_after(RefuseWidening, typed_passes.NopythonTypeInference)
+        manager.finalize()
+        return [manager]
 
 
 @global_compiler_lock

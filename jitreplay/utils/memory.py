@@ -2,12 +2,14 @@
 
 import contextlib
 import ctypes
+import functools
 import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 _GROUP_FILES = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))
+USUAL_HUGE_PAGE = 2**21
 _ALWAYS_FITS = 2**24  # smaller requests aren't worth reading the limits for
 
 
@@ -30,6 +32,14 @@ def _physical_memory() -> int | None:
         return None
 
 
+@functools.cache
+def huge_page_size(root: Path = Path("/")) -> int:
+    try:
+        return int((root / "sys/kernel/mm/transparent_hugepage/hpage_pmd_size").read_text())
+    except (OSError, ValueError):
+        return USUAL_HUGE_PAGE
+
+
 def control_groups(root: Path) -> Iterator[Path]:
     """The folders of the memory control groups, of either version, that this process is in, and their parents."""
     with contextlib.suppress(OSError, ValueError):
@@ -41,7 +51,7 @@ def control_groups(root: Path) -> Iterator[Path]:
                     yield mount / folder.relative_to("/")
 
 
-def _address_space(root: Path) -> int | None:
+def address_space_left(root: Path = Path("/")) -> int | None:
     """What `ulimit -v` leaves this process, as on many clusters."""
     if sys.platform != "linux":
         return None
@@ -54,9 +64,17 @@ def _address_space(root: Path) -> int | None:
     return max(limit, 1)
 
 
+def is_overcommit_strict(root: Path = Path("/")) -> bool:
+    """Whether the system counts every private page that is mapped as taken, written or not."""
+    try:
+        return (root / "proc/sys/vm/overcommit_memory").read_text().strip() == "2"
+    except OSError:
+        return False
+
+
 def memory_limit(root: Path = Path("/")) -> int | None:
     """The least of the machine's memory, the container's limit and the process's. None if none can be read."""
-    limits = [_physical_memory(), _address_space(root)]
+    limits = [_physical_memory(), address_space_left(root)]
     for folder in control_groups(root):
         for name, _, _ in _GROUP_FILES:
             with contextlib.suppress(OSError, ValueError):

@@ -13,6 +13,7 @@ from jitreplay.engine.reader import Reader
 from jitreplay.engine.writer import env_numbers
 from jitreplay.fields.layout import Layout
 from jitreplay.storage import Arrays
+from jitreplay.table.flags import admit_views
 from jitreplay.table.table import Table
 from jitreplay.utils.arrays import Ids
 from jitreplay.utils.checks import check_choice
@@ -67,6 +68,8 @@ class BufferReader(ReadCalls):
         self._config, self._table, self._owner = config, table, owner
         require_memory("a reader", table.ring.slots * config.sampler.step_bytes, "Use sampler=Uniform().")
         self._reader = new_reader(config, table, Arrays())
+        if self._reader.views:
+            admit_views(table)
         self._leave = register_reader(self._reader)
 
     def close(self) -> None:

@@ -128,6 +128,7 @@ class RolloutBuffer(HasCard):
     def _completed(self, step: dict[str, Any], lead: tuple[int, ...]) -> dict[str, Any]:
         """The step as it is stored: with zeros for what `finish` fills in, and its value shaped like its reward."""
         table = self._table
+        table.is_viewed[0] = True  # `finish` reads the flags as a view does
         shape = self._check_fields(step, len(lead)) if table.layout is None else self._reward_shape()
         step = step | dict.fromkeys(_COMPUTED, np.zeros(lead + shape, np.float32))
         # A critic's (N, 1) would broadcast against returns of (N,), so only a declared field keeps that axis.

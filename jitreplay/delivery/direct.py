@@ -111,7 +111,7 @@ class DirectDelivery(GatheringDelivery):
             raise ValueError(
                 f"this process reads the buffer in place from {first}, so {self.device} needs transfer='copy'"
             )
-        self._version = -1
+        self._followed = b""  # the snapshot's ends
 
     def accept(self, layout: Layout) -> None:
         super().accept(layout)
@@ -130,7 +130,7 @@ class DirectDelivery(GatheringDelivery):
         return self._pages[name]
 
     def catch_up(self, snapshot: Snapshot) -> None:
-        if self._version == snapshot.cursors.version[0]:
+        if self._followed == (ends := snapshot.cursors.ends.tobytes()):
             return
         table, slots, width = self.table, self.table.ring.slots, self.table.rows.width
         with table.lock:
@@ -140,7 +140,7 @@ class DirectDelivery(GatheringDelivery):
                 pool = frames.memory
                 firsts = np.arange(table.ring.envs) * pool.chunks
                 self.pages(f"{frames.name}.data").cover(firsts * pool.size, (firsts + pool.used + 1) * pool.size)
-        self._version = snapshot.cursors.version[0]
+        self._followed = ends
 
     def rows(self) -> Tensor:
         return self.pages("rows").tensor

@@ -39,7 +39,10 @@ class GatheringDelivery(CopyDelivery, ABC):
 
     @abstractmethod
     def catch_up(self, snapshot: Snapshot) -> None:
-        """Make every step of the snapshot readable by the device."""
+        """Make every step of the snapshot readable by the device.
+
+        It must go by the snapshot's ends: a writer raises the version only after its steps can be seen.
+        """
 
     @abstractmethod
     def rows(self) -> Tensor:

@@ -30,7 +30,7 @@ class MirrorDelivery(GatheringDelivery):
         super().__init__(table, device)
         self._copies: dict[str, Tensor] = {}
         self._stages: list[Stage] = []
-        self._followed = (-1, -1)
+        self._followed: tuple[bytes, int] | None = None  # the snapshot's ends and the count of edits
         self._edits = 0
         self._taken = np.zeros(table.ring.envs, np.int64)  # per env: the first id that the mirror lacks
 
@@ -55,7 +55,7 @@ class MirrorDelivery(GatheringDelivery):
 
     def free_device_memory(self) -> None:
         self.finish()
-        self._copies, self._followed = {}, (-1, -1)
+        self._copies, self._followed = {}, None
 
     def _allocate(self, name: str, count: int, width: int) -> None:
         if self._copies.pop(name, None) is not None and self.is_cuda:
@@ -68,7 +68,7 @@ class MirrorDelivery(GatheringDelivery):
 
     def catch_up(self, snapshot: Snapshot) -> None:
         table, cursors, ring = self.table, snapshot.cursors, self.table.ring
-        if self._followed == (now := (cursors.version[0], ring.version[1])):
+        if self._followed == (now := (cursors.ends.tobytes(), int(ring.version[1]))):
             return
         width, pools = table.rows.width, [pool for pool in table.pools if not pool.is_compressed]
         if "rows" not in self._copies:
@@ -91,11 +91,8 @@ class MirrorDelivery(GatheringDelivery):
         if now[1] != self._edits:
             for slots in id_slices(*table.edited_since(self._edits), 2**16, step=1):
                 self._send("rows", rows, slots, slots)
-        self._taken[:], self._edits, self._followed = (
-            cursors.ends,
-            finished_edits(int(now[1])),
-            now if now[1] % 2 == 0 else (-1, -1),
-        )
+        self._taken[:], self._edits = cursors.ends, finished_edits(now[1])
+        self._followed = now if now[1] == self._edits else None
 
     def _send(self, name: str, source: Bytes, items: Ids, places: Ids) -> None:
         """Copy items of the host's array to these places in the mirror's, each lot with its index in one transfer."""

@@ -15,6 +15,7 @@ from jitreplay.utils.arrays import Ids, Mask
 from jitreplay.utils.comparing import any_in_step, differ
 from jitreplay.utils.messages import count_of, describe
 from jitreplay.utils.nests import Path, dotted
+from jitreplay.views.nstep import NStep, rewards_unlike_discount
 
 Leaves = dict[Path, NDArray[Any]]
 
@@ -22,6 +23,7 @@ _CHUNK_BYTES = 2**23
 _CHUNK_STEPS = 2**16
 _EXAMPLES = 5
 _STUCK_STEPS = 8  # a shorter episode may well stand still by chance
+_OF_NO_STEP = ("unlike", "broadcasts", "no_flag")  # findings about a field itself
 
 
 def audit(buffer: Any) -> Audit:
@@ -50,6 +52,9 @@ def audit(buffer: Any) -> Audit:
     findings = list(scan.findings())
     if scan.all.count and flags and not any(is_flag(fields.get(name)) for name in flags):
         findings.append(scan.finding("no_flag", (flags[0],), scan.all, False))
+    if scan.all.count and any(isinstance(view, NStep) for view in getattr(buffer, "views", ())):
+        for path, shapes in rewards_unlike_discount(fields):
+            findings.append(scan.finding("broadcasts", path, scan.all, False, shapes))
     findings.sort(key=lambda finding: (not finding.fault, list(WORDS).index(finding.kind)))
     return Audit(scan.all.count, len(ids) - scan.all.count, tuple(findings))
 
@@ -133,7 +138,7 @@ class _Scan:
         (found, cause), name, steps = WORDS[kind], dotted(path), self.all.count
         where = f"all {steps:,} steps" if tally.count == steps > 1 else f"{tally.count:,} of {count_of(steps, 'step')}"
         found = found.format(twin=name.removeprefix("next_")) + detail
-        message = f"{name} {found}" if kind in ("unlike", "no_flag") else f"{name} {found} ({where})"
+        message = f"{name} {found}" if kind in _OF_NO_STEP else f"{name} {found} ({where})"
         return Finding(kind, name, tally.count, tally.ids, fault, message, cause)
 
 

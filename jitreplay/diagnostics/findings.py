@@ -34,6 +34,11 @@ WORDS = {
         "only one of the two was declared. They are compared, at the lower precision, only if both are numbers or "
         "both strings, of one shape.",
     ),
+    "broadcasts": (
+        "",
+        "an env or a wrapper that gives each reward an axis, so `batch.reward + batch.discount * v` is (B, B). Add "
+        "scalars, as in reward=reward[..., 0], or use batch.discount.reshape(batch.reward.shape).",
+    ),
     "never_set": (
         "is never set",
         "no episode has ended this way, which is normal for many envs, or the flag is lost before the add.",

@@ -123,6 +123,7 @@ class Parts:
             table.unverified[:] = 0
         elif open_episodes == "auto":
             table.unverified[:] = table.ring.ends > table.ring.floors
+        table.is_viewed[0] = bool(self.reader.views)  # only now, so that what was stored opens as it is
         self.writer.lease.resume()
         self.reader.pace.mark_paid()
         _note_description(self.config, table)

@@ -26,6 +26,7 @@ from jitreplay.kernels.ring import finished_edits
 from jitreplay.samplers import Sampler
 from jitreplay.storage import Arrays
 from jitreplay.table.episodes import EpisodeIndex, episode_table
+from jitreplay.table.flags import admit_views
 from jitreplay.table.plan import Block, Plan
 from jitreplay.table.snapshot import Snapshot
 from jitreplay.table.table import Table
@@ -169,7 +170,10 @@ class Reader:
         with self.lock:
             if not self.planner.retune(views):
                 with self.table.lock:
-                    self._replan(check_views(views, self.table, self.table.layout))
+                    check_views(views, self.table, self.table.layout)
+                    if views:
+                        admit_views(self.table)
+                    self._replan(views)
             self.drop_loaded_queue()
 
     def _replan(self, views: tuple[View, ...]) -> None:

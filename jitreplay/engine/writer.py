@@ -18,6 +18,7 @@ from jitreplay.kernels.compiler.decorators import bind, preload
 from jitreplay.kernels.intake import LANES, PRIORITIES, Intake, take_steps
 from jitreplay.kernels.interpreter import AVAILABLE
 from jitreplay.kernels.writing import AddJob, add_steps
+from jitreplay.table.flags import check_added_flags
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import Floats, Ids, Mask, shape_of, to_array, to_float_array, to_int_array
 from jitreplay.utils.messages import describe
@@ -109,6 +110,7 @@ class Writer:
             casting.cast(path, layout.leaves[path].field, value, lead, keep)
             for path, value in casting.match(layout.nest, values)
         ]
+        check_added_flags(self._table, layout, arrays)
         if self._table.layout is None:
             self.allocate(layout, steps * len(lanes))
         notice_torch()
@@ -140,6 +142,7 @@ class Writer:
         preload(take_steps)
         intake = new_intake(
             layout,
+            self._table.ends,
             self._every_env,
             is_batched=bool(self._lead),
             largest_priority=self._largest_priority,

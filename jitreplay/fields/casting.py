@@ -13,6 +13,8 @@ from jitreplay.utils.arrays import Mask, to_array
 from jitreplay.utils.messages import describe
 from jitreplay.utils.nests import Path, label
 
+_FOREIGN = 2  # the `isbuiltin` of a dtype that a library has added to numpy
+
 
 def match(nest: Any, values: Any, path: Path = (), *, partial: bool = False) -> list[tuple[Path, Any]]:
     """Pair each leaf of a nest of fields with its value. With `partial`, dicts may leave fields out."""
@@ -92,6 +94,8 @@ def _exact_integers(name: str, value: Any, array: NDArray[Any], dtype: np.dtype[
 
 
 def _convert(name: str, array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    if array.dtype.isbuiltin == _FOREIGN and dtype.kind in "biufc":
+        array = _in_numpys_dtype(name, array)
     source, target = array.dtype.kind, dtype.kind
     numeric = source in "biufc" and target in "biufc"
     if not numeric and (
@@ -115,6 +119,14 @@ def _convert(name: str, array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[An
             lost = (result.astype(array.dtype) != array) & ((array == array) | (target == "b"))
     _refuse_any(name, array, dtype, lost)
     return result
+
+
+def _in_numpys_dtype(name: str, array: NDArray[Any]) -> NDArray[Any]:
+    """Numbers of another library's dtype, such as bfloat16, whose kind and character say nothing of what they hold."""
+    for dtype in (np.float64, np.complex128):
+        if np.can_cast(array.dtype, dtype):
+            return array.astype(dtype)
+    raise TypeError(f"{name} holds numbers, but the value is {array.dtype}, which numpy can't convert exactly")
 
 
 def _outside(array: NDArray[Any], lowest: int, highest: int) -> Mask:

@@ -138,3 +138,9 @@ class Ends:
 def is_flag(spec: object) -> bool:
     """Whether a field is one number a step, as an episode flag must be."""
     return isinstance(spec, Field) and math.prod(spec.shape) == 1 and spec.dtype.kind in "biuf" and spec.nbytes <= 8
+
+
+def float_flags(nest: dict[str, Any], ends: Ends) -> list[str]:
+    """The names of the episode flags that can hold NaN."""
+    names = [name for name in (ends.terminated, ends.truncated) if name is not None]
+    return [name for name in names if is_flag(nest.get(name)) and nest[name].dtype.kind == "f"]

@@ -3,7 +3,7 @@
 from jitreplay.kernels.compiler.arguments import ByteArray, Float64Array, Int64Array, Struct
 from jitreplay.kernels.compiler.decorators import helper, kernel
 from jitreplay.kernels.interpreter import Interpreter
-from jitreplay.kernels.intrinsics.numbers import BOOL, FLOAT64, INT64
+from jitreplay.kernels.intrinsics.numbers import BOOL, FLOAT64, INT64, load_number
 from jitreplay.kernels.intrinsics.objects import address_of
 from jitreplay.kernels.intrinsics.primitives import bytes_at, float64s_at, local_ints, slice_of, start_of, word_at
 from jitreplay.kernels.nests import Nodes, find_leaves
@@ -32,6 +32,7 @@ class Intake(Struct):
     is_batched: bool  # whether values have an axis for envs
     largest_priority: float
     keeps_priorities: bool
+    float_flags: Int64Array  # the leaves that are episode flags, and can hold NaN
     named_in: Int64Array  # per env of the writer: the last call that named it
     # The results, beside the sources.
     lanes: Int64Array
@@ -117,6 +118,19 @@ def _take_priorities(intake: Intake, priority: int, shape: Int64Array, lead: int
 
 
 @kernel
+def has_nan_flag(intake: Intake, count: int) -> bool:
+    """Whether a flag is NaN among the `count` items of the leaves that were read."""
+    forms = intake.forms
+    for i in range(len(intake.float_flags)):
+        leaf = intake.float_flags[i]
+        for item in range(count):
+            flag = load_number(forms.sources[leaf] + item * forms.sizes[leaf], forms.codes[leaf])
+            if flag != flag:
+                return True
+    return False
+
+
+@kernel
 def take_steps(
     intake: Intake, has_time: bool, values: object, named: object, where: object, envs: object, priority: object
 ) -> int:
@@ -138,4 +152,6 @@ def take_steps(
         intake, address_of(priority), shape, lead, steps * intake.counts[LANES]
     ):
         return 0
-    return steps if read_leaves(forms, shape, lead) else 0
+    if not read_leaves(forms, shape, lead):
+        return 0
+    return 0 if len(intake.float_flags) > 0 and has_nan_flag(intake, steps * intake.counts[LANES]) else steps

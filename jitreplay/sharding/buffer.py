@@ -73,7 +73,9 @@ class ShardedBuffer(LoopCalls):
         actor_options: Mapping[str, Any] | None = None,
     ) -> None:
         size: Any = capacity
-        self._spec = spec = Spec(size, fields, num_shards, num_envs, sampler, ends, rate_limit, block, flush_after)
+        self._spec = spec = Spec(
+            size, fields, num_shards, num_envs, sampler, ends, rate_limit, block, flush_after, bool(as_views(views))
+        )
         ReplayBuffer(1, spec.fields, sampler=sampler, ends=ends, device=device, output=output).close()  # its checks
         actor_options = {} if actor_options is None else actor_options
         check_instance("actor_options", actor_options, Mapping, "{'num_cpus': 1}")

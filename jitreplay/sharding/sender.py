@@ -42,6 +42,7 @@ class Sender(Pace):
         self._depth = max(min(spec.block, _BLOCK_BYTES // max(plain.width, 1)) // count, 1)
         table = Table(Heap().open(), self._depth * count, count, plain.nest, spec.ends, priorities=True, bookkeeping=9)
         table.allocate(plain)
+        table.is_viewed[0] = spec.has_views
         self.lease = RingLease(table, np.arange(count, dtype=np.int64), is_own=True)
         self._table, self._lock, self._appender = table, table.lock, Appender(self.lease)
         self._stored = [table.column(leaf) for leaf in plain.leaves.values()]

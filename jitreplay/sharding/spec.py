@@ -32,6 +32,7 @@ class Spec:
     rate_limit: RateLimit | None
     block: int
     flush_after: float
+    has_views: bool = False
 
     def __post_init__(self) -> None:
         check_sampler(self.sampler)

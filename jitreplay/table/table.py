@@ -35,6 +35,7 @@ class Table:
 
     Attributes:
         unverified: For each env, whether its next step continues its episode only if the observations match.
+        is_viewed: One byte: whether any reader, in any process, has had views.
         restored: Whether its steps came from a file.
         stamps: For each `stamp_group` slots, the count of edits when one of them was last edited.
         reads: For each GPU that may still be reading rows in place, the event that ends its reads.
@@ -58,6 +59,7 @@ class Table:
         self.ring = new_ring(arrays, capacity, envs, priorities=priorities)
         self.unverified = arrays.new("ring.doubted", envs, np.uint8)
         self.pace = arrays.new("pace", 3, kept=0)
+        self.is_viewed = arrays.new("viewed", 1, np.uint8, kept=0)
         self.lock = arrays.claims.lock
         self.layout: Layout | None = None
         self.pools: list[FramePool] = []

@@ -1,6 +1,7 @@
 """Users' numbers, lists and tensors as numpy arrays."""
 
 import sys
+from collections import UserList, deque
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ Mask = NDArray[np.bool_]
 
 _MOST_AXES = 64
 _MANY = 2**21  # items
+_LISTS = (list, tuple, deque, UserList)
+_SCALARS = (int, float, np.generic)
 
 
 def to_array(name: str, value: Any) -> NDArray[Any]:
@@ -23,7 +26,7 @@ def to_array(name: str, value: Any) -> NDArray[Any]:
     if type(value) is np.ndarray:
         array = value
     else:
-        if isinstance(value, list | tuple | range):
+        if isinstance(value, (*_LISTS, range)):
             check_item_count(name, value)
         try:
             array = np.asarray(_unwrap(value))
@@ -68,7 +71,7 @@ def check_item_count(name: str, value: Any) -> None:
     for _ in range(_MOST_AXES + 1):
         if isinstance(item, range):
             return _require_room(name, count * max((item.stop - item.start) // item.step, 0))
-        if not isinstance(item, list | tuple) or not item:
+        if not isinstance(item, _LISTS) or not item:
             return _require_room(name, count)
         count, item = count * len(item), item[0]
     raise ValueError(f"{name} must be a number or a regular array, but nests over {_MOST_AXES} deep: {describe(value)}")
@@ -89,8 +92,12 @@ def _unwrap(value: Any) -> Any:
         if value.is_floating_point() and value.dtype not in (torch.float32, torch.float64, torch.float16):
             value = value.float()  # exact for bfloat16 and the 8-bit floats, which numpy lacks
         return value.numpy(force=True)
-    if isinstance(value, list | tuple) and value and not isinstance(value[0], int | float | np.generic):
-        return [_unwrap(item) for item in value]
+    if isinstance(value, _LISTS):
+        if not value or not isinstance(value[0], _SCALARS):
+            return [_unwrap(item) for item in value]
+        if all(issubclass(kind, _SCALARS) for kind in set(map(type, value))):
+            return value
+        return [item if isinstance(item, _LISTS) else _unwrap(item) for item in value]  # numpy refuses such a list
     masked = sys.modules.get("numpy.ma")
     if masked is not None and masked.is_masked(value):
         raise ValueError("it has masked entries")

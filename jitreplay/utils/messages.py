@@ -1,5 +1,7 @@
 """Values and counts as the words of a message."""
 
+import sys
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -48,3 +50,11 @@ def count_of(count: int, noun: str) -> str:
 def printable(text: str) -> str:
     """A name from a file may hold a terminal's control codes, which are shown as escapes."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def warn_caller(message: str) -> None:
+    """Warn, pointing at the line that called into the package."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("jitreplay."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

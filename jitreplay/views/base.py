@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from jitreplay.fields.layout import Layout
 from jitreplay.fields.specs import Ends, Field, is_flag
 from jitreplay.kernels.compiler.tasks import Task
+from jitreplay.kernels.intrinsics.numbers import code_of
 from jitreplay.table.plan import Plan
 from jitreplay.table.snapshot import Snapshot
 from jitreplay.table.table import Table
@@ -114,7 +115,7 @@ def check_flags(view: str, layout: Layout, ends: Ends) -> None:
 
 
 def require_real(view: str, name: str, spec: Any) -> Field:
-    if not isinstance(spec, Field) or spec.dtype.kind not in "biuf" or spec.dtype.itemsize > 8:
+    if not isinstance(spec, Field) or spec.dtype.kind not in "biuf" or not code_of(spec.dtype):
         found = "there is none" if spec is None else f"it is {spec}"
         raise ValueError(f"{view} needs a field {name!r} of real numbers, but {found}")
     return spec

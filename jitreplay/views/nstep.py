@@ -1,22 +1,28 @@
 """N-step returns."""
 
 import math
+import weakref
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 
 from jitreplay.fields.layout import Layout, Leaf
-from jitreplay.fields.specs import Ends, is_flag
+from jitreplay.fields.specs import Ends, Field, is_flag
 from jitreplay.kernels.compiler.tasks import new_task
 from jitreplay.kernels.intrinsics.numbers import code_of
 from jitreplay.kernels.returns import Numbers, ReturnsJob, sum_returns
 from jitreplay.table.plan import Plan
 from jitreplay.table.snapshot import Snapshot
+from jitreplay.table.table import Table
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import Ids
 from jitreplay.utils.checks import check_float, check_int, set_frozen
+from jitreplay.utils.messages import warn_caller
+from jitreplay.utils.nests import Path
 from jitreplay.views.base import View, ViewState, require_real
+
+_WARNED: "weakref.WeakSet[Table]" = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,8 @@ class NStep(View):
                 raise ValueError(f"NStep needs rewards, but {nests.label(path)} is empty")
         if "discount" in layout.nest and not is_flag(layout.nest["discount"]):
             raise ValueError(f"NStep needs field 'discount' to be one number a step, not {layout.nest['discount']}")
+        if "discount" in layout.nest:
+            require_real("NStep", "discount", layout.nest["discount"])
         return {"reward", "discount", *_from_the_last_step(layout, ends)}
 
     def start(self, snapshot: Snapshot, rng: Ids) -> ViewState:
@@ -53,6 +61,26 @@ class NStep(View):
 
 def _from_the_last_step(layout: Layout, ends: Ends) -> list[str]:
     return [name for name in layout.nest if name.startswith("next_") or name in (ends.terminated, ends.truncated)]
+
+
+def rewards_unlike_discount(nest: dict[str, Any]) -> list[tuple[Path, str]]:
+    """The rewards of one number that `reward + discount * v` would broadcast over the batch, each with both shapes."""
+    shape = getattr(nest.get("discount"), "shape", ())
+    return [
+        (path, f"has shape {spec.shape} and NStep's discount {shape}")
+        for path, spec in nests.leaves(nest.get("reward"), ("reward",))
+        if isinstance(spec, Field) and math.prod(spec.shape) == 1 and spec.shape != shape
+    ]
+
+
+def _warn_once_of_shapes(table: Table) -> None:
+    if table not in _WARNED:
+        _WARNED.add(table)
+        for path, shapes in rewards_unlike_discount(table.nest)[:1]:
+            warn_caller(
+                f"{nests.label(path)} {shapes}, so `batch.reward + batch.discount * v` broadcasts to (B, B). "
+                "Add scalars, as in reward=reward[..., 0], or use batch.discount.reshape(batch.reward.shape)."
+            )
 
 
 def _numbers(leaf: Leaf | None) -> Numbers:
@@ -82,6 +110,7 @@ class _NStepState(ViewState):
         return True
 
     def edit(self, plan: Plan) -> None:
+        _warn_once_of_shapes(plan.table)
         leaves, shape = plan.layout.leaves, plan.positions.shape
         rewards = [leaf for path, leaf in leaves.items() if path[0] == "reward"]
         stored = leaves.get(("discount",))

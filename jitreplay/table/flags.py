@@ -1,0 +1,45 @@
+"""Episode flags that are NaN. Without views they are values like any other, but a view would end an episode there."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitreplay.fields.layout import Layout
+from jitreplay.fields.specs import float_flags
+from jitreplay.table.snapshot import Snapshot
+from jitreplay.table.table import Table
+
+
+def check_added_flags(table: Table, layout: Layout, arrays: list[NDArray[Any]]) -> None:
+    """Refuse the values of an add, one array for each leaf, if views will read a flag of theirs that is NaN."""
+    if not table.is_viewed[0]:
+        return
+    for name in float_flags(layout.nest, table.ends):
+        if np.isnan(arrays[list(layout.leaves).index((name,))]).any():
+            raise ValueError(
+                f"field {name!r} is an episode flag, so it must be true or false, not NaN. "
+                "Pass False where no episode ends, as np.nan_to_num(flags) does."
+            )
+
+
+def admit_views(table: Table) -> None:
+    """Refuse a table's first views if a held flag is NaN. Otherwise its writers refuse such flags from now on."""
+    with table.lock:
+        if table.layout is not None and not table.is_viewed[0]:
+            _check_held_flags(table, table.layout)
+        table.is_viewed[0] = True
+
+
+def _check_held_flags(table: Table, layout: Layout) -> None:
+    snapshot = Snapshot(table.ring)
+    snapshot.refresh()
+    for name in float_flags(layout.nest, table.ends):
+        column = table.column(layout.leaves[name,])
+        for ids in snapshot.slices():
+            unknown = ids[np.isnan(column[table.ring.slots_of(ids)]).ravel()]
+            if len(unknown):
+                raise ValueError(
+                    f"field {name!r} is NaN in the step with id {unknown[0]}, which a view would take for the end of "
+                    "an episode. Add the steps again, with False where no episode ends."
+                )

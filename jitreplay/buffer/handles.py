@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jitreplay.buffer.calls import CLOSED, ReadCalls, WriteCalls
+from jitreplay.delivery.devices import unpickled_overrides
 from jitreplay.engine.config import Config
 from jitreplay.engine.lease import RingLease
 from jitreplay.engine.parts import Parts, new_reader, new_table, new_writer, register_reader
@@ -121,4 +122,5 @@ def _reopen_writer(config: Config, envs: Ids) -> BufferWriter:
 
 
 def _reopen_reader(owner: Config, options: dict[str, Any]) -> BufferReader:
+    options = options | unpickled_overrides(options["device"])
     return BufferReader(replace(owner, **options), _visit(owner), owner)

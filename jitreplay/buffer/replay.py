@@ -11,6 +11,7 @@ from jitreplay import checkpoint
 from jitreplay.buffer.calls import CLOSED, ReadCalls, WriteCalls
 from jitreplay.buffer.handles import BufferReader, BufferWriter, lend_reader, lend_writer
 from jitreplay.delivery.batch import describe_leaves
+from jitreplay.delivery.devices import unpickled_overrides
 from jitreplay.engine import editing
 from jitreplay.engine.config import Config
 from jitreplay.engine.pacing import RateLimit
@@ -155,7 +156,8 @@ class ReplayBuffer(ReadCalls, WriteCalls):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         source = checkpoint.StateDictSource(state["state"])
-        self._wire(checkpoint.restore(source, state["overrides"], Progress(), mmap=False, open_episodes="continue"))
+        overrides = state["overrides"] | unpickled_overrides(source.manifest.description.config.device)
+        self._wire(checkpoint.restore(source, overrides, Progress(), mmap=False, open_episodes="continue"))
         vars(self).update(state["attributes"])
 
     def close(self) -> None:

@@ -6,6 +6,7 @@ import numpy as np
 
 from jitreplay.classic.tuples import Tuples
 from jitreplay.delivery.batch import usable_device
+from jitreplay.delivery.devices import is_lacking
 from jitreplay.samplers import Uniform
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import to_array
@@ -39,6 +40,9 @@ class DQNBuffer:
         self.device = device
         names = ("s", "a", "r", "s_", "a_", "d")
         self._tuples = Tuples(maxlen, _float32_or_pixels, names, sampler=_DISTINCT, device=device, seed=seed)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, device="cpu" if is_lacking(state["device"]) else state["device"])
 
     @property
     def maxlen(self) -> int:

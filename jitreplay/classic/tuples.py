@@ -7,6 +7,7 @@ import numpy as np
 
 from jitreplay.buffer.calls import reader_of
 from jitreplay.buffer.replay import ReplayBuffer
+from jitreplay.delivery.devices import is_lacking
 from jitreplay.fields import casting
 from jitreplay.fields.specs import Field
 from jitreplay.utils import nests
@@ -32,6 +33,11 @@ class Tuples:
         self.names = names
         self._fields: dict[str, Any] = {}
         self._kinds: dict[tuple[Any, ...], bool] = {}  # whether items of these types are known to fit
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if is_lacking(self._options.get("device")):  # the buffer has moved, and warned
+            self._options = self._options | {"device": "cpu"}
 
     def add(self, items: Any) -> None:
         if not isinstance(items, tuple | list) or not items:

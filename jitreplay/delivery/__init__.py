@@ -4,6 +4,7 @@ from typing import Any
 
 from jitreplay.delivery.base import Delivery
 from jitreplay.delivery.batch import register_pytree
+from jitreplay.delivery.forking import WITHHELD, is_withheld
 from jitreplay.delivery.pool import BlockPool, BlockPools
 from jitreplay.delivery.tensors import TensorDelivery
 from jitreplay.table.table import Table
@@ -14,6 +15,8 @@ __all__ = ["BlockPool", "BlockPools", "Delivery", "new_delivery"]
 
 
 def new_delivery(table: Table, output: str, device: Any, transfer: str) -> Delivery:
+    if is_withheld(table):
+        raise ValueError(WITHHELD)
     device = "cpu" if device is None else device
     check_choice("transfer", transfer, "auto", "copy", "direct", "mirror")
     if check_choice("output", output, "torch", "numpy") == "numpy":

@@ -10,11 +10,13 @@ import numpy as np
 
 from jitreplay.kernels.intrinsics.primitives import int64s_at
 from jitreplay.utils import nests
-from jitreplay.utils.arrays import Ids, check_item_count, check_tensor, to_array
+from jitreplay.utils.arrays import Ids, check_item_count, check_tensor, is_tensor, to_array
 from jitreplay.utils.checks import check_bool, device_name
 from jitreplay.utils.extras import needed_by
 from jitreplay.utils.markup import batch_card
 from jitreplay.utils.messages import describe
+
+_SIGNED = {"torch.uint16": "int16", "torch.uint32": "int32", "torch.uint64": "int64"}
 
 _is_a_pytree = False
 _registering = threading.Lock()
@@ -76,7 +78,7 @@ class Batch(Mapping[str, Any]):
             self.ids[key]  # an index with more axes than the rows would cut into the fields
         except (IndexError, TypeError, ValueError, RuntimeError, OverflowError, MemoryError) as error:
             raise IndexError(f"{describe(key)} selects no rows of a batch of {self.batch_size}: {error}") from None
-        return self._map(lambda value: value[key])
+        return self._map(lambda value: select_rows(value, key))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.__dict__)
@@ -133,6 +135,13 @@ class Batch(Mapping[str, Any]):
         return Batch(nests.map_leaves(function, self.__dict__), function(self.ids), function(self.weights))
 
 
+def select_rows(value: Any, key: Any) -> Any:
+    """`value[key]`. CUDA can't index the unsigned integers wider than a byte, so they pass as signed ones."""
+    if is_tensor(value) and (name := _SIGNED.get(str(value.dtype))) is not None:
+        return value.view(getattr(sys.modules["torch"], name))[key].view(value.dtype)
+    return value[key]
+
+
 def usable_device(device: Any) -> Any:
     """A user's device as a `torch.device`, if this machine has it."""
     import torch
@@ -154,7 +163,7 @@ def _with_text_keys(nest: Any) -> Any:
 
 
 def _with_own_memory(value: Any) -> Any:
-    """A tensor is pickled with all of its storage, which on a device the fields share."""
+    """A tensor is pickled with all of its storage, of which a slice of a batch has only a part."""
     return (
         value.clone()
         if hasattr(value, "untyped_storage") and value.untyped_storage().nbytes() > value.nbytes

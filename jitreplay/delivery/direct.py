@@ -12,12 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jitreplay.delivery.devices import require_host_pointers
+from jitreplay.delivery.forking import withhold_from_children
 from jitreplay.delivery.gathering import GatheringDelivery
 from jitreplay.fields.layout import Layout
 from jitreplay.table.frames import FramePool
 from jitreplay.table.snapshot import Snapshot
 from jitreplay.table.table import Table
 from jitreplay.utils.arrays import Bytes, Ids
+from jitreplay.utils.checks import device_name
 from jitreplay.utils.nests import label
 
 _MAPPED = 2  # cudaHostRegisterMapped
@@ -101,6 +104,8 @@ def _unlock(array: Bytes, ranges: list[tuple[int, int]], device: torch.device, p
 
 class DirectDelivery(GatheringDelivery):
     def __init__(self, table: Table, device: Any) -> None:
+        if device_name(device).startswith("cuda"):
+            require_host_pointers()
         super().__init__(table, device)
         if self.device.type not in ("cuda", "cpu"):
             raise ValueError(f"transfer='direct' needs a CUDA device, not {self.device}. Use 'copy' or 'mirror'.")
@@ -134,6 +139,8 @@ class DirectDelivery(GatheringDelivery):
             return
         table, slots, width = self.table, self.table.ring.slots, self.table.rows.width
         with table.lock:
+            if self.is_cuda:
+                withhold_from_children(table)
             written = min(int(snapshot.cursors.ends.max()), slots)
             self.pages("rows").cover(np.array([0, slots]) * width, np.array([written, slots + 1]) * width)
             for frames in table.pools:

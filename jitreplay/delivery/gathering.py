@@ -1,19 +1,19 @@
 """What `"direct"` and `"mirror"` share: the host picks the rows and runs the views, and the device gathers."""
 
+import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from jitreplay.delivery.pool import BlockPool
-from jitreplay.delivery.staging import CopyDelivery, StagingPool, cut_at, cut_up, torch_dtype
+from jitreplay.delivery.staging import CopyDelivery, StagingPool, copy_out, cut_at, cut_up, torch_dtype
 from jitreplay.fields.layout import Leaf
 from jitreplay.kernels.rows import find_rows
-from jitreplay.storage import CACHE_LINE
 from jitreplay.table.frames import FramePool
 from jitreplay.table.plan import Block, Part, Plan
 from jitreplay.table.snapshot import Snapshot
@@ -22,7 +22,21 @@ from jitreplay.utils.nests import Path
 
 _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
 _WIDE = 512  # bytes from which a field gets a gather of its own
-_MOST_JOINED = 2**23  # words; the index of a joint gather takes 12 bytes for each
+_MOST_JOINED = 2**21  # bytes of a joint gather, which last until its fields are copied out
+
+_Read = tuple[Leaf, Part]  # a field, and the ids that it is read at
+
+
+class _Gather(NamedTuple):
+    """Some of a batch's rows, and the bytes of each that hold these fields."""
+
+    rows: slice
+    columns: slice
+    reads: list[_Read]
+
+    @property
+    def nbytes(self) -> int:
+        return (self.rows.stop - self.rows.start) * (self.columns.stop - self.columns.start)
 
 
 def _word_size(*sizes: int) -> int:
@@ -77,7 +91,7 @@ class GatheringDelivery(CopyDelivery, ABC):
 class _DeviceGather:
     """The one step of a plan with deferred fields. It sends the block, and leaves the batch in the block's stage.
 
-    All narrow fields, whichever ids they are read at, come from one gather that writes them field by field.
+    Narrow fields that lie side by side come from one gather, whichever ids they are read at.
     """
 
     def __init__(self, delivery: GatheringDelivery, plan: Plan) -> None:
@@ -96,32 +110,29 @@ class _DeviceGather:
         for at in dict.fromkeys(at for _, at in reads):
             self._spans[at] = slice(count, count := count + math.prod(at.shape))
         self._rows = plan.part((count,), np.int64)
-        narrow = [(leaf, at) for leaf, at in reads if leaf.size < _WIDE]
-        self._word = _word_size(self._width, *(size for leaf, _ in narrow for size in (leaf.offset, leaf.size)))
-        if sum(math.prod(at.shape) * leaf.size for leaf, at in narrow) > _MOST_JOINED * self._word:
-            narrow = []
-        self._wide = [read for read in reads if read not in narrow]
-        self._join(narrow)
-        parts = [self._rows, *(references for *_, references in self._frames)]
-        self._cuts = delivery.cuts_of(plan) | {
-            p.number: cut_at(p.offset, (math.prod(p.shape),), p.dtype) for p in parts
+        self._gathers = self._plan_gathers(reads)
+        self._cuts = delivery.cuts_of(plan)
+        self._indices = {
+            part: cut_at(part.offset, (math.prod(part.shape),), part.dtype)
+            for part in (self._rows, *(references for *_, references in self._frames))
         }
         self._host_steps, self._checks = plan.steps, plan.checks()
 
-    def _join(self, reads: list[tuple[Leaf, Part]]) -> None:
-        """For each word of the output, find which of the batch's rows it comes from, and which word of that."""
-        self._joined, items, words, size = {}, [], [], 0
-        for leaf, at in reads:
-            self._joined[leaf.path] = cut_at(size, at.shape + leaf.field.shape, leaf.field.dtype)
-            span, first, each = self._spans[at], leaf.offset // self._word, leaf.size // self._word
-            nbytes = (span.stop - span.start) * leaf.size
-            padding = np.zeros(-nbytes % CACHE_LINE // self._word, np.int64)
-            items += [np.arange(span.start, span.stop).repeat(each), padding]
-            words += [np.tile(np.arange(first, first + each), span.stop - span.start), padding]
-            size += nbytes + -nbytes % CACHE_LINE
-        if reads:
-            self._items = self._delivery.convert(np.concatenate(items).astype(np.int32))
-            self._words = self._delivery.convert(np.concatenate(words))
+    def _plan_gathers(self, reads: list[_Read]) -> list[_Gather]:
+        gathers = []
+        in_order = sorted(reads, key=lambda read: read[0].offset)
+        for is_narrow, run in itertools.groupby(in_order, lambda read: read[0].size < _WIDE):
+            joint = self._gather_of(list(run))
+            if is_narrow and joint.nbytes <= _MOST_JOINED:
+                gathers.append(joint)
+            else:
+                gathers += [self._gather_of([read]) for read in joint.reads]
+        return gathers
+
+    def _gather_of(self, reads: list[_Read]) -> _Gather:
+        spans, first, last = [self._spans[at] for _, at in reads], reads[0][0], reads[-1][0]
+        rows = slice(min(span.start for span in spans), max(span.stop for span in spans))
+        return _Gather(rows, slice(first.offset, last.offset + last.size), reads)
 
     def __call__(self, block: Block) -> int:
         delivery = self._delivery
@@ -138,28 +149,36 @@ class _DeviceGather:
         return delivery.guarded(lambda: self._launch(block), lambda: sum([check(block) for check in self._checks]))
 
     def _launch(self, block: Block) -> None:
-        delivery, count = self._delivery, self._ring.slots + 1
-        arrived: dict[Path | Any, Tensor] = cut_up(block.extra.send(), self._cuts)
-        rows = arrived[self._rows.number]
-        if self._joined:
-            table = _as_table(delivery.rows(), count, self._width, self._word)
-            arrived |= cut_up(table[rows.index_select(0, self._items), self._words].view(torch.uint8), self._joined)
-        for leaf, at in self._wide:
-            word = _word_size(self._width, leaf.offset, leaf.size)
-            column = _as_table(delivery.rows(), count, self._width, word).narrow(
-                1, leaf.offset // word, leaf.size // word
-            )
-            arrived[leaf.path] = _as_field(column.index_select(0, rows[self._spans[at]]), leaf, at)
+        delivery, sent = self._delivery, block.extra.send()
+        arrived, indices = copy_out(sent, self._cuts), cut_up(sent, self._indices)
+        for gather in self._gathers:
+            arrived |= self._read(gather, indices[self._rows])
         for leaf, at, frames, references in self._frames:
             pool, data = frames.memory, delivery.frames(frames)
             table = _as_table(data, len(data) // pool.size, pool.size, _word_size(pool.size))
-            stacks = table.index_select(0, arrived[references.number])
+            stacks = table.index_select(0, indices[references])
             if pool.runs > 1:
                 stacks = (
                     stacks.view(torch.uint8).view(-1, pool.stack, pool.runs, pool.piece).transpose(1, 2).contiguous()
                 )
             arrived[leaf.path] = _as_field(stacks, leaf, at)
         block.extra.arrived = arrived
+
+    def _read(self, gather: _Gather, rows: Tensor) -> dict[Path, Tensor]:
+        start, stop = gather.columns.start, gather.columns.stop
+        word = _word_size(self._width, start, stop)
+        table = _as_table(self._delivery.rows(), self._ring.slots + 1, self._width, word)
+        columns, rows = table[:, start // word : stop // word], rows[gather.rows]
+        if len(gather.reads) == 1:
+            leaf, at = gather.reads[0]
+            return {leaf.path: _as_field(columns.index_select(0, rows), leaf, at)}
+        joint, fields = columns[rows].view(-1).view(torch.uint8), {}
+        for leaf, at in gather.reads:
+            span, width = self._spans[at], stop - start
+            offset = (span.start - gather.rows.start) * width + leaf.offset - start
+            own = joint.as_strided((span.stop - span.start, leaf.size), (width, 1), offset)
+            fields[leaf.path] = _as_field(own.clone(memory_format=torch.contiguous_format), leaf, at)
+        return fields
 
 
 def _as_field(words: Tensor, leaf: Leaf, at: Part) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from jitreplay.delivery.batch import Batch, converter_of
+from jitreplay.delivery.batch import Batch, converter_of, select_rows
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import Ids
 from jitreplay.utils.nests import Path
@@ -94,4 +94,4 @@ def _join_tensors(tensors: list[Any], order: Any) -> Any:
     for tensor in tensors:
         joined[start : start + len(tensor)] = tensor
         start += len(tensor)
-    return joined[order]
+    return select_rows(joined, order)

@@ -12,12 +12,13 @@ from torch import Tensor
 from jitreplay.delivery.batch import Batch, new_batch, register_pytree, usable_device
 from jitreplay.delivery.pool import BlockPool
 from jitreplay.delivery.tensors import TensorDelivery
+from jitreplay.fields.layout import Layout
 from jitreplay.storage import aligned_zeros
 from jitreplay.table.plan import Block, Part, Plan
 from jitreplay.table.table import Table
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import Bytes
-from jitreplay.utils.nests import Path
+from jitreplay.utils.nests import Path, label
 
 
 class Cut(NamedTuple):
@@ -39,9 +40,14 @@ def cut_at(offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Cut:
 
 
 def cut_up(data: Tensor, cuts: dict[Any, Cut]) -> dict[Any, Tensor]:
-    """Fields over `data`. Through `.data`, autograd won't take a change to one of them for a change to all."""
+    """Views of `data`."""
     typed = {dtype: data.view(dtype) for dtype in {cut.dtype for cut in cuts.values()}}
-    return {key: typed[cut.dtype].as_strided(cut.shape, cut.strides, cut.offset).data for key, cut in cuts.items()}
+    return {key: typed[cut.dtype].as_strided(cut.shape, cut.strides, cut.offset) for key, cut in cuts.items()}
+
+
+def copy_out(data: Tensor, cuts: dict[Any, Cut]) -> dict[Any, Tensor]:
+    """Fields with memory of their own: `torch.compile` can't change one of several dtypes that share a storage."""
+    return {key: view.clone() for key, view in cut_up(data, cuts).items()}
 
 
 class Stage:
@@ -115,6 +121,15 @@ class CopyDelivery(TensorDelivery):
         self.is_cuda = self.device.type == "cuda"
         self.convert = functools.partial(_send, self.device)
 
+    def accept(self, layout: Layout) -> None:
+        super().accept(layout)
+        for leaf in layout.leaves.values():
+            if self.device.type == "mps" and leaf.field.dtype in (np.float64, np.complex128):
+                raise TypeError(
+                    f"{label(leaf.path)} is {leaf.field.dtype}, which MPS can't hold. "
+                    "Declare it in single precision, or pass device='cpu'."
+                )
+
     def new_pool(self, plan: Plan) -> BlockPool:
         return StagingPool(plan.finish(), self.device)
 
@@ -132,7 +147,7 @@ class CopyDelivery(TensorDelivery):
         if stage is not None and stage.arrived is not None:
             arrived, stage.arrived = stage.arrived, None
         else:
-            arrived = cut_up(self.convert(block.memory) if stage is None else stage.send(), self.cuts_of(plan))
+            arrived = copy_out(self.convert(block.memory) if stage is None else stage.send(), self.cuts_of(plan))
         fields = nests.fill(plan.nest, map(arrived.__getitem__, plan.paths))
         return new_batch(fields, arrived["ids"], arrived["weights"], block[plan.ids].copy(), self.convert)
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from jitreplay.delivery import BlockPool, Delivery
 from jitreplay.delivery.batch import Batch, host_ids
 from jitreplay.delivery.fetching import to_host
+from jitreplay.delivery.forking import WITHHELD, is_withheld
 from jitreplay.engine.coverage import Coverage
 from jitreplay.engine.pacing import UNLIMITED, Pace
 from jitreplay.engine.planning import Planner, Shape
@@ -41,6 +42,7 @@ from jitreplay.views.base import as_views
 _MOST_UPDATED = 2**16  # ids for which an update's room is kept
 _MOST_GOTTEN = 2**22  # bytes of a `get` whose block is kept
 _ID_BYTES = 20  # that a block takes for each id, beside the step's values
+_MAPPED = "a forked child can't use its parent's Mapped buffer. Give it buffer.reader() instead."
 
 
 class Reader:
@@ -110,7 +112,10 @@ class Reader:
         self._drop_shortcuts()
         self.planner.pools.clear()  # their tasks may count on the parent's second thread
         if self.arrays.outlives_process:
-            self.lock = _NotInAFork()
+            self.lock = _NotInAFork(_MAPPED)
+            return
+        if is_withheld(self.table):
+            self.lock = _NotInAFork(WITHHELD)
             return
         if not self._is_seeded:  # or all children would draw the same batches
             self._rng[0] = first_rng_state(None)
@@ -386,10 +391,13 @@ class Reader:
 
 
 class _NotInAFork:
-    """Stands in for the lock of a reader whose state lies in files that its parent still uses."""
+    """Stands in for the lock of a reader that only its parent can use."""
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
 
     def __enter__(self) -> NoReturn:
-        raise ValueError("a forked child can't use its parent's Mapped buffer. Give it buffer.reader() instead.")
+        raise ValueError(self._reason)
 
     def __exit__(self, *_: object) -> None:
         pass

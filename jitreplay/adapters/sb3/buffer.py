@@ -16,6 +16,7 @@ from jitreplay.adapters.sb3.steps import Images, any_timeout, cast_step, fields_
 from jitreplay.buffer.cards import Adapter
 from jitreplay.buffer.replay import ReplayBuffer as Buffer
 from jitreplay.delivery.batch import Batch, usable_device
+from jitreplay.delivery.devices import unpickled_overrides
 from jitreplay.samplers import Sampler, Uniform
 from jitreplay.storage import Heap, Storage
 from jitreplay.utils.checks import check_bool, check_float, check_instance, check_int, device_name
@@ -75,6 +76,8 @@ class ReplayBuffer(buffers.ReplayBuffer, Adapter):
     """
 
     observations = next_observations = actions = rewards = timeouts = property(_no_array)
+
+    device: torch.device
 
     def __init__(
         self,
@@ -211,6 +214,8 @@ class ReplayBuffer(buffers.ReplayBuffer, Adapter):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__ = state
+        if unpickled_overrides(self.device):
+            self.device = _CPU
         self.end_episode()  # the envs weren't saved with it
 
     def __repr__(self) -> str:

@@ -26,6 +26,7 @@ from jitreplay.adapters.torchrl import (
 from jitreplay.adapters.torchrl.keys import MASK, REWARD, Columns, Key
 from jitreplay.buffer import replay as core
 from jitreplay.buffer.cards import Adapter
+from jitreplay.delivery.devices import is_lacking
 from jitreplay.fields import casting
 from jitreplay.fields.specs import Field, Frames, plain_field
 from jitreplay.samplers import Sampler
@@ -456,6 +457,8 @@ class ReplayBuffer(Adapter):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.Lock())
         self._storage.max_size = self.buffer.capacity
+        if is_lacking(self._storage.device):  # the buffer inside has moved, and warned
+            self._storage.device, self._options = "cpu", self._options | {"device": "cpu", "transfer": "auto"}
         if "sampler" in state:
             passes.introduce_epochs()
 

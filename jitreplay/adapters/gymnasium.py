@@ -9,6 +9,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from jitreplay.adapters.transitions import Transform, adder, check_extra, copied, copied_action, transition
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import to_array
+from jitreplay.utils.assignments import NO_VALUE, WatchedOptions
 from jitreplay.utils.checks import check_function
 from jitreplay.utils.messages import describe
 
@@ -19,7 +20,14 @@ def _checked_action(env: Any, buffer: Any, action: Any, extra: dict[str, Any]) -
     return copied_action(env.action_space, action)
 
 
-class Recorder(gymnasium.Wrapper[Any, Any, Any, Any]):
+class _Recording(WatchedOptions):
+    _buffer: Any
+
+    def _options_in_force(self) -> dict[str, Any]:
+        return {"buffer": self._buffer, "transform": NO_VALUE}
+
+
+class Recorder(gymnasium.Wrapper[Any, Any, Any, Any], _Recording):
     def __init__(self, env: gymnasium.Env[Any, Any], buffer: Any, transform: Transform) -> None:
         super().__init__(env)
         self._buffer, self._add = buffer, adder(buffer, transform)
@@ -54,7 +62,7 @@ class Recorder(gymnasium.Wrapper[Any, Any, Any, Any]):
         return result
 
 
-class VectorRecorder(VectorWrapper):
+class VectorRecorder(VectorWrapper, _Recording):
     def __init__(self, env: VectorEnv[Any, Any, Any], buffer: Any, transform: Transform) -> None:
         super().__init__(env)
         self._buffer, self._add = buffer, adder(buffer, transform)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from jitreplay.buffer.cards import HasCard, buffer_card, closed_card
 from jitreplay.buffer.looping import LoopCalls
+from jitreplay.buffer.options import ADVICE, HasBeta, options_of
 from jitreplay.delivery.batch import Batch
 from jitreplay.engine.config import Config
 from jitreplay.engine.prefetching import Batches
@@ -19,6 +20,7 @@ from jitreplay.samplers import Sampler
 from jitreplay.table.ring import filled_share, steps_added
 from jitreplay.table.table import Table
 from jitreplay.utils import nests
+from jitreplay.utils.assignments import NO_VALUE, WatchedOptions
 from jitreplay.utils.checks import check_bool
 from jitreplay.views import View
 
@@ -33,9 +35,14 @@ class _Closed:
 CLOSED: Any = _Closed()
 
 
-class CommonCalls:
+class CommonCalls(WatchedOptions):
     _config: Config
     _table: Table
+    _advice = ADVICE
+
+    def _options_in_force(self) -> dict[str, Any]:
+        config = self._config
+        return options_of(config.sampler, (), config.rate_limit, config) | {"views": NO_VALUE}
 
     def __len__(self) -> int:
         return count_held(self._table.ring)
@@ -118,8 +125,13 @@ class WriteCalls(CommonCalls):
     push = store = append
 
 
-class ReadCalls(CommonCalls, LoopCalls, HasCard):
+class ReadCalls(CommonCalls, LoopCalls, HasCard, HasBeta):
     _reader: Reader
+
+    def _options_in_force(self) -> dict[str, Any]:
+        config, reader = self._config, self._reader
+        options = options_of(config.sampler, reader.views, config.rate_limit, config)
+        return options | {"views": reader.views, "beta": reader.beta}
 
     def _repr_html_(self) -> str:
         title = type(self).__name__
@@ -132,7 +144,7 @@ class ReadCalls(CommonCalls, LoopCalls, HasCard):
     def sample(self, n: int | tuple[int, int], beta: float | None = None) -> Batch:
         """Draw a batch of `n` rows in random order, or with `(k, n)`, k independent batches along a leading axis.
 
-        `beta` overrides the sampler's exponent for the weights.
+        `beta` overrides the attribute of that name, which is the exponent of the weights.
         """
         reader = self._reader
         with reader.lock:

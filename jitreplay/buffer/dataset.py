@@ -17,6 +17,7 @@ from jitreplay.buffer.mixing import Mix
 from jitreplay.buffer.replay import ReplayBuffer, parts_of
 from jitreplay.delivery.batch import Batch, register_pytree_of
 from jitreplay.samplers import Epochs
+from jitreplay.utils.assignments import WatchedOptions
 from jitreplay.utils.checks import batch_shape, check_int
 from jitreplay.utils.messages import describe
 from jitreplay.utils.priorities import check_beta
@@ -51,7 +52,7 @@ MutableMapping.register(_LoadedBatch)
 register_pytree_of(_LoadedBatch)
 
 
-class BufferDataset(IterableDataset[Batch]):
+class BufferDataset(IterableDataset[Batch], WatchedOptions):
     """Made by `dataset(...)`. With no workers it is its owner that samples, and otherwise readers in each worker."""
 
     def __init__(self, buffer: Any, batch_size: Any, count: Any, beta: Any) -> None:
@@ -66,6 +67,9 @@ class BufferDataset(IterableDataset[Batch]):
         for source in _sources_of(buffer):
             if _is_shared(source) and source.fields:
                 parts_of(source).lend()  # a forked worker can't fix the fields
+
+    def _options_in_force(self) -> dict[str, Any]:
+        return {"buffer": self._buffer, "batch_size": self._size, "count": self._count, "beta": self._beta}
 
     def __len__(self) -> int:
         if self._count is None:

@@ -65,10 +65,11 @@ class BufferReader(ReadCalls):
     A pickled copy starts afresh, from the same seed.
     """
 
-    def __init__(self, config: Config, table: Table, owner: Config) -> None:
+    def __init__(self, config: Config, table: Table, owner: Config, beta: float | None = None) -> None:
         self._config, self._table, self._owner = config, table, owner
         require_memory("a reader", table.ring.slots * config.sampler.step_bytes, "Use sampler=Uniform().")
         self._reader = new_reader(config, table, Arrays())
+        self._reader.assign_beta(beta)
         if self._reader.views:
             admit_views(table)
         self._leave = register_reader(self._reader)
@@ -81,7 +82,7 @@ class BufferReader(ReadCalls):
 
     def __reduce__(self) -> Any:
         options = {name: getattr(self._config, name) for name in _READER_OPTIONS} | {"views": self.views}
-        return _reopen_reader, (_for_other_processes(self._owner, self._table), options)
+        return _reopen_reader, (_for_other_processes(self._owner, self._table), options, self._reader.assigned_beta)
 
     def __repr__(self) -> str:
         return f"<BufferReader of {self.capacity:,} steps, with {self.sampler}>"
@@ -101,7 +102,8 @@ def lend_reader(parts: Parts, options: dict[str, Any]) -> BufferReader:
     if "output" in options and check_choice("output", options["output"], "torch", "numpy") == "numpy":
         options = {"device": "cpu", "transfer": "auto"} | options
     owner = parts.lend()
-    return BufferReader(replace(owner, **options), parts.table, owner)
+    beta = None if "sampler" in options else parts.reader.assigned_beta
+    return BufferReader(replace(owner, **options), parts.table, owner, beta)
 
 
 def _for_other_processes(config: Config, table: Table) -> Config:
@@ -121,6 +123,6 @@ def _reopen_writer(config: Config, envs: Ids) -> BufferWriter:
     return BufferWriter(config, _visit(config), envs)
 
 
-def _reopen_reader(owner: Config, options: dict[str, Any]) -> BufferReader:
+def _reopen_reader(owner: Config, options: dict[str, Any], beta: float | None = None) -> BufferReader:
     options = options | unpickled_overrides(options["device"])
-    return BufferReader(replace(owner, **options), _visit(owner), owner)
+    return BufferReader(replace(owner, **options), _visit(owner), owner, beta)

@@ -27,6 +27,7 @@ from jitreplay.delivery.tags import SOURCE
 from jitreplay.kernels.uniform import permute
 from jitreplay.samplers import Sampler
 from jitreplay.utils.arrays import Floats, Ids, to_int_array
+from jitreplay.utils.assignments import NO_VALUE, WatchedOptions
 from jitreplay.utils.checks import batch_shape, check_float, check_int, check_names, first_rng_state
 from jitreplay.utils.memory import require_memory
 from jitreplay.utils.messages import describe
@@ -35,8 +36,10 @@ from jitreplay.utils.priorities import check_errors, to_update_arrays
 MAX_SOURCES = SOURCE.limit
 
 
-class Mix(LoopCalls):
+class Mix(LoopCalls, WatchedOptions):
     """Draws from several sources as from one buffer. Make one with `mix`. Any call is safe from any thread."""
+
+    _advice = dict.fromkeys(("beta", "views"), "Assign it to the sources.")
 
     def __init__(self, sources: Mapping[str, tuple[Any, float]], *, seed: int | None = None) -> None:
         if not isinstance(sources, Mapping):
@@ -50,6 +53,10 @@ class Mix(LoopCalls):
         self._rng = first_rng_state(seed)
         self._lock = threading.RLock()
         self._joiners: dict[int, Joiner] = {}  # by their rows; they hold for the sources that have a share
+
+    def _options_in_force(self) -> dict[str, Any]:
+        theirs = dict.fromkeys(("alpha", "beta", "gamma", "sampler", "views", "device", "seed"), NO_VALUE)
+        return theirs | {"sources": self.sources, "shares": self.shares}
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -98,7 +105,7 @@ class Mix(LoopCalls):
             counts, owed = apportion(self._shares, self._owed, math.prod(shape[:-1]), shape[-1])
             rng = np.array([self._rng], np.int64)
             batch = self._draw_one(counts[0], beta, rng) if len(shape) == 1 else self._draw_many(counts, beta, rng)
-            self._rng, self._owed = rng.item(), owed
+            vars(self).update(_rng=rng.item(), _owed=owed)  # past `__setattr__`
             return batch
 
     def _draw_one(self, counts: list[int], beta: Any, rng: Ids) -> Batch:

@@ -87,6 +87,7 @@ class ReplayBuffer(ReadCalls, WriteCalls):
     def _wire(self, parts: Parts) -> None:
         self._parts, self._config = parts, parts.config
         self._table, self._reader, self._writer = parts.table, parts.reader, parts.writer
+        self._share_beta()
 
     @classmethod
     def from_env(
@@ -159,6 +160,7 @@ class ReplayBuffer(ReadCalls, WriteCalls):
         overrides = state["overrides"] | unpickled_overrides(source.manifest.description.config.device)
         self._wire(checkpoint.restore(source, overrides, Progress(), mmap=False, open_episodes="continue"))
         vars(self).update(state["attributes"])
+        self._adopt_pickled_beta()
 
     def close(self) -> None:
         """Free the memory. Batches stay valid, closing again does nothing, and any other use raises."""

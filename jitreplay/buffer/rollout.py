@@ -24,6 +24,7 @@ from jitreplay.kernels.ring import CUT, ENDED, TERMINATED
 from jitreplay.samplers import Epochs
 from jitreplay.table.table import Table
 from jitreplay.utils.arrays import Floats, Ids, to_array, to_float_array
+from jitreplay.utils.assignments import NO_VALUE, WatchedOptions
 from jitreplay.utils.checks import check_bool, check_int, check_names
 from jitreplay.utils.messages import describe
 from jitreplay.views import Sequence
@@ -33,12 +34,14 @@ _R = TypeVar("_R", bound="RolloutBuffer")
 _COMPUTED = ("advantages", "returns")
 
 
-class RolloutBuffer(HasCard):
+class RolloutBuffer(HasCard, WatchedOptions):
     """Up to `steps` steps of each of `num_envs` envs. Add, `finish`, take `minibatches`, and add again.
 
     Each step needs a `reward`, a `value` and the flags that `ends` names. Envs may hold different numbers of steps.
     `num_envs=None` is one env whose values have no env axis. The other arguments are `ReplayBuffer`'s.
     """
+
+    _advice = dict.fromkeys(("gamma", "lam", "gae_lambda"), "Pass gamma= and lam= to finish().")
 
     def __init__(
         self,
@@ -59,6 +62,16 @@ class RolloutBuffer(HasCard):
         self._finished = False
         self._in_step = True  # whether every add so far was for all envs
         self._pass = 0  # it rises when a loop over minibatches can't go on
+
+    def _options_in_force(self) -> dict[str, Any]:
+        config = self._parts.config
+        options = {name: getattr(config, name) for name in ("num_envs", "ends", "device", "output", "seed")}
+        return options | {"steps": range(1, self._room + 1)} | dict.fromkeys(self._advice, NO_VALUE)
+
+    @property
+    def _room(self) -> int:
+        """The most steps of one env. Assigning `steps` can only lower the limit."""
+        return self._buffer.capacity // (self.num_envs or 1)
 
     @property
     def _parts(self) -> Parts:
@@ -102,7 +115,7 @@ class RolloutBuffer(HasCard):
     @property
     def full(self) -> bool:
         """Whether an env holds `steps` steps and the rollout isn't finished yet."""
-        return bool(self._counts().max() >= self.steps) and not self._finished
+        return bool(self._counts().max() >= min(self.steps, self._room)) and not self._finished
 
     def add(
         self, values: Mapping[str, Any] | None = None, /, *, where: Any = None, envs: Any = None, **named: Any
@@ -111,9 +124,10 @@ class RolloutBuffer(HasCard):
         step = named if values is None else merge_values("add", values, named)
         with self._lock:
             lanes, lead = self._parts.writer.choose(envs, where)
-            if not self._finished and (self._counts()[lanes[lanes >= 0]] >= self.steps).any():
+            steps = min(self.steps, self._room)
+            if not self._finished and (self._counts()[lanes[lanes >= 0]] >= steps).any():
                 raise ValueError(
-                    f"an env already holds the rollout's {self.steps:,} steps: call finish() when .full is true"
+                    f"an env already holds the rollout's {steps:,} steps: call finish() when .full is true"
                 )
             for name in _COMPUTED:
                 if name in step:

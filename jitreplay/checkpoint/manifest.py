@@ -69,11 +69,13 @@ def write_manifest(parts: Parts, files: list[File], queue: Any) -> dict[str, Any
     queued = [piece.offset + piece.length for file in files for piece in file.pieces if piece.array == QUEUE]
     if queued:
         shapes[QUEUE] = "|u1", max(queued)
-    content = {
+    content: dict[str, Any] = {
         "buffer": write_description(parts.config, parts.table, parts.reader.views),
         "arrays": {name: {"dtype": dtype, "bytes": size} for name, (dtype, size) in shapes.items()},
         "files": [{"name": file.name, "pieces": file.pieces} for file in files],
     }
+    if parts.reader.assigned_beta is not None:
+        content["buffer"]["beta"] = parts.reader.assigned_beta
     if queue is not None:
         content["queue"] = queue
     return content

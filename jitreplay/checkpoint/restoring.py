@@ -65,6 +65,7 @@ def restore(
         if mmap:
             source.defer_checks(parts)
         parts.reader.reseed(config.seed)
+        parts.reader.assign_beta(stored.beta_under(config.sampler))
         return parts.begin(open_episodes)
 
 

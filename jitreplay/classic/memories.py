@@ -10,6 +10,7 @@ from jitreplay.delivery.devices import is_lacking
 from jitreplay.samplers import Uniform
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import to_array
+from jitreplay.utils.assignments import WatchedOptions
 from jitreplay.utils.checks import device_name
 from jitreplay.utils.nests import Path
 
@@ -33,13 +34,16 @@ def _floats(item: Any) -> Any:
     return item.float() if item.itemsize == 1 else item
 
 
-class DQNBuffer:
+class DQNBuffer(WatchedOptions):
     """The latest `maxlen` transitions `(s, a, r, s_, a_, d)`, as float32."""
 
     def __init__(self, maxlen: int = 100000, device: Any = None, *, seed: int | None = None) -> None:
         self.device = device
         names = ("s", "a", "r", "s_", "a_", "d")
         self._tuples = Tuples(maxlen, _float32_or_pixels, names, sampler=_DISTINCT, device=device, seed=seed)
+
+    def _options_in_force(self) -> dict[str, Any]:
+        return self._tuples.options() | {"maxlen": self.maxlen}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, device="cpu" if is_lacking(state["device"]) else state["device"])
@@ -66,11 +70,14 @@ def _float32_but_the_last(path: Path, length: int, value: Any) -> np.dtype[Any]:
     return _FLOAT32 if dtype.kind == "f" and not hasattr(value, "dtype") else dtype
 
 
-class ReplayMemory:
+class ReplayMemory(WatchedOptions):
     """The latest `capacity` tuples, usually `(state, action, next_state, reward, done)`."""
 
     def __init__(self, capacity: int, *, seed: int | None = None) -> None:
         self._tuples = Tuples(capacity, _float32_but_the_last, sampler=_DISTINCT, seed=seed)
+
+    def _options_in_force(self) -> dict[str, Any]:
+        return self._tuples.options()
 
     @property
     def capacity(self) -> int:

@@ -10,6 +10,7 @@ from jitreplay.fields import casting
 from jitreplay.fields.specs import Field, Frames, complete_frames
 from jitreplay.samplers import Prioritized
 from jitreplay.utils.arrays import to_array
+from jitreplay.utils.assignments import WatchedOptions
 from jitreplay.utils.checks import check_float, check_int
 
 
@@ -39,7 +40,7 @@ def _copied(name: str, field: Field, value: Any) -> NDArray[Any]:
     return casting.cast((name,), field, array, ()).copy()
 
 
-class PrioritizedReplayBuffer:
+class PrioritizedReplayBuffer(WatchedOptions):
     """The latest `capacity` n-step transitions of one env, with uint8 observations and whole numbers as actions.
 
     Its scripts discount every bootstrap by `gamma ** n_step`, so a step is stored only once its return has that many
@@ -48,6 +49,8 @@ class PrioritizedReplayBuffer:
     Attributes:
         beta: The exponent of the weights. Assign to it for annealing.
     """
+
+    _assignable = ("beta",)
 
     def __init__(
         self,
@@ -72,6 +75,11 @@ class PrioritizedReplayBuffer:
         self._buffer = ReplayBuffer(capacity, fields, sampler=sampler, device=device, seed=seed)
         self._waiting: list[_Step] = []
         self.beta = beta
+
+    def _options_in_force(self) -> dict[str, Any]:
+        inner = self._buffer._options_in_force()
+        own = {"obs_shape": self._step_fields[0].shape, "n_step": self._n_step, "gamma": self._gamma, "beta": self.beta}
+        return own | {name: inner[name] for name in ("capacity", "device", "alpha", "eps", "seed")}
 
     @property
     def capacity(self) -> int:

@@ -11,6 +11,7 @@ from jitreplay.kernels.tree import set_heap_leaf
 from jitreplay.samplers import sumtree
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import is_tensor, to_float_array
+from jitreplay.utils.assignments import NO_VALUE, WatchedOptions
 from jitreplay.utils.checks import check_int
 from jitreplay.utils.priorities import check_priorities
 
@@ -31,7 +32,7 @@ def _restorer(example: Any) -> Any:
     return (lambda array: array[()]) if isinstance(example, np.generic) else np.asarray
 
 
-class SumTree:
+class SumTree(WatchedOptions):
     """A ring of `capacity` experiences with priorities. A `tree_idx` is a slot plus `capacity - 1`.
 
     An experience is a tuple or named tuple of arrays and numbers, nested too. It is kept in typed arrays, and comes
@@ -45,6 +46,9 @@ class SumTree:
         self._max: float | None = 0.0
         self._heap: NDArray[np.float64] | None = None
         self._restorers: Any = None
+
+    def _options_in_force(self) -> dict[str, Any]:
+        return {"capacity": self.capacity, "seed": NO_VALUE}
 
     @property
     def capacity(self) -> int:

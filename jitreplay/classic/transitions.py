@@ -2,15 +2,17 @@
 
 import random
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from jitreplay.classic.tuples import Tuples, own_dtype
+from jitreplay.delivery.devices import unpickled_overrides
 from jitreplay.samplers import Uniform
 from jitreplay.utils.arrays import is_tensor, to_array
+from jitreplay.utils.assignments import WatchedOptions
 from jitreplay.utils.checks import check_int
 
 
@@ -47,7 +49,7 @@ def _form_of(item: Any, array: Any) -> _Form:
     return _Form("number" if type(item) in (bool, int, float) else "array", array.dtype)
 
 
-class TransitionMemory:
+class TransitionMemory(WatchedOptions):
     """The latest `capacity` transitions, usually `(state, action, next_state, reward)`. Any item may be None.
 
     Without a `seed` it takes one from the `random` module, which a pasted memory draws from.
@@ -58,6 +60,14 @@ class TransitionMemory:
         self._tuples = self._new_tuples(capacity)  # each holds a transition's items, and then their forms' numbers
         self._forms: list[_Form] = []
         self._blanks: list[Any] = []  # zeros that stand in for each item, or None while it has never had a value
+
+    def _options_in_force(self) -> dict[str, Any]:
+        return {"capacity": self.capacity, "seed": self._seed}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        moved = [device for device in {form.device for form in state["_forms"]} if unpickled_overrides(device)]
+        forms = [replace(form, device="cpu") if form.device in moved else form for form in state["_forms"]]
+        vars(self).update(state, _forms=forms)
 
     def _new_tuples(self, capacity: int) -> Tuples:
         return Tuples(capacity, own_dtype, sampler=Uniform(replace=False), output="numpy", seed=self._seed)

@@ -34,6 +34,14 @@ class Tuples:
         self._fields: dict[str, Any] = {}
         self._kinds: dict[tuple[Any, ...], bool] = {}  # whether items of these types are known to fit
 
+    def options(self) -> dict[str, Any]:
+        """What a script may take for options of the class that holds these tuples."""
+        return {
+            "capacity": self.buffer.capacity,
+            "device": self._options.get("device") or "cpu",
+            "seed": self._options.get("seed"),
+        }
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if is_lacking(self._options.get("device")):  # the buffer has moved, and warned

@@ -8,6 +8,7 @@ import pickle
 import threading
 import time
 from collections.abc import Callable
+from types import MappingProxyType
 from typing import Any
 
 from jitreplay.buffer.calls import ReadCalls, reader_of
@@ -22,12 +23,13 @@ from jitreplay.fields.specs import Ends
 from jitreplay.sharding.buffer import counting_as_writer
 from jitreplay.storage.claims import WRITERS
 from jitreplay.storage.files import require_posix
+from jitreplay.utils.assignments import WatchedOptions
 from jitreplay.utils.checks import check_choice, check_float, check_function, check_int, first_rng_state
 from jitreplay.utils.extras import needed_by
 from jitreplay.utils.messages import describe
 
 
-class Collector:
+class Collector(WatchedOptions):
     """Workers that each loop over the policy, an env's step and an add. The next call raises a worker's exception.
 
     Args:
@@ -46,6 +48,8 @@ class Collector:
         log_every: The seconds between tables in the log `jitreplay.collector`, or None for none.
         tensorboard: A folder for TensorBoard, which gets the same figures.
     """
+
+    _advice = MappingProxyType({"policy": "Send new weights with update_policy()."})
 
     def __init__(
         self,
@@ -85,6 +89,14 @@ class Collector:
 
         self._job = Job(make_env, policy, transform, Ends() if buffer is None else buffer.ends)
         self._buffer, self._is_inline = buffer, not processes
+        self._given: dict[str, Any] = {
+            "num_workers": processes,
+            "steps": steps,
+            "episodes": episodes,
+            "seed": seed,
+            "window": window,
+        }
+        self._given |= {"log_every": log_every, "tensorboard": tensorboard}
         self._worker = new_worker(entropy, 0, workers, 0)
         with contextlib.ExitStack() as stack:
             with acting_as(self._worker):
@@ -112,6 +124,10 @@ class Collector:
         self._has_raised = False
         self._inline_error: BaseException | None = None
         self._lock = threading.RLock()
+
+    def _options_in_force(self) -> dict[str, Any]:
+        job, own = self._job, {"buffer": self._buffer, "max_restarts": self._max_restarts, "start_method": self._method}
+        return self._given | own | {"make_env": job.make_env, "policy": job.policy, "transform": job.transform}
 
     def start(self) -> "Collector":
         """Start the workers, unless they have been, and wait until each has its env."""

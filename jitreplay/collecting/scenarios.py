@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitreplay.kernels.uniform import permute
+from jitreplay.utils.assignments import WatchedOptions
 from jitreplay.utils.checks import check_int
 from jitreplay.utils.memory import require_memory
 from jitreplay.utils.messages import describe
@@ -17,7 +18,7 @@ from jitreplay.utils.messages import describe
 _MAX_SEED = 2**128
 
 
-class Scenarios(Iterator[int]):
+class Scenarios(Iterator[int], WatchedOptions):
     """Gives each scenario of a shard once per pass, in a new order each pass, without end. It is safe from any thread.
 
     Args:
@@ -39,6 +40,9 @@ class Scenarios(Iterator[int]):
         self._given = 0
         self._latest: tuple[tuple[int, int], NDArray[np.int64]] | None = None
         self._lock = threading.Lock()
+
+    def _options_in_force(self) -> dict[str, Any]:
+        return {"count": self._count, "shard": self._shard, "seed": self._seed}
 
     @property
     def count(self) -> int:

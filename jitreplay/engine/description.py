@@ -16,6 +16,7 @@ from jitreplay.table.table import Table
 from jitreplay.utils import nests
 from jitreplay.utils.checks import check_bool, check_choice, check_int
 from jitreplay.utils.messages import describe
+from jitreplay.utils.priorities import check_beta
 from jitreplay.utils.stored import check_list, check_short_name
 from jitreplay.views import View
 
@@ -38,10 +39,21 @@ class CodeStandIn(Sampler):
 
 @dataclass(frozen=True)
 class Description:
-    """A stored buffer's arguments, and whether its first add has completed the fields."""
+    """A stored buffer's arguments, and whether its first add has completed the fields.
+
+    Attributes:
+        beta: The exponent that was assigned to it, if any was.
+    """
 
     config: Config
     complete: bool
+    beta: float | None = None
+
+    def beta_under(self, sampler: Sampler) -> float | None:
+        """The assigned exponent, unless this sampler brings another `beta` than the stored one had."""
+        saved = self.config.sampler
+        is_same = isinstance(saved, CodeStandIn) or getattr(saved, "beta", None) == getattr(sampler, "beta", None)
+        return self.beta if is_same else None
 
     def is_continued_by(self, sampler: Sampler) -> bool:
         saved = self.config.sampler
@@ -98,7 +110,7 @@ def read_description(stored: Any) -> Description:
         raise ValueError("its capacity is no multiple of num_envs")
     if complete and not 0 < len(layout.leaves) == len(list(nests.leaves(config.fields))):
         raise ValueError("its fields are incomplete")
-    return Description(config, complete)
+    return Description(config, complete, check_beta(stored.get("beta")))
 
 
 def _is_storable(kind: Any) -> bool:

@@ -15,6 +15,7 @@ from typing import Any
 
 from jitreplay.delivery.batch import Batch
 from jitreplay.engine.reader import Reader
+from jitreplay.utils.assignments import WatchedOptions
 from jitreplay.utils.checks import batch_shape, check_int
 from jitreplay.utils.priorities import check_beta
 
@@ -23,7 +24,7 @@ MAX_PREFETCH = 64
 _DRAWING_AHEAD: "weakref.WeakKeyDictionary[Reader, weakref.ref[_Prefetcher]]" = weakref.WeakKeyDictionary()
 
 
-class Batches:
+class Batches(WatchedOptions):
     """Made by `batches(...)`. It ends when it is used up, closed or collected, and drops what it drew ahead.
 
     A buffer has one that draws ahead at a time: a new one ends the last. After a load, the first one to ask for
@@ -37,6 +38,7 @@ class Batches:
         self._size = shape if len(shape) > 1 else shape[0]
         self._left = math.inf if count is None else check_int("count", count, 0, 2**62)
         prefetch = check_int("prefetch", prefetch, 0, MAX_PREFETCH)
+        self._count, self._prefetch = count, prefetch
         self.beta = beta
         self._turn = threading.Lock()
         self._prefetcher: _Prefetcher | None = None
@@ -45,6 +47,15 @@ class Batches:
             reader.state.check_shape(shape)
             if _claim_queue(reader, prefetch):
                 self._prefetcher = _Prefetcher(reader, self._size, prefetch, is_open=self._left > 0)
+
+    def _options_in_force(self) -> dict[str, Any]:
+        return {
+            "size": self._size,
+            "batch_size": self._size,
+            "count": self._count,
+            "prefetch": self._prefetch,
+            "beta": self._beta,
+        }
 
     @property
     def beta(self) -> float | None:
@@ -71,7 +82,7 @@ class Batches:
                 batch: Batch = self._source().sample(self._size, self.beta)
             else:
                 batch = prefetcher.hand_out(self._source(), self.beta, self._left)
-            self._left -= 1
+            vars(self)["_left"] -= 1  # past `__setattr__`
             if not self._left:
                 self.close()
             return batch

@@ -136,6 +136,20 @@ class Reader:
     def sampled(self) -> int:
         return int(self._sampled[0])
 
+    @property
+    def assigned_beta(self) -> float | None:
+        beta = self.state.assigned_beta.item()
+        return None if math.isnan(beta) else beta
+
+    @property
+    def beta(self) -> float:
+        """The exponent of a sample that is given none."""
+        return getattr(self.sampler, "beta", 0.0) if self.assigned_beta is None else self.assigned_beta
+
+    def assign_beta(self, beta: float | None) -> None:
+        with self.lock:  # a draw that was asked for keeps the old one
+            self.state.assigned_beta[0] = math.nan if beta is None else beta
+
     def inherit_priorities(self, old: "Reader") -> None:
         """Take the priorities of the steps that are held from another reader, whose table has the same ids."""
         old.catch_up()
@@ -219,7 +233,7 @@ class Reader:
                     self.catch_up()
                 batch = self._bind_and_draw(shape, beta)
                 if batch is None:
-                    batch = self._draw_in_steps(shape, beta)
+                    batch = self._draw_in_steps(shape, self.assigned_beta if beta is None else beta)
             if self.pace is not UNLIMITED:
                 self.pace.count_sampled(math.prod(host_ids(batch).shape))
             return batch

@@ -64,6 +64,7 @@ class PriorityJob(Struct):
     masses: MassTree
     alpha: float
     beta: float
+    assigned_beta: Float64Array  # one word, which replaces `beta` unless it is NaN
     eps: float
     floor: float
     limit: float  # the largest priority allowed
@@ -268,7 +269,8 @@ def weigh(masses: Float64Array, weights: Float32Array, size: int, beta: float, s
 
 @kernel
 def weigh_priorities(job: PriorityJob, masses: Float64Array, weights: Float32Array, size: int, beta: float) -> int:
-    """A `beta` of NaN stands for the sampler's own."""
+    """A `beta` of NaN stands for the assigned one, or else the sampler's own."""
+    beta = beta if beta >= 0 else job.assigned_beta[0]
     tree = job.masses.tree
     smallest = extreme_mass(tree, tree.lows, -1.0) if len(tree.lows) > 0 else math.inf
     weigh(masses, weights, size, beta if beta >= 0 else job.beta, smallest)

@@ -54,12 +54,17 @@ class SamplerTasks(NamedTuple):
 
 
 class SamplerState(ABC):
-    """A sampler at work. Its reader calls it from one thread at a time, with checked arguments."""
+    """A sampler at work. Its reader calls it from one thread at a time, with checked arguments.
+
+    Attributes:
+        assigned_beta: One word, for a task that weighs: the exponent that replaces the sampler's, or NaN.
+    """
 
     def __init__(self, snapshot: Snapshot, arrays: Arrays, rng: Ids) -> None:
         self.snapshot = snapshot
         self.arrays = arrays
         self.rng = rng
+        self.assigned_beta = np.full(1, np.nan)
 
     @abstractmethod
     def draw(self, ids: Ids, masses: Floats, size: int) -> int:

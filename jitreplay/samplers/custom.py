@@ -151,6 +151,7 @@ class _CustomState(SamplerState):
         steps, name = self._candidates(), f"the result of {type(self._sampler).__name__}.draw()"
         if not len(steps):
             raise self.too_few(size)
+        self._beta = check_float("beta", self._sampler.beta)  # which may be assigned, unless the sampler is frozen
         rng = np.random.default_rng(self.rng.view(np.uint64))
         following = rng.integers(2**63)
         for batch, its_masses in zip(ids.reshape(-1, size), masses.reshape(-1, size), strict=True):

@@ -88,7 +88,13 @@ class _PrioritizedState(MassState):
         super()._bind()
         config, limit = self._config, self._config.largest_priority(self.snapshot.capacity)
         self._job = priorities.PriorityJob(
-            masses=self.state, alpha=config.alpha, beta=config.beta, eps=config.eps, floor=config.floor, limit=limit
+            masses=self.state,
+            alpha=config.alpha,
+            beta=config.beta,
+            assigned_beta=self.assigned_beta,
+            eps=config.eps,
+            floor=config.floor,
+            limit=limit,
         )
 
     def tasks(self) -> SamplerTasks:

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from jitreplay.kernels import tree as kernels
 from jitreplay.kernels.tree import BLOCK, FAN, NOTHING, Tree
 from jitreplay.storage import Arrays
 from jitreplay.utils.arrays import to_float_array, to_int_array
+from jitreplay.utils.assignments import NO_VALUE, WatchedOptions
 from jitreplay.utils.checks import check_bool, check_int, first_rng_state
 from jitreplay.utils.memory import require_memory
 from jitreplay.utils.messages import describe
@@ -56,12 +58,14 @@ def new_tree(arrays: Arrays, capacity: int, nodes: NDArray[np.float64] | None = 
     return tree
 
 
-class SumTree:
+class SumTree(WatchedOptions):
     """`capacity` slots with float64 masses, all 0 at first, and draws in proportion to them.
 
     Slot i owns the half-open interval that starts at the sum of the masses before it. Sums are recomputed from their
     children, never adjusted by a difference, so they can't drift. Any call is safe from any thread.
     """
+
+    _advice = MappingProxyType({"stratified": "Pass it to sample()."})
 
     def __init__(self, capacity: int, *, seed: int | None = None) -> None:
         self._capacity = check_int("capacity", capacity)
@@ -69,6 +73,9 @@ class SumTree:
         require_memory(f"a SumTree of {self._capacity:,}", TREE_BYTES * self._capacity, "Use a smaller capacity.")
         self._tree = new_tree(Arrays(), self._capacity)
         self._lock = threading.Lock()
+
+    def _options_in_force(self) -> dict[str, Any]:
+        return {"capacity": self._capacity, "seed": NO_VALUE, "stratified": NO_VALUE}
 
     @property
     def capacity(self) -> int:

@@ -11,6 +11,7 @@ import numpy as np
 
 from jitreplay.buffer.calls import CLOSED
 from jitreplay.buffer.looping import LoopCalls
+from jitreplay.buffer.options import ADVICE, options_of
 from jitreplay.buffer.replay import ReplayBuffer
 from jitreplay.delivery.batch import Batch
 from jitreplay.engine.description import CodeStandIn
@@ -27,6 +28,7 @@ from jitreplay.sharding.writer import ShardedWriter
 from jitreplay.storage.disk import as_path
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import to_int_array
+from jitreplay.utils.assignments import NO_VALUE, WatchedOptions
 from jitreplay.utils.checks import batch_shape, check_instance, check_int, first_rng_state
 from jitreplay.utils.priorities import check_beta_of_sample
 from jitreplay.views import View
@@ -36,7 +38,7 @@ _FIXED = ("capacity", "fields", "num_shards", "num_envs", "ends")
 _SUMMED = ("size", "added", "nbytes", "servable", "unservable_steps")
 
 
-class ShardedBuffer(LoopCalls):
+class ShardedBuffer(LoopCalls, WatchedOptions):
     """One learner's buffer, whose rings are spread over Ray actors. Any call is safe from any thread.
 
     The arguments that are not listed are those of `ReplayBuffer`.
@@ -52,6 +54,7 @@ class ShardedBuffer(LoopCalls):
     """
 
     _saved: tuple[Path, folders.Saved] | None = None
+    _advice = ADVICE
 
     def __init__(
         self,
@@ -81,6 +84,7 @@ class ShardedBuffer(LoopCalls):
         check_instance("actor_options", actor_options, Mapping, "{'num_cpus': 1}")
         self._device = None if output == "numpy" else device or "cpu"
         self._views = as_views(views)
+        self._given = {"device": device, "output": output, "seed": seed, "prefetch": prefetch}
         self._lock = threading.RLock()
         self._collectors: set[object] = set()  # those that run, and so will replace a writer that dies
         prefetch = check_int("prefetch", prefetch, 0, 1024)
@@ -102,6 +106,11 @@ class ShardedBuffer(LoopCalls):
         if self._saved is not None:
             actors.mark_paid()
             actors.refresh()
+
+    def _options_in_force(self) -> dict[str, Any]:
+        spec = self._spec
+        options = options_of(spec.sampler, self._views, spec.rate_limit, spec)
+        return options | self._given | {"views": self._views, "actor_options": NO_VALUE}
 
     @classmethod
     def from_env(

@@ -73,6 +73,11 @@ def rewards_unlike_discount(nest: dict[str, Any]) -> list[tuple[Path, str]]:
     ]
 
 
+def excuse_reward_shape(table: Table) -> None:
+    """Never warn of it for this table."""
+    _WARNED.add(table)
+
+
 def _warn_once_of_shapes(table: Table) -> None:
     if table not in _WARNED:
         _WARNED.add(table)

@@ -14,17 +14,20 @@ from stable_baselines3.common.type_aliases import DictReplayBufferSamples, Repla
 from jitreplay.adapters.sb3.returns import Returns
 from jitreplay.adapters.sb3.steps import Images, any_timeout, cast_step, fields_of, flags_of
 from jitreplay.buffer.cards import Adapter
+from jitreplay.buffer.options import ADVICE
 from jitreplay.buffer.replay import ReplayBuffer as Buffer
 from jitreplay.delivery.batch import Batch, usable_device
 from jitreplay.delivery.devices import unpickled_overrides
 from jitreplay.samplers import Sampler, Uniform
 from jitreplay.storage import Heap, Storage
+from jitreplay.utils.assignments import WatchedOptions
 from jitreplay.utils.checks import check_bool, check_float, check_instance, check_int, device_name
 from jitreplay.utils.messages import describe
 from jitreplay.utils.nests import leaves
 from jitreplay.views import NStep
 
 _CPU = torch.device("cpu")
+_assign_quietly = object.__setattr__
 
 
 def _global_seed() -> int:
@@ -57,7 +60,7 @@ class _LastDone:
         self._adapter.end_episode()
 
 
-class ReplayBuffer(buffers.ReplayBuffer, Adapter):
+class ReplayBuffer(buffers.ReplayBuffer, Adapter, WatchedOptions):
     """A `replay_buffer_class` for DQN, SAC and TD3, whose keyword-only arguments go in `replay_buffer_kwargs`.
 
     Args:
@@ -78,6 +81,9 @@ class ReplayBuffer(buffers.ReplayBuffer, Adapter):
     observations = next_observations = actions = rewards = timeouts = property(_no_array)
 
     device: torch.device
+    _assignable = ("device", "handle_timeout_termination")
+    _advice = ADVICE | dict.fromkeys(("pos", "full"), "To drop the steps, call reset().")
+    _advice["beta"] = "Assign .buffer.beta, or pass beta= to sample_weighted()."
 
     def __init__(
         self,
@@ -127,11 +133,19 @@ class ReplayBuffer(buffers.ReplayBuffer, Adapter):
             seed=_global_seed() if seed is None else seed,
             track_coverage=track_coverage,
         )
-        self.full, self.pos = len(self.buffer) == rows * n_envs, len(self.buffer) // n_envs % rows
+        self._move_to(len(self.buffer) // n_envs % rows, full=len(self.buffer) == rows * n_envs)
         self._is_dict = isinstance(observation_space, spaces.Dict)
         self._images = Images() if any(len(each.shape) == 3 for _, each in leaves(self._fields["obs"])) else None
         self._no_flags = np.zeros(n_envs, bool)
         self._no_dones = self._no_flags.tobytes()
+
+    def _options_in_force(self) -> dict[str, Any]:
+        own = ("buffer_size", "n_envs", "optimize_memory_usage", "pos", "full", *self._assignable)
+        options = self.buffer._options_in_force() | {name: getattr(self, name) for name in own}
+        if self._returns is None:
+            options["n_steps"] = 1
+            del options["gamma"]  # the model discounts one-step returns itself
+        return options
 
     @property
     def dones(self) -> Any:
@@ -166,9 +180,13 @@ class ReplayBuffer(buffers.ReplayBuffer, Adapter):
                 self._returns.add(self.buffer, step)
         except ValueError:
             self._add_reshaped(step)
-        self.pos += 1
+        _assign_quietly(self, "pos", self.pos + 1)
         if self.pos == self.buffer_size:
-            self.full, self.pos = True, 0
+            self._move_to(0, full=True)
+
+    def _move_to(self, pos: int, *, full: bool) -> None:
+        _assign_quietly(self, "pos", pos)
+        _assign_quietly(self, "full", full)
 
     def _add_reshaped(self, step: dict[str, Any]) -> None:
         try:
@@ -210,7 +228,7 @@ class ReplayBuffer(buffers.ReplayBuffer, Adapter):
     def reset(self) -> None:
         """Drop every step."""
         self.buffer.clear()
-        self.full, self.pos = False, 0
+        self._move_to(0, full=False)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__ = state

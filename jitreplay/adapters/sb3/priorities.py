@@ -12,13 +12,14 @@ from torch import Tensor
 from jitreplay.adapters.sb3.buffer import ReplayBuffer
 from jitreplay.buffer.replay import ReplayBuffer as Buffer
 from jitreplay.samplers import Prioritized, Ranked
+from jitreplay.utils.assignments import WatchedOptions
 from jitreplay.utils.checks import check_float
 from jitreplay.utils.messages import describe
 
 _DEFAULTS = (None, buffers.ReplayBuffer, buffers.DictReplayBuffer, buffers.NStepReplayBuffer)
 
 
-class PrioritizedAlgorithm(OffPolicyAlgorithm):
+class PrioritizedAlgorithm(OffPolicyAlgorithm, WatchedOptions):
     """It comes before one of the library's algorithms among the bases, and takes all of that one's arguments.
 
     Args:
@@ -31,12 +32,17 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm):
     replay_buffer_class: Any
     replay_buffer_kwargs: dict[str, Any]
     n_steps: int
+    _assignable = ("beta", "final_beta")
 
     def __init__(
         self, *args: Any, alpha: float | None = None, beta: float | None = None, final_beta: float = 1.0, **kwargs: Any
     ) -> None:
         self.alpha, self.beta, self.final_beta = alpha, beta, final_beta
         super().__init__(*args, **kwargs)
+
+    def _options_in_force(self) -> dict[str, Any]:
+        alpha = getattr(self.replay_buffer.buffer.sampler, "alpha", None)
+        return {"alpha": alpha, "beta": self.beta, "final_beta": self.final_beta}
 
     @property
     def current_beta(self) -> float:

@@ -25,7 +25,9 @@ from jitreplay.adapters.torchrl import (
 )
 from jitreplay.adapters.torchrl.keys import MASK, REWARD, Columns, Key
 from jitreplay.buffer import replay as core
+from jitreplay.buffer.calls import reader_of
 from jitreplay.buffer.cards import Adapter
+from jitreplay.buffer.options import ADVICE
 from jitreplay.delivery.devices import is_lacking
 from jitreplay.fields import casting
 from jitreplay.fields.specs import Field, Frames, plain_field
@@ -33,10 +35,12 @@ from jitreplay.samplers import Sampler
 from jitreplay.storage import Heap
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import Ids, to_array
+from jitreplay.utils.assignments import NO_VALUE, WatchedOptions
 from jitreplay.utils.checks import batch_shape, check_bool, check_choice, check_int, check_names
 from jitreplay.utils.extras import needed_by
 from jitreplay.utils.messages import describe
 from jitreplay.views import NStep, Sequence
+from jitreplay.views.nstep import excuse_reward_shape
 
 _NO_SIZE = "no batch size is known: pass batch_size= to the buffer"
 
@@ -45,7 +49,7 @@ class CannotSampleError(ValueError, RuntimeError):
     """TorchRL's scripts catch a `RuntimeError`, and know it by the words that its message starts with."""
 
 
-class ReplayBuffer(Adapter):
+class ReplayBuffer(Adapter, WatchedOptions):
     """Takes TensorDicts of steps from a collector, and gives a loss TensorDicts with the same keys.
 
     Args:
@@ -65,6 +69,8 @@ class ReplayBuffer(Adapter):
 
     shared = False
     _transform: Any = None  # TorchRL's `Compose`, once it is needed
+    _assignable = ("batch_size", "beta")
+    _advice = ADVICE | {"transform": "Use append_transform().", "views": "Assign .buffer.views."}
 
     def __init__(
         self,
@@ -117,6 +123,11 @@ class ReplayBuffer(Adapter):
         self._axes: dict[Key, int] = {}
         if transform is not None:
             self.append_transform(transform)
+
+    def _options_in_force(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in ("storage", *self._assignable)}
+        own |= {"transform": self._transform, "priority_key": self._priority_key, "loss": NO_VALUE}
+        return self.buffer._options_in_force() | own | {"td_error": "squared" if self._squared else "absolute"}
 
     def __len__(self) -> int:
         return len(self.buffer)
@@ -203,7 +214,9 @@ class ReplayBuffer(Adapter):
                 _require_fit(buffer, values, count)  # a cut can't be taken back
                 buffer.end_episode(broken if buffer.num_envs else None)
             buffer.extend(nests.map_leaves(self._by_time, values), priority=priority)
-            self.buffer, self._tails, self._axes = buffer, links.tails, axes
+            if buffer is not self.buffer:
+                self.buffer, self._views = buffer, None
+            self._tails, self._axes = links.tails, axes
             self._time += count // self._rings
             return indexing.next_id(buffer) - count + np.arange(count).reshape(-1, self._rings).T.ravel()
 
@@ -252,6 +265,7 @@ class ReplayBuffer(Adapter):
         if len(self.buffer):
             views.check_keys(now, keys.keys_of(self.buffer.fields), timed=True)
         self._returns, self._windows = (any(isinstance(view, kind) for view in now) for kind in (NStep, Sequence))
+        excuse_reward_shape(reader_of(self.buffer).table)  # TorchRL's losses want it, and get no `discount`
         self._views = now
 
     def _buffer_for(self, columns: Columns) -> core.ReplayBuffer:
@@ -455,7 +469,7 @@ class ReplayBuffer(Adapter):
         return vars(self) | {"_lock": None, "_fit": None}  # a copy of the loss would not be the one that trains
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.Lock())
+        vars(self).update(state, _lock=threading.Lock(), _views=None)
         self._storage.max_size = self.buffer.capacity
         if is_lacking(self._storage.device):  # the buffer inside has moved, and warned
             self._storage.device, self._options = "cpu", self._options | {"device": "cpu", "transfer": "auto"}

@@ -11,6 +11,7 @@ from jitreplay import checkpoint
 from jitreplay.buffer.calls import CLOSED, ReadCalls, WriteCalls
 from jitreplay.buffer.handles import BufferReader, BufferWriter, lend_reader, lend_writer
 from jitreplay.delivery.batch import describe_leaves
+from jitreplay.delivery.devices import unpickled_overrides
 from jitreplay.engine import editing
 from jitreplay.engine.config import Config
 from jitreplay.engine.pacing import RateLimit
@@ -89,6 +90,7 @@ class ReplayBuffer(ReadCalls, WriteCalls):
     def _wire(self, parts: Parts) -> None:
         self._parts, self._config = parts, parts.config
         self._table, self._reader, self._writer = parts.table, parts.reader, parts.writer
+        self._share_beta()
 
     @classmethod
     def from_env(
@@ -167,8 +169,10 @@ class ReplayBuffer(ReadCalls, WriteCalls):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         source = checkpoint.StateDictSource(state["state"])
-        self._wire(checkpoint.restore(source, state["overrides"], Progress(), mmap=False, open_episodes="continue"))
+        overrides = state["overrides"] | unpickled_overrides(source.manifest.description.config.device)
+        self._wire(checkpoint.restore(source, overrides, Progress(), mmap=False, open_episodes="continue"))
         vars(self).update(state["attributes"])
+        self._adopt_pickled_beta()
 
     def close(self) -> None:
         """Free the memory. Batches stay valid, closing again does nothing, and any other use raises."""

@@ -7,22 +7,25 @@ from typing import Any
 
 import numpy as np
 
-from jitreplay.checkpoint.manifest import CheckpointSource, shapes_of
-from jitreplay.checkpoint.moving import move_steps
+from jitreplay.checkpoint.manifest import CheckpointSource, Manifest, shapes_of
+from jitreplay.checkpoint.moving import move_priorities, move_steps
 from jitreplay.checkpoint.queue import QUEUE
 from jitreplay.engine.config import Config
 from jitreplay.engine.description import CodeStandIn, Description
 from jitreplay.engine.parts import Parts, opening
 from jitreplay.fields.declaring import declare
 from jitreplay.fields.specs import Ends
-from jitreplay.samplers import Uniform
+from jitreplay.samplers import Sampler, Uniform
+from jitreplay.samplers.custom import Candidates, CustomSampler
 from jitreplay.storage import Arrays, Heap, Mapped, Storage, aligned_zeros
 from jitreplay.storage.files import require_posix
 from jitreplay.table.ring import drop_unkept_priorities
+from jitreplay.utils.arrays import Ids
 from jitreplay.utils.checks import check_bool, check_choice
 from jitreplay.utils.memory import require_memory
 from jitreplay.utils.messages import describe
 from jitreplay.utils.progress import Progress
+from jitreplay.utils.ranges import merge_ranges, size_of_ranges
 from jitreplay.utils.stored import CheckpointError, as_checkpoint_error
 
 
@@ -61,10 +64,11 @@ def restore(
         else:
             _fill(source, parts, progress, mapped=mmap, check_all=not mmap)
             if config.sampler.prioritized and not stored.is_continued_by(config.sampler):
-                parts.reader.inherit_priorities(peek(source, config, Progress(), check_all=False).reader)
+                move_priorities(peek(source, config, Progress(), check_all=False).reader, parts.reader)
         if mmap:
             source.defer_checks(parts)
         parts.reader.reseed(config.seed)
+        parts.reader.assign_beta(stored.beta_under(config.sampler))
         return parts.begin(open_episodes)
 
 
@@ -95,15 +99,35 @@ def replace_content(parts: Parts, source: CheckpointSource, open_episodes: str) 
 def peek(source: CheckpointSource, like: Config | None, progress: Progress, *, check_all: bool) -> Parts:
     """The stored buffer with no views and with numpy output, mapped if it can be. `like` may have a sampler for it."""
     stored = source.manifest.description
-    sampler = stored.config.sampler
-    if isinstance(sampler, CodeStandIn):
-        sampler = like.sampler if like is not None and stored.is_continued_by(like.sampler) else Uniform()
+    sampler = _stored_sampler(source.manifest, like)
     mapped = sys.platform != "win32"
     plain = {"views": (), "device": "cpu", "transfer": "auto", "output": "numpy", "rate_limit": None}
     config = replace(stored.config, sampler=sampler, storage=_Borrowed() if mapped else Heap(), **plain)  # type: ignore[arg-type]
     parts = Parts(config, config.storage.open(), is_complete=stored.complete)
     _fill(source, parts, progress, mapped=mapped, check_all=check_all)
     return parts.begin()
+
+
+def _stored_sampler(manifest: Manifest, like: Config | None) -> Sampler:
+    """The stored sampler, or if that was code, one that can read what `like` needs of its arrays."""
+    saved = manifest.description.config.sampler
+    if not isinstance(saved, CodeStandIn):
+        return saved
+    if like is not None and manifest.description.is_continued_by(like.sampler):
+        return like.sampler
+    if like is not None and saved.had_priorities and "custom.priorities" in manifest.arrays:
+        namesake: Sampler = type(saved.kind, (_PriorityKeeper,), {})()
+        return namesake
+    return Uniform()
+
+
+class _PriorityKeeper(CustomSampler):
+    """Reads the priorities that a user's sampler of the same class name left."""
+
+    prioritized = True
+
+    def masses(self, steps: Candidates, ids: Ids) -> Any:
+        return np.ones(len(ids))
 
 
 def _overridden(stored: Description, overrides: dict[str, Any]) -> Config:
@@ -151,6 +175,7 @@ def _fill(source: CheckpointSource, parts: Parts, progress: Progress, *, mapped:
     check = set(manifest.arrays if check_all else arrays)
     if mapped and not check_all:
         check -= table.arrays.bulk
+    _secure_pieces(source, table.arrays)
     source.fill(arrays, progress, mapped=mapped, check=check)
 
     with as_checkpoint_error(source.name):
@@ -163,6 +188,20 @@ def _fill(source: CheckpointSource, parts: Parts, progress: Progress, *, mapped:
         if check_all:
             for pool in table.pools:
                 pool.recount(parts.writer.lease.envs)
+    for pool in table.pools:
+        pool.secure_used()
     drop_unkept_priorities(table.ring, manifest.arrays)
     if reader.coverage is not None and not stored.config.track_coverage:
         reader.coverage.begin_late()
+
+
+def _secure_pieces(source: CheckpointSource, arrays: Arrays) -> None:
+    for name, reservation in arrays.reservations.items():
+        if reservation.needs_securing:
+            pieces = [piece for file in source.manifest.files for piece in file.pieces if piece.array == name]
+            starts = np.array([piece.offset for piece in pieces], np.int64)
+            starts, stops = merge_ranges(starts, starts + np.array([piece.length for piece in pieces], np.int64), 0)
+            what = f"loading the frames of {source.name}"
+            reservation.require(what, size_of_ranges((starts, stops)))
+            for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
+                reservation.secure(what, start, stop)

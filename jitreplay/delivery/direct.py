@@ -12,12 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from jitreplay.delivery.devices import require_host_pointers
+from jitreplay.delivery.forking import withhold_from_children
 from jitreplay.delivery.gathering import GatheringDelivery
 from jitreplay.fields.layout import Layout
 from jitreplay.table.frames import FramePool
 from jitreplay.table.snapshot import Snapshot
 from jitreplay.table.table import Table
 from jitreplay.utils.arrays import Bytes, Ids
+from jitreplay.utils.checks import device_name
 from jitreplay.utils.nests import label
 
 _MAPPED = 2  # cudaHostRegisterMapped
@@ -101,6 +104,8 @@ def _unlock(array: Bytes, ranges: list[tuple[int, int]], device: torch.device, p
 
 class DirectDelivery(GatheringDelivery):
     def __init__(self, table: Table, device: Any) -> None:
+        if device_name(device).startswith("cuda"):
+            require_host_pointers()
         super().__init__(table, device)
         if self.device.type not in ("cuda", "cpu"):
             raise ValueError(f"transfer='direct' needs a CUDA device, not {self.device}. Use 'copy' or 'mirror'.")
@@ -111,7 +116,7 @@ class DirectDelivery(GatheringDelivery):
             raise ValueError(
                 f"this process reads the buffer in place from {first}, so {self.device} needs transfer='copy'"
             )
-        self._version = -1
+        self._followed = b""  # the snapshot's ends
 
     def accept(self, layout: Layout) -> None:
         super().accept(layout)
@@ -130,17 +135,19 @@ class DirectDelivery(GatheringDelivery):
         return self._pages[name]
 
     def catch_up(self, snapshot: Snapshot) -> None:
-        if self._version == snapshot.cursors.version[0]:
+        if self._followed == (ends := snapshot.cursors.ends.tobytes()):
             return
         table, slots, width = self.table, self.table.ring.slots, self.table.rows.width
         with table.lock:
+            if self.is_cuda:
+                withhold_from_children(table)
             written = min(int(snapshot.cursors.ends.max()), slots)
             self.pages("rows").cover(np.array([0, slots]) * width, np.array([written, slots + 1]) * width)
             for frames in table.pools:
                 pool = frames.memory
                 firsts = np.arange(table.ring.envs) * pool.chunks
                 self.pages(f"{frames.name}.data").cover(firsts * pool.size, (firsts + pool.used + 1) * pool.size)
-        self._version = snapshot.cursors.version[0]
+        self._followed = ends
 
     def rows(self) -> Tensor:
         return self.pages("rows").tensor

@@ -123,6 +123,7 @@ class Parts:
             table.unverified[:] = 0
         elif open_episodes == "auto":
             table.unverified[:] = table.ring.ends > table.ring.floors
+        table.is_viewed[0] = bool(self.reader.views)  # only now, so that what was stored opens as it is
         self.writer.lease.resume()
         self.reader.pace.mark_paid()
         _note_description(self.config, table)
@@ -132,7 +133,7 @@ class Parts:
         """Take them for all the fields that there are, unless an add has settled that. The table's lock is held."""
         if self.table.layout is None:
             self.reader.accept(layout := Layout(complete(self.table.declared)))
-            self.writer.allocate(layout, 0)
+            self.writer.allocate(layout)
 
     def lend(self, envs: Ids | None = None) -> Config:
         """Prepare for a handle, which writes to these envs or reads. Returns what it needs to know."""

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from jitreplay.delivery import BlockPool, Delivery
 from jitreplay.delivery.batch import Batch, host_ids
 from jitreplay.delivery.fetching import to_host
+from jitreplay.delivery.forking import WITHHELD, is_withheld
 from jitreplay.engine.coverage import Coverage
 from jitreplay.engine.pacing import UNLIMITED, Pace
 from jitreplay.engine.planning import Planner, Shape
@@ -27,6 +28,7 @@ from jitreplay.kernels.ring import finished_edits
 from jitreplay.samplers import Sampler
 from jitreplay.storage import Arrays
 from jitreplay.table.episodes import EpisodeIndex, episode_table
+from jitreplay.table.flags import admit_views
 from jitreplay.table.plan import Block, Plan
 from jitreplay.table.snapshot import Snapshot
 from jitreplay.table.table import Table
@@ -41,6 +43,7 @@ from jitreplay.views.base import as_views
 _MOST_UPDATED = 2**16  # ids for which an update's room is kept
 _MOST_GOTTEN = 2**22  # bytes of a `get` whose block is kept
 _ID_BYTES = 20  # that a block takes for each id, beside the step's values
+_MAPPED = "a forked child can't use its parent's Mapped buffer. Give it buffer.reader() instead."
 
 
 class Reader:
@@ -129,7 +132,10 @@ class Reader:
         self._drop_shortcuts()
         self.planner.pools.clear()  # their tasks may count on the parent's second thread
         if self.arrays.outlives_process:
-            self.lock = _NotInAFork()
+            self.lock = _NotInAFork(_MAPPED)
+            return
+        if is_withheld(self.table):
+            self.lock = _NotInAFork(WITHHELD)
             return
         if not self._is_seeded:  # or all children would draw the same batches
             self._rng[0] = first_rng_state(None)
@@ -149,6 +155,20 @@ class Reader:
     @property
     def sampled(self) -> int:
         return int(self._sampled[0])
+
+    @property
+    def assigned_beta(self) -> float | None:
+        beta = self.state.assigned_beta.item()
+        return None if math.isnan(beta) else beta
+
+    @property
+    def beta(self) -> float:
+        """The exponent of a sample that is given none."""
+        return getattr(self.sampler, "beta", 0.0) if self.assigned_beta is None else self.assigned_beta
+
+    def assign_beta(self, beta: float | None) -> None:
+        with self.lock:  # a draw that was asked for keeps the old one
+            self.state.assigned_beta[0] = math.nan if beta is None else beta
 
     def inherit_priorities(self, old: "Reader") -> None:
         """Take the priorities of the steps that are held from another reader, whose table has the same ids."""
@@ -189,7 +209,10 @@ class Reader:
         with self.lock:
             if not self.planner.retune(views):
                 with self.table.lock:
-                    self._replan(check_views(views, self.table, self.table.layout))
+                    check_views(views, self.table, self.table.layout)
+                    if views:
+                        admit_views(self.table)
+                    self._replan(views)
             self.drop_loaded_queue()
 
     def _replan(self, views: tuple[View, ...]) -> None:
@@ -230,7 +253,7 @@ class Reader:
                     self.catch_up()
                 batch = self._bind_and_draw(shape, beta)
                 if batch is None:
-                    batch = self._draw_in_steps(shape, beta)
+                    batch = self._draw_in_steps(shape, self.assigned_beta if beta is None else beta)
             if self.pace is not UNLIMITED:
                 self.pace.count_sampled(math.prod(host_ids(batch).shape))
             return batch
@@ -345,6 +368,8 @@ class Reader:
         is_small = 0 < ids.size * (int(layout.value_bytes.sum()) + _ID_BYTES) <= _MOST_GOTTEN
         if binder is None or not self.delivery.fills_in_place or ids.ndim not in (1, 2) or not is_small:
             return None
+        if any(pool.may_outgrow_its_mapping for pool in self.table.pools):
+            return None
 
         def new_pool(shape: Shape) -> BlockPool:
             return self.delivery.new_pool(Plan(self.table, layout, self.snapshot, shape, 1))
@@ -402,10 +427,13 @@ class Reader:
 
 
 class _NotInAFork:
-    """Stands in for the lock of a reader whose state lies in files that its parent still uses."""
+    """Stands in for the lock of a reader that only its parent can use."""
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
 
     def __enter__(self) -> NoReturn:
-        raise ValueError("a forked child can't use its parent's Mapped buffer. Give it buffer.reader() instead.")
+        raise ValueError(self._reason)
 
     def __exit__(self, *_: object) -> None:
         pass

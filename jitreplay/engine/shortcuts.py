@@ -18,6 +18,7 @@ from jitreplay.kernels.compiler.decorators import bind
 from jitreplay.kernels.interpreter import INTERPRETER
 from jitreplay.kernels.priorities import Update
 from jitreplay.kernels.reading import BatchJob, DrawJob, Followers, GetJob, SampleJob, UpdateJob
+from jitreplay.kernels.warming import lines_of
 from jitreplay.samplers.base import SamplerTasks
 from jitreplay.table.table import Table
 from jitreplay.utils.arrays import Ids
@@ -51,8 +52,14 @@ class Binder:
         return bind(reading.sample, job)
 
     def sample_job(self, draws: tuple[DrawJob, ...], sampled: Ids) -> SampleJob:
-        weigh = self._sampler.weigh
-        return SampleJob(python=INTERPRETER, followers=self._followers, draws=draws, weigh=weigh, sampled=sampled)
+        return SampleJob(
+            lines=lines_of(self._followers, *draws, self._sampler.weigh, sampled),
+            python=INTERPRETER,
+            followers=self._followers,
+            draws=draws,
+            weigh=self._sampler.weigh,
+            sampled=sampled,
+        )
 
     def draw_job(self, pool: BlockPool) -> DrawJob:
         counts = () if self._coverage is None else (self._coverage.counter(pool.plan),)
@@ -71,6 +78,7 @@ class Binder:
 
     def update_job(self, update: Update) -> UpdateJob:
         return UpdateJob(
+            lines=lines_of(INTERPRETER, self._followers, update, self._sampler.update),
             python=INTERPRETER,
             followers=self._followers,
             update=update,

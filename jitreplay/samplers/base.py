@@ -12,6 +12,7 @@ from jitreplay.kernels.compiler.tasks import Task
 from jitreplay.storage import Arrays
 from jitreplay.table.snapshot import Snapshot
 from jitreplay.utils.arrays import Floats, Ids
+from jitreplay.utils.checks import check_instance
 
 
 class Sampler(ABC):
@@ -44,6 +45,11 @@ class Sampler(ABC):
         """Make the state for one buffer. Whatever must outlive a save goes in `arrays`."""
 
 
+def check_sampler(sampler: Sampler) -> None:
+    check_instance("sampler", sampler, Sampler, "Prioritized()")
+    sampler._check()
+
+
 class SamplerTasks(NamedTuple):
     """A state's methods of the same names, for the kernels of `kernels/reading.py`. A tuple has one task or none."""
 
@@ -54,12 +60,17 @@ class SamplerTasks(NamedTuple):
 
 
 class SamplerState(ABC):
-    """A sampler at work. Its reader calls it from one thread at a time, with checked arguments."""
+    """A sampler at work. Its reader calls it from one thread at a time, with checked arguments.
+
+    Attributes:
+        assigned_beta: One word, for a task that weighs: the exponent that replaces the sampler's, or NaN.
+    """
 
     def __init__(self, snapshot: Snapshot, arrays: Arrays, rng: Ids) -> None:
         self.snapshot = snapshot
         self.arrays = arrays
         self.rng = rng
+        self.assigned_beta = np.full(1, np.nan)
 
     @abstractmethod
     def draw(self, ids: Ids, masses: Floats, size: int) -> int:

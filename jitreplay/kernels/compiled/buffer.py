@@ -19,6 +19,7 @@ from jitreplay.kernels.compiled.entry import (
 from jitreplay.kernels.compiler.arguments import ByteArray, Int64Array, Struct
 from jitreplay.kernels.compiler.decorators import helper, kernel
 from jitreplay.kernels.compiler.tasks import run
+from jitreplay.kernels.intake import has_nan_flag
 from jitreplay.kernels.intrinsics.copies import move_bytes
 from jitreplay.kernels.intrinsics.numbers import BOOL, FLOAT32, FLOAT64, INT64, load_number
 from jitreplay.kernels.intrinsics.objects import address_of, length_of
@@ -84,8 +85,10 @@ def add_step(job: AddJob, call: int) -> int:
             return False
         if source == start_of(room):
             room = slice_of(room, forms.sizes[leaf], len(room) - forms.sizes[leaf])
+    if len(job.intake.float_flags) > 0 and has_nan_flag(job.intake, 1):
+        return False
     for i in range(len(job.doubts)):
-        if run(job.doubts[i], 1):
+        if run(job.doubts[i], 1, lanes):
             return False
     return append(job.target, forms.sources, 1, lanes, slice_of(job.intake.priorities, 0, 0))
 

@@ -1,16 +1,19 @@
 """Blind Cliffwalk (Schaul et al. 2016, appendix B.1): the updates that Q-learning needs under each sampler.
 
 Only one of the 2**n action sequences is rewarded, and the buffer holds them all. At the largest n, the median
-learner must need at most half as many updates with `Prioritized`, and with `Ranked`, as with `Uniform`.
+learner must need at most half as many updates with `Prioritized`, and with `Ranked`, as with `Uniform`. The learner
+is an `@njit` loop that calls the buffer through `buffer.compiled()`.
 """
 
 import argparse
 import importlib.util
 import math
 import sys
-from collections.abc import Iterator
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
+import numba
 import numpy as np
 
 import jitreplay as jr
@@ -43,34 +46,49 @@ def transitions(n: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
     return dict(zip(("obs", "action", "reward", "next_obs", "terminated"), np.array(steps).T, strict=True))
 
 
-def draws(buffer: jr.ReplayBuffer) -> Iterator[tuple]:
-    """Steps one by one. Uniform draws don't depend on the learner, so they are made ahead."""
-    for batch in buffer.batches(1 if buffer.sampler.prioritized else 1024):
-        columns = batch.unpack("ids", "obs", "action", "reward", "next_obs", "discount")
-        yield from zip(*(column.tolist() for column in columns), strict=True)
+def replay(handle: Any, batch: Any, q: np.ndarray, truth: np.ndarray, step_size: float, limit: int) -> float:
+    """Learn from one step at a time. Returns the updates until Q was within the tolerance, or infinity."""
+    squares = ((q - truth) ** 2).sum()  # kept equal to this
+    for update in range(1, limit + 1):
+        handle.sample(batch)
+        state, action, next_state = batch.obs[0], batch.action[0], batch.next_obs[0]
+        error = batch.reward[0] + batch.discount[0] * max(q[next_state, 0], q[next_state, 1]) - q[state, action]
+        squares -= (q[state, action] - truth[state, action]) ** 2
+        q[state, action] += step_size * error
+        squares += (q[state, action] - truth[state, action]) ** 2
+        if squares < TOLERANCE * q.size:
+            return update
+        handle.update_priorities(batch.ids[0], error)
+    return math.inf
+
+
+compiled_replay = numba.njit(replay)
+
+
+class PythonHandle:
+    """`Ranked` sorts in Python, so it has no compiled handle. With this one, the same loop runs uncompiled."""
+
+    def __init__(self, buffer: jr.ReplayBuffer) -> None:
+        self.buffer, self.update_priorities = buffer, buffer.update_priorities
+
+    def sample(self, batch: SimpleNamespace) -> None:
+        drawn = self.buffer.sample(1)
+        vars(batch).update(drawn, ids=drawn.ids)
 
 
 def learn(n: int, sampler: jr.Uniform | jr.Prioritized | jr.Ranked, seed: int) -> tuple[float, np.ndarray]:
-    """The number of updates until Q is within the tolerance, or infinity if it never was, and that Q."""
+    """The number of updates that a learner needed, and its Q."""
     rng = np.random.default_rng(seed)
     steps, ends, views = transitions(n, rng), jr.Ends(truncated=None), [jr.NStep(1, gamma=1 - 1 / n)]
     buffer = jr.ReplayBuffer(len(steps["obs"]), sampler=sampler, views=views, ends=ends, output="numpy", seed=seed)
     buffer.extend(steps)
 
-    start, truth = rng.normal(0, 0.1, (n, 2)), true_values(n)
-    squares = float(((start - truth) ** 2).sum())  # kept equal to the sum of (q - truth) ** 2
-    q, truth = start.tolist(), truth.tolist()
-    for update, step in zip(range(1, PATIENCE * len(buffer) + 1), draws(buffer), strict=False):
-        step_id, state, action, reward, next_state, discount = step
-        error = reward + discount * max(q[next_state]) - q[state][action]
-        squares -= (q[state][action] - truth[state][action]) ** 2
-        q[state][action] += STEP_SIZE * error
-        squares += (q[state][action] - truth[state][action]) ** 2
-        if squares < TOLERANCE * 2 * n:
-            return update, np.array(q)
-        if sampler.prioritized:
-            buffer.update_priorities(np.array([step_id]), np.array([error]))
-    return math.inf, np.array(q)
+    q = rng.normal(0, 0.1, (n, 2))
+    task = q, true_values(n), STEP_SIZE, PATIENCE * len(buffer)
+    if isinstance(sampler, jr.Ranked):
+        return replay(PythonHandle(buffer), SimpleNamespace(), *task), q
+    with buffer.compiled() as handle:
+        return compiled_replay(handle, handle.new_batch(1), *task), q
 
 
 def plot(updates: dict[str, dict[int, list[float]]], path: Path) -> None:
@@ -94,7 +112,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="the first seed")
     parser.add_argument("--seeds", type=int, default=10, help="how many seeds to take the median of")
-    parser.add_argument("--states", type=int, default=14, help="the largest n; each further state doubles the work")
+    parser.add_argument("--states", type=int, default=16, help="the largest n; each further state doubles the work")
     parser.add_argument("--plot", type=Path, metavar="PATH", help="a picture to write, such as cliffwalk.svg")
     args = parser.parse_args()
     if args.seed < 0 or args.seeds < 1 or args.states < 2:

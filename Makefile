@@ -13,7 +13,7 @@ demo: $(VENV)/.has-examples
 test: $(VENV)/.has-dev
 	$(BIN)/python -m pytest -n 2 $(ARGS)
 
-KERNEL_TESTS := $(addprefix tests/,buffer/test_buffer.py buffer/test_model.py buffer/test_rollout.py classic \
+KERNEL_TESTS := $(addprefix tests/,buffer/test_buffer.py buffer/test_model.py buffer/test_rollout.py classic compiled \
 	checkpoint/test_damage.py delivery/test_transfers.py engine/test_coverage.py fields kernels \
 	released/test_formats.py samplers table views)
 

@@ -44,6 +44,7 @@ nav:
       - Episodes and views: views.md
       - Frames: frames.md
       - On-policy: on-policy.md
+      - Your own compiled loops: compiled.md
       - Classic classes: classic.md
   - Disk and data:
       - Checkpoints: checkpoints.md

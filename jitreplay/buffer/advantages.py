@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jitreplay.kernels.advantages import float32_advantages, float64_advantages
-from jitreplay.kernels.extension.advantages import callable_as_gae
+from jitreplay.kernels.compiler.decorators import overload_later
 from jitreplay.utils.arrays import Bytes, to_array
 from jitreplay.utils.checks import check_float
 
@@ -44,7 +44,13 @@ def gae(
     return torch.from_numpy(results[0]).to(tensor.device), torch.from_numpy(results[1]).to(tensor.device)
 
 
-callable_as_gae(gae)
+def _load_overload() -> Any:
+    from jitreplay.kernels.extension.advantages import gae_overload
+
+    return gae_overload
+
+
+overload_later(gae, _load_overload)
 
 
 def _flags(name: str, value: Any, shape: tuple[int, ...]) -> Bytes:

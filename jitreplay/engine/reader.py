@@ -118,7 +118,9 @@ class Reader:
         """What a kernel needs to draw into a block of this pool, if one can. `lock` is held, as for `update_job`."""
         self.catch_up()
         binder = self.binder()
-        return None if binder is None else binder.sample_job((binder.draw_job(pool),), self._sampled)
+        if binder is None or pool.plan.fills() is None:
+            return None
+        return binder.sample_job((binder.draw_job(pool),), self._sampled)
 
     def update_job(self) -> UpdateJob | None:
         self.catch_up()

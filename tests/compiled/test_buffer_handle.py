@@ -13,12 +13,14 @@ import pytest
 from numba.core.errors import TypingError
 
 import jitreplay as jr
+from jitreplay.storage import arrays
 from jitreplay.utils import nests
 from tests.costs import functions_entered
 from tests.helpers import all_masses, counting, held, observe, plain, refused, run_python
 
 Step = collections.namedtuple("Step", "obs action reward next_obs terminated")
 X = collections.namedtuple("X", "x")
+Pair = collections.namedtuple("Pair", "obs next_obs")
 FIELDS = {
     "obs": jr.Field(3),
     "action": jr.Field((), "int8"),
@@ -97,8 +99,8 @@ def train_in_python(buffer, size, start, stop):
 
 
 def contents(batch):
-    arrays = {**batch, "ids": batch.ids, "weights": batch.weights} if isinstance(batch, jr.Batch) else batch._asdict()
-    return {name: (array.dtype, array.tolist()) for name, array in arrays.items()}
+    named = {**batch, "ids": batch.ids, "weights": batch.weights} if isinstance(batch, jr.Batch) else batch._asdict()
+    return {name: (array.dtype, array.tolist()) for name, array in named.items()}
 
 
 def warmed(handle, buffer):
@@ -206,10 +208,14 @@ def test_nests_are_named_tuples_in_any_order():
             batch.obs.image[:] = 9
 
 
-def test_frames_are_shared_as_in_python():
-    Pair = collections.namedtuple("Pair", "obs next_obs")
+@pytest.mark.parametrize("is_mapped_as_it_grows", [False, True])
+def test_frames_are_shared_as_in_python(is_mapped_as_it_grows, tmp_path, monkeypatch):
     film = np.random.default_rng(0).integers(0, 256, (30, 8, 8), np.uint8)
-    ours, theirs = (jr.ReplayBuffer(16, {"obs": jr.Frames(2, shape=(2, 8, 8), dtype="uint8")}, seed=0) for _ in "ab")
+    fields, storages = {"obs": jr.Frames(2, shape=(2, 8, 8), dtype="uint8")}, [jr.Heap(), jr.Heap()]
+    if is_mapped_as_it_grows:  # which takes Python at each sample
+        monkeypatch.setattr(arrays, "is_overcommit_strict", lambda: True)
+        storages = [jr.Mapped(tmp_path / name) for name in "ab"]
+    ours, theirs = (jr.ReplayBuffer(16, fields, storage=storage, seed=0) for storage in storages)
     with ours.compiled() as handle:
         for t in range(27):
             add(handle, Pair(film[t : t + 2], film[t + 1 : t + 3]))
@@ -217,6 +223,53 @@ def test_frames_are_shared_as_in_python():
         sample(handle, batch := handle.new_batch(5))
     assert contents(batch) == contents(theirs.sample(5).numpy())
     assert ours.nbytes == theirs.nbytes
+    assert [pool.may_outgrow_its_mapping for pool in ours._table.pools] == [is_mapped_as_it_grows]
+
+
+@pytest.mark.parametrize("call", [sample, sample.py_func], ids=["compiled", "python"])
+def test_a_sample_without_beta_takes_the_buffers(call):
+    buffer = counting(2, priority=[1, 4], sampler=plain(beta=1))
+    with buffer.compiled() as handle:
+        batch = handle.new_batch(16)
+
+        def least_weight(beta=None):
+            call(handle, batch, beta)
+            return batch.weights.min()
+
+        assert least_weight() == pytest.approx(1 / 4)
+        buffer.beta = 0.5
+        assert [least_weight(), least_weight(0.0), least_weight()] == pytest.approx([1 / 2, 1, 1 / 2])
+        del buffer.beta
+        assert least_weight() == pytest.approx(1 / 4)
+
+
+@pytest.mark.parametrize("call", [add, add.py_func], ids=["compiled", "python"])
+def test_a_flag_of_nan_is_refused_just_if_there_is_a_view(call):
+    fields, ends = FIELDS | {"terminated": jr.Field()}, jr.Ends(truncated=None)
+    bare, viewed = (jr.ReplayBuffer(4, fields, ends=ends, output="numpy") for _ in "ab")
+    with bare.compiled() as lenient, viewed.compiled() as strict:
+        for handle in (lenient, strict) * 2:
+            call(handle, GOOD._replace(terminated=0.0))
+        viewed.views = [jr.NStep(1, 0.5)]
+        call(strict, GOOD._replace(terminated=1.0))
+        call(lenient, GOOD._replace(terminated=np.nan))
+        with refused(viewed, ValueError, "true or false, not NaN"):
+            call(strict, GOOD._replace(terminated=np.nan))
+    np.testing.assert_equal(held(bare, "terminated"), [0, 0, np.nan])
+
+
+def test_an_update_skips_and_counts_steps_that_have_left():
+    buffer = counting(6, 4, sampler=plain())
+    with buffer.compiled() as handle:
+        for count in (1, 2, 3):
+            update(handle, np.array([0, 5]), np.array([9.0, count]))
+            assert (all_masses(buffer), buffer.stats()["stale_updates"]) == ([1, 1, 1, count], count)
+
+
+def test_compiled_can_still_be_an_attribute_of_the_users_own():
+    for owner in (counting(1), jr.SumTree(1)):
+        owner.compiled = True
+        assert owner.compiled is True
 
 
 def test_an_update_takes_one_id_or_any_shape_of_them():
@@ -507,12 +560,15 @@ def test_what_a_handle_cannot_serve_is_refused(fields, options, message):
 
 
 SCRIPT = """
-import collections, sys
+import collections, re, sys
 import numba, numpy as np
 import jitreplay as jr
 
 Step = collections.namedtuple("Step", "x")
-assert not [name for name in sys.modules if name.startswith("jitreplay.") and "compiled" in name]
+ordinary = jr.ReplayBuffer(4, sampler=jr.Prioritized(), output="numpy")
+ordinary.add(x=1.0)
+ordinary.update_priorities(ordinary.sample(2).ids, np.ones(2))
+assert not [name for name in sys.modules if re.match(r"jitreplay.*(compiled|extension)", name)]
 
 @numba.njit(cache=True)
 def run(handle, batch, tree):

@@ -1,3 +1,5 @@
+import threading
+
 import numba
 import numpy as np
 import pytest
@@ -98,6 +100,20 @@ def test_bad_arguments_raise_and_change_nothing(call, arguments, error, message)
         with pytest.raises(error, match=message):
             call(handle, *arguments)
     np.testing.assert_equal(tree.__reduce__()[2], before)
+
+
+def test_threads_share_a_tree_with_loops_that_hold_no_gil():
+    tree, played = jr.SumTree(100), []
+    with tree.compiled() as handle:
+        play(handle, 10)
+        threads = [threading.Thread(target=lambda: played.append(len(play(handle, 2000)))) for _ in range(2)]
+        for thread in threads:
+            thread.start()
+        play.py_func(tree, 100)
+        for thread in threads:
+            thread.join()
+    assert played == [2000, 2000]
+    assert tree.total == pytest.approx(tree[:].sum())
 
 
 def test_a_tree_that_has_lost_its_mass_says_so():

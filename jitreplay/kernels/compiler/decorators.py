@@ -13,7 +13,7 @@ from numba import config, njit, types
 from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.core.typing.templates import make_concrete_template
-from numba.extending import lower_builtin
+from numba.extending import lower_builtin, overload
 
 from jitreplay.kernels.compiler.arguments import check_argument, numba_type
 from jitreplay.kernels.compiler.pipeline import OPTIONS, ShortPipeline, compile_for_inlining, without_collections
@@ -179,6 +179,12 @@ def callback(function: F) -> F:
 def helper(function: F) -> F:
     """Make a function that only kernels call. It is inlined, and its arguments are cast to their annotations."""
     return function if config.DISABLE_JIT else cast(F, Helper(function))
+
+
+def overload_later(function: Callable[..., Any], load: Callable[[], Callable[..., Any]]) -> None:
+    """Let users' compiled code call a function, by the overload that `load` gives once some does."""
+    options = {"fastmath": False}  # or a caller's option would be inherited
+    overload(function, jit_options=options, strict=False)(lambda *args, **named: load()(*args, **named))
 
 
 def preload(*kernels: Callable[..., Any]) -> None:

@@ -7,11 +7,8 @@ from typing import Any
 import numpy as np
 from numba import njit, types
 from numba.core.errors import TypingError
-from numba.extending import overload
 
 from jitreplay.kernels.advantages import float64_advantages
-
-_EXACT = {"fastmath": False}  # or a caller's option would be inherited
 
 
 def _flatten(array, dtype):
@@ -34,7 +31,7 @@ def _spread_flags(array, size):
 
 @functools.cache
 def _compiled(function: Callable[..., Any]) -> Any:
-    return njit(**_EXACT)(function)
+    return njit(fastmath=False)(function)  # or a caller's option would be inherited
 
 
 def _require_reals(name: str, kind: Any, ranks: range) -> None:
@@ -44,7 +41,7 @@ def _require_reals(name: str, kind: Any, ranks: range) -> None:
         raise TypingError(f"{name} has rank {kind.ndim}, but all need one shape (T, envs), like that of rewards")
 
 
-def _gae(rewards, values, next_values, terminated, truncated, gamma, lam):
+def gae_overload(rewards, values, next_values, terminated, truncated, gamma, lam):
     rank = max(getattr(rewards, "ndim", 1), 1)
     for name, kind in {"rewards": rewards, "values": values, "next_values": next_values}.items():
         _require_reals(name, kind, range(rank, rank + 1))
@@ -84,8 +81,3 @@ def _gae(rewards, values, next_values, terminated, truncated, gamma, lam):
         return advantages.reshape(shape), returns.reshape(shape)
 
     return gae
-
-
-def callable_as_gae(function: Callable[..., Any]) -> None:
-    """Have compiled code run the above where it calls this function. Nothing is compiled until some does."""
-    overload(function, jit_options=_EXACT)(_gae)

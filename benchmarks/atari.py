@@ -109,7 +109,7 @@ def speed(report: Report, plays: dict[str, Play]) -> list[str]:
     report.races(f"µs per call, {len(mixed):,} steps", cells, {"Atari 512": 3.5})
 
     small, large, adds = cells
-    report.at_least(f"compressed Atari 512, against {large.fastest()}", large.speed_up(COMPRESSED), 1)
+    report.speed_up(large, 1, COMPRESSED)
     if "cpprb" in contenders:
         report.at_least("Atari 32, against cpprb", small.times["cpprb"] / small.times[PLAIN], 1)
     if "Tianshou" in contenders:

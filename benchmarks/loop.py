@@ -1,6 +1,5 @@
-"""The buffer's time inside a training loop, where a network's step has pushed its code and data out of the caches."""
+"""Every leading peer inside a training loop on torch's default threads, and what the whole step takes with each."""
 
-import copy
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -8,17 +7,18 @@ from statistics import median
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from benchmarks import atari, workload
 from benchmarks.harness import WAY, Call, bare_copy, floor_of, frozen_heap, settle
+from benchmarks.learners import DQN, Critic, Learner
 from benchmarks.peers import atari as atari_peers
 from benchmarks.peers import core
 from benchmarks.report import FLOOR, US, Cell, Report, figure, reporting
-from benchmarks.workload import ACTION, OBS, SIZES, sized
+from benchmarks.workload import SIZES, sized
 
 ROUNDS, ROUND_SECONDS, LEAST_STEPS = sized((8, 0.04, 3), (1, 0, 1))
-GAMMA, ATARI_BATCH = 0.99, 32
+ATARI_BATCH = 32
 # The peers that lead in the cells of the core, and of Atari.
 STANDARD = ("numpy arrays", "numpy, packed rows", "numpy and the Rust sumtree", "rlox", "Flashbax")
 ATARI = ("numpy frames", "torch frames", "cpprb")
@@ -37,48 +37,6 @@ class Times(NamedTuple):
 
     buffer: float
     whole: float
-
-
-class Learner:
-    """One step of Adam on the squared TD error, against a target network."""
-
-    def __init__(self, network: nn.Module) -> None:
-        self.online, self.target = network, copy.deepcopy(network).requires_grad_(False)
-        self.optimizer = torch.optim.Adam(network.parameters(), 1e-4, fused=True)
-
-    def values(self, obs: Tensor, action: Tensor, next_obs: Tensor) -> tuple[Tensor, Tensor]:
-        raise NotImplementedError
-
-    def __call__(self, batch: Any, weights: Tensor | None) -> Tensor:
-        obs, action, reward, next_obs, terminated = batch
-        value, later = self.values(obs, action, next_obs)
-        error = value - (reward.flatten() + GAMMA * (1 - terminated.flatten().float()) * later)
-        self.optimizer.zero_grad()
-        (error**2 if weights is None else weights * error**2).mean().backward()
-        self.optimizer.step()
-        return error.detach()
-
-
-class Critic(Learner):
-    """The size of SAC's. It has no actor, so the stored action stands in for the next one."""
-
-    def __init__(self) -> None:
-        hidden = [nn.Linear(OBS + ACTION, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU()]
-        super().__init__(nn.Sequential(*hidden, nn.Linear(256, 1), nn.Flatten(0)))
-
-    def values(self, obs: Tensor, action: Tensor, next_obs: Tensor) -> tuple[Tensor, Tensor]:
-        return self.online(torch.cat([obs, action], 1)), self.target(torch.cat([next_obs, action], 1))
-
-
-class DQN(Learner):
-    def __init__(self) -> None:
-        shapes = ((atari_peers.STACK, 32, 8, 4), (32, 64, 4, 2), (64, 64, 3, 1))
-        trunk = [layer for shape in shapes for layer in (nn.Conv2d(*shape), nn.ReLU())]
-        head = [nn.Flatten(), nn.Linear(64 * 7 * 7, 512), nn.ReLU(), nn.Linear(512, atari_peers.ACTIONS)]
-        super().__init__(nn.Sequential(*trunk, *head))
-
-    def values(self, obs: Tensor, action: Tensor, next_obs: Tensor) -> tuple[Tensor, Tensor]:
-        return self.online(obs / 255).gather(1, action.reshape(-1, 1))[:, 0], self.target(next_obs / 255).amax(1)
 
 
 def train(calls: Calls, learn: Learner, steps: int) -> Times:
@@ -158,10 +116,10 @@ def loops(report: Report) -> Iterator[tuple[str, dict[str, Calls], Learner]]:
         yield f"Atari {ATARI_BATCH}", with_floor(calls, play.frames[0].nbytes), DQN()
 
 
-def show(report: Report, threads: int, found: dict[str, dict[str, list[Times]]]) -> None:
-    setting, ratios = f"{threads} torch thread{'s' * (threads > 1)}", []
+def show(report: Report, found: dict[str, dict[str, list[Times]]]) -> None:
+    ratios = []
     for label, rounds in found.items():
-        cell = Cell(f"{label}, {setting}", {name: medians(each).buffer for name, each in rounds.items()})
+        cell = Cell(label, {name: medians(each).buffer for name, each in rounds.items()})
         ratios.append(report.judge(cell))
         # Whole steps differ by less than their noise, so a peer is ahead only if it is so in every round.
         ahead = {
@@ -177,19 +135,13 @@ def show(report: Report, threads: int, found: dict[str, dict[str, list[Times]]])
 
     peers = dict.fromkeys(name for rounds in found.values() for name in rounds if name not in (US, FLOOR))
     rows = [row(US), row(FLOOR), ["the buffer's speed-up over the fastest peer", *ratios], *map(row, peers)]
-    report.table([f"µs in the buffer / whole step, {setting}", *found], rows)
+    report.table([f"µs in the buffer / whole step, {torch.get_num_threads()} torch threads", *found], rows)
 
 
 def main() -> None:
     torch.manual_seed(0)
-    found: dict[int, dict[str, Any]] = {threads: {} for threads in (1, torch.get_num_threads())}
     with reporting("sumtree", "rlox", "flashbax", "jax", "cpprb", "ale-py") as report:
-        for label, contenders, learn in loops(report):
-            for threads, cells in found.items():
-                torch.set_num_threads(threads)
-                cells[label] = race_loops(contenders, learn)
-        for threads, cells in found.items():
-            show(report, threads, cells)
+        show(report, {label: race_loops(contenders, learn) for label, contenders, learn in loops(report)})
 
 
 if __name__ == "__main__":

@@ -10,9 +10,11 @@ from benchmarks.report import US, Cell, Result, figure, markdown
 PAGE, README, CHART = "docs/benchmarks.md", "README.md", "docs/images/speed.svg"
 # Each part's module, in the page's order, and the heading that it stands under.
 PARTS = {
+    "step": "A training step",
     "core": "The core",
+    "forms": "Other ways to call",
     "atari": "Atari",
-    "loop": "A training loop",
+    "loop": "Other libraries in a training loop",
     "views": "Views",
     "disk": "Disk",
     "coverage": "Coverage",
@@ -23,6 +25,7 @@ PARTS = {
     "sb3": "The adapters",
     "torchrl_adapter": "The adapters",
 }
+IN_TRAINING = "in training, "
 UNMEASURED = "Not measured: `make bench` writes the figures here."
 _END = "<!-- end of generated -->"
 
@@ -121,16 +124,27 @@ def _span(cells: list[Cell], kind: str) -> str | None:
     return " to ".join(dict.fromkeys(map(figure, (ratios[0], ratios[-1])))) if ratios else None
 
 
+def _in_training(step: Result) -> str:
+    """The table that the README's figures open with."""
+    rows = [
+        [cell.label.removeprefix(IN_TRAINING), cell.times[US], cell.times[peer], f"{figure(cell.speed_up())}×"]
+        for cell in step.cells
+        if cell.label.startswith(IN_TRAINING) and (peer := cell.fastest())
+    ]
+    header = ["µs of add, sample and update inside a training loop", US, "the best hand-written buffer", "speed-up"]
+    return markdown(header, rows) + "\n\n" if rows else ""
+
+
 def headline(results: Results) -> str:
-    """The README's paragraph of figures, and its chart. A claim whose part has no result is left out."""
+    """The README's table, paragraph of figures and chart. A claim whose part has no result is left out."""
     measured, said = _measured(results), []
-    core, atari, loop = (measured.get(part, Result()) for part in ("core", "atari", "loop"))
+    core, atari = (measured.get(part, Result()) for part in ("core", "atari"))
     if (prioritized := _span(core.cells, "prioritized")) and (uniform := _span(core.cells, "uniform")):
         cells = {cell.label: cell.times for cell in core.cells}
         batch, add = cells["uniform 256"], cells["add"]
         said.append(
-            f"On {core.facts['steps']:,} MuJoCo-sized steps, a prioritized step runs at {prioritized} times the speed "
-            f"of the fastest other buffer measured, and a uniform sample at {uniform} times, or "
+            f"Back to back on {core.facts['steps']:,} MuJoCo-sized steps, a prioritized step runs at {prioritized} "
+            f"times the speed of the fastest other buffer measured, and a uniform sample at {uniform} times, or "
             f"{figure(batch['deque'] / batch[US])} times a deque's at a batch of 256. An add takes {figure(add[US])} "
             f"µs, where unchecked numpy takes {figure(add['numpy arrays'])}. A step of {core.facts['raw bytes']} "
             f"bytes takes {figure(core.facts['bytes under Uniform'])}."
@@ -140,8 +154,6 @@ def headline(results: Results) -> str:
             f"An Atari sample of 512 runs at {large} times the fastest other's speed, and a compressed step takes "
             f"{figure(atari.facts['compressed bytes'])} bytes on average."
         )
-    if cold := _span(loop.cells, "prioritized"):
-        said.append(f"Inside a training loop, where caches are cold, the prioritized speed-up is {cold}.")
     if said:
         said.append("These ratios leave out buffers whose batches overwrite or overlap each other.")
     if not measured:
@@ -152,4 +164,4 @@ def headline(results: Results) -> str:
         f"The [benchmarks]({PAGE}) open with the targets missed ({missed}) and the cells that others win ({lost})."
     )
     chart = f"\n\n![Time per call of jitreplay, its peers and the floor]({CHART})" if charted(results) else ""
-    return _wrap(" ".join(said)) + chart
+    return _in_training(measured.get("step", Result())) + _wrap(" ".join(said)) + chart

@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 RESULT_VARIABLE = "BENCHMARKS_RESULT"  # names the file that a part leaves its result in
 US, FLOOR = "jitreplay", "floor"
+NEAR_FLOOR = 1.15
 
 
 def figure(value: Any) -> str:
@@ -143,8 +144,18 @@ class Report:
         if cell.fastest() is None:
             return None
         if target is not None:
-            return self.at_least(f"{cell.label}, against {cell.fastest()}", cell.speed_up(), target)
+            return self.speed_up(cell, target)
         return f"{precise(cell.speed_up())}×" if cell.speed_up() >= 1 else f"**{precise(cell.speed_up())}×**"
+
+    def speed_up(self, cell: Cell, target: float, ours: str = US) -> Target:
+        """Record a target for the speed-up. Where even the floor misses it, the target is to stay near the floor."""
+        what = f"{cell.label}{ours.removeprefix(US)}, against {cell.fastest()}"
+        if FLOOR not in cell.times or cell.speed_up(FLOOR) >= target:
+            return self.at_least(what, cell.speed_up(ours), target)
+        over = cell.times[ours] / cell.times[FLOOR]
+        measured = f"{precise(cell.speed_up(ours))}×, in {precise(over)} times the floor's time"
+        goal = f"≤ {NEAR_FLOOR} times, as the floor reaches only {precise(cell.speed_up(FLOOR))}× of {target:g}×"
+        return self._add(Target(what, measured, goal, over <= NEAR_FLOOR))
 
     def races(self, title: str, cells: Sequence[Cell], targets: Mapping[str, float]) -> None:
         """A table with a column for each cell: our time, the floor, our speed-up, and then everyone else."""

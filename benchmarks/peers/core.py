@@ -107,7 +107,14 @@ class Numpy:
         self.size, self.cursor = len(self.obs), 0
         self.rows = row_drawer(self.size)
 
-    def add(self) -> None:
+    def add(
+        self,
+        obs: Any = obs,
+        action: Any = action,
+        reward: float = reward,
+        next_obs: Any = next_obs,
+        terminated: bool = terminated,
+    ) -> None:
         i = self.cursor
         self.obs[i] = obs
         self.action[i] = action
@@ -190,8 +197,15 @@ class RustSumTree:
         for _ in range(len(data["obs"])):
             self.tree.add(1.0)
 
-    def push(self) -> None:
-        self.store.add()
+    def push(
+        self,
+        obs: Any = obs,
+        action: Any = action,
+        reward: float = reward,
+        next_obs: Any = next_obs,
+        terminated: bool = terminated,
+    ) -> None:
+        self.store.add(obs, action, reward, next_obs, terminated)
         self.tree.add(1.0)
 
     def draw(self, n: int) -> Any:

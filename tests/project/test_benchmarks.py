@@ -102,6 +102,18 @@ def test_the_headline_is_computed_from_the_cells():
     assert "Atari" not in text
 
 
+def test_the_headline_opens_with_the_steps_in_training():
+    times = {"in training, uniform 32": 25, "back to back, uniform 32": 90}
+    cells = [Cell(label, {"jitreplay": 10, "hand-written": time}) for label, time in times.items()]
+    lines = pages.headline({"step": Result("2 cores", cells=cells)}).splitlines()
+    assert lines[2:4] == ["| uniform 32 | 10.0 | 25.0 | 2.5× |", ""]
+
+
+@pytest.mark.parametrize(("ours", "floor", "met"), [(11, 10, True), (12, 10, False), (5.5, 5, False), (5, 4, True)])
+def test_a_target_that_the_floor_misses_becomes_a_time_near_the_floor(ours, floor, met):
+    assert Report().judge(Cell("copy", {"jitreplay": ours, "floor": floor, "peer": 20}), 4).met is met
+
+
 def test_a_part_that_fails_costs_no_figures(tmp_path, monkeypatch):
     for name, body in {"first": "report.say('one')", "second": "report.say('two')", "broken": "1 / 0"}.items():
         source = f"from benchmarks.report import reporting\nwith reporting() as report:\n    {body}\n"

@@ -22,12 +22,12 @@ Step = namedtuple("Step", "obs action reward next_obs terminated")
 
 @numba.njit
 def train(handle: Any, new: Step, batch: Any, prioritized: bool) -> None:
-    """The batch's rewards stand in for its errors."""
+    """The batch's weighted rewards stand in for its errors."""
     for t in range(len(new.obs)):
         handle.add(Step(new.obs[t], new.action[t], new.reward[t], new.next_obs[t], new.terminated[t]))
         handle.sample(batch)
         if prioritized:
-            handle.update_priorities(batch.ids, batch.reward)
+            handle.update_priorities(batch.ids, batch.reward * batch.weights)
 
 
 def our_loop(data: Columns, prioritized: bool, stack: contextlib.ExitStack) -> Call:
@@ -39,7 +39,10 @@ def our_loop(data: Columns, prioritized: bool, stack: contextlib.ExitStack) -> C
 
 
 def flashbax_loop(data: Columns, prioritized: bool, generator: str) -> Call:
-    """The state is donated. Each batch is carried to the next step, or XLA would leave its gather out."""
+    """The state is donated. Each batch is carried to the next step, or XLA would leave its gather out.
+
+    Errors that don't depend on the weights would have XLA copy the whole tree at each step, which is many times slower.
+    """
     import jax
 
     jax.config.update("jax_platforms", "cpu")
@@ -56,8 +59,9 @@ def flashbax_loop(data: Columns, prioritized: bool, generator: str) -> Call:
         if not prioritized:
             return state, batch.experience
         weights = jax.numpy.where(batch.probabilities > 0, batch.probabilities**-BETA, 0)
-        state = buffer.set_priorities(state, batch.indices, abs(batch.experience["reward"]) + EPS)
-        return state, (batch.experience, weights / weights.max())
+        weights /= weights.max()
+        state = buffer.set_priorities(state, batch.indices, abs(batch.experience["reward"] * weights) + EPS)
+        return state, (batch.experience, weights)
 
     @partial(jax.jit, donate_argnums=0)
     def scan(carried: Any, new: Columns) -> Any:

@@ -13,7 +13,7 @@ import pytest
 from numba.core.errors import TypingError
 
 import jitreplay as jr
-from jitreplay.storage import arrays
+from jitreplay.storage import files
 from jitreplay.utils import nests
 from tests.costs import functions_entered
 from tests.helpers import all_masses, counting, held, observe, plain, refused, run_python
@@ -213,7 +213,8 @@ def test_frames_are_shared_as_in_python(is_mapped_as_it_grows, tmp_path, monkeyp
     film = np.random.default_rng(0).integers(0, 256, (30, 8, 8), np.uint8)
     fields, storages = {"obs": jr.Frames(2, shape=(2, 8, 8), dtype="uint8")}, [jr.Heap(), jr.Heap()]
     if is_mapped_as_it_grows:  # which takes Python at each sample
-        monkeypatch.setattr(arrays, "is_overcommit_strict", lambda: True)
+        monkeypatch.setattr(files, "SMALL_RESERVATION", 0)
+        monkeypatch.setattr(files, "address_space_left", lambda: 2**40)  # as under `ulimit -v`
         storages = [jr.Mapped(tmp_path / name) for name in "ab"]
     ours, theirs = (jr.ReplayBuffer(16, fields, storage=storage, seed=0) for storage in storages)
     with ours.compiled() as handle:

@@ -246,7 +246,7 @@ CALLS = [
     Call("ReplayBuffer.reader", OPTIONS, buffer),
     Call("ReplayBuffer.save", lambda _: {"path": new_folder()}, buffer),
     Call("ReplayBuffer.load_state_dict", lambda made: {"state": made.state_dict()}, buffer, inside=("state",)),
-    *plain("ReplayBuffer", buffer, "writer clear state_dict"),
+    *plain("ReplayBuffer", buffer, "writer clear state_dict compiled"),
     Call(
         "load",
         lambda _: (
@@ -294,6 +294,7 @@ CALLS = [
     Call("SumTree.__getitem__", {"slots": IDS}, _tree),
     Call("SumTree.find", {"masses": ERRORS}, _tree),
     Call("SumTree.sample", {"n": 2}, _tree),
+    *plain("SumTree", _tree, "compiled"),
     Call("Scenarios", {"count": 8, "shard": (0, 2)}, inside=("shard",)),
     Call("Scenarios.load_state_dict", lambda made: {"state": made.state_dict()}, _scenarios, inside=("state",)),
     *plain("Scenarios", _scenarios, "counts coverage seen unseen state_dict"),

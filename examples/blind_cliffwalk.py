@@ -1,6 +1,6 @@
 """Blind Cliffwalk (Schaul et al. 2016, appendix B.1): the updates that Q-learning needs under each sampler.
 
-Only one of the 2**n action sequences is rewarded, and the buffer holds them all. At the largest n, the median
+Only one of the 2**n action sequences is rewarded, and the buffer holds them all. At its largest n, the median
 learner must need at most half as many updates with `Prioritized`, and with `Ranked`, as with `Uniform`. The learner
 is an `@njit` loop that calls the buffer through `buffer.compiled()`.
 """
@@ -101,7 +101,8 @@ def plot(updates: dict[str, dict[int, list[float]]], path: Path) -> None:
         sizes, counts = list(runs), np.array(list(runs.values()))
         (line,) = ax.plot(sizes, np.median(counts, 1), marker=marker, markersize=4, label=name)
         ax.fill_between(sizes, counts.min(1), counts.max(1), color=line.get_color(), alpha=0.2, linewidth=0)
-    ax.set(title="Blind Cliffwalk", xlabel="states, n", ylabel="updates to learn Q", yscale="log", xticks=sizes)
+    ax.set(title="Blind Cliffwalk", xlabel="states, n", ylabel="updates to learn Q", yscale="log")
+    ax.set_xticks(list(updates["uniform"]))
     ax.grid(alpha=0.3)
     ax.legend(loc="upper left")
     with matplotlib.rc_context({"svg.fonttype": "none"}):
@@ -113,10 +114,11 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="the first seed")
     parser.add_argument("--seeds", type=int, default=10, help="how many seeds to take the median of")
     parser.add_argument("--states", type=int, default=16, help="the largest n; each further state doubles the work")
+    parser.add_argument("--ranked-states", type=int, default=14, help="the largest n for Ranked, which is not compiled")
     parser.add_argument("--plot", type=Path, metavar="PATH", help="a picture to write, such as cliffwalk.svg")
     args = parser.parse_args()
-    if args.seed < 0 or args.seeds < 1 or args.states < 2:
-        parser.error("--seed must be at least 0, --seeds at least 1, and --states at least 2")
+    if args.seed < 0 or args.seeds < 1 or min(args.states, args.ranked_states) < 2:
+        parser.error("--seed must be at least 0, --seeds at least 1, and --states and --ranked-states at least 2")
     if args.plot and not (args.plot.parent.is_dir() and importlib.util.find_spec("matplotlib")):
         parser.error("--plot needs a path in a folder that exists, and matplotlib (the `plots` extra)")
 
@@ -124,15 +126,19 @@ def main() -> None:
     print("Median updates\n n" + "".join(f"{name:>14}" for name in SAMPLERS))
     for n in range(2, args.states + 1):
         for name, sampler in SAMPLERS.items():
-            updates[name][n] = [learn(n, sampler, seed)[0] for seed in seeds]
-        medians = {name: np.median(runs[n]) for name, runs in updates.items()}
-        print(f"{n:2}" + "".join(f"{median:14,.0f}" for median in medians.values()), flush=True)
+            if name != "ranked" or n <= args.ranked_states:
+                updates[name][n] = [learn(n, sampler, seed)[0] for seed in seeds]
+        medians = [np.median(runs[n]) for runs in updates.values() if n in runs]
+        print(f"{n:2}" + "".join(f"{median:14,.0f}" for median in medians), flush=True)
     if args.plot:
         plot(updates, args.plot)
-    if math.inf in medians.values():
-        sys.exit(f"The median learner didn't converge within {PATIENCE} updates per transition.")
-    if GOAL * max(medians["proportional"], medians["ranked"]) > medians["uniform"]:
-        sys.exit(f"Priorities didn't cut the updates by a factor of {GOAL}.")
+    for name in ("proportional", "ranked"):
+        n = max(updates[name])
+        median, uniform = np.median(updates[name][n]), np.median(updates["uniform"][n])
+        if math.inf in (median, uniform):
+            sys.exit(f"The median learner didn't converge within {PATIENCE} updates per transition.")
+        if GOAL * median > uniform:
+            sys.exit(f"Priorities didn't cut the updates by a factor of {GOAL}.")
 
 
 if __name__ == "__main__":

@@ -55,6 +55,12 @@ def test_priorities_beat_uniform_replay_on_the_cliff(monkeypatch, capsys, tmp_pa
     assert "proportional" in (tmp_path / "plot.svg").read_text()
 
 
+def test_ranked_replay_can_stop_at_a_shorter_cliff(monkeypatch, capsys, tmp_path):
+    arguments = "--states", 6, "--ranked-states", 5, "--seeds", 3, "--plot", tmp_path / "plot.svg"
+    assert run(monkeypatch, blind_cliffwalk, *arguments) == 0
+    assert [len(line.split()) for line in capsys.readouterr().out.splitlines()[-2:]] == [4, 3]
+
+
 def test_the_cliff_fails_if_priorities_do_not_help(monkeypatch):
     monkeypatch.setitem(blind_cliffwalk.SAMPLERS, "proportional", jr.Prioritized(alpha=0))
     assert "didn't cut the updates" in run(monkeypatch, blind_cliffwalk, "--states", 4, "--seeds", 3)

@@ -80,7 +80,7 @@ def _sample(handle, n, stratified=True):
         return n
 
     def into_new_array(handle, n, stratified=True):
-        slots = np.empty(max(np.int64(n), 0), np.int64)
+        slots = np.empty(max(int(np.int64(n)), 0), np.int64)
         call(handle, (n, bool(stratified), slots))
         return slots
 

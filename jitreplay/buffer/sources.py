@@ -37,7 +37,8 @@ def _refuse_source_field(name: str, fields: Any) -> None:
 
 def is_plain_buffer(source: Any) -> bool:
     """Whether its batches are known to have ids in range, no gradients, and no `step_ids` but a view's."""
-    return getattr(source.sample, "__func__", None) is ReadCalls.sample and "step_ids" not in source.fields
+    sample = source.sample
+    return getattr(sample, "__func__", None) is ReadCalls.sample and "step_ids" not in sample.__self__.fields
 
 
 class Draw(NamedTuple):

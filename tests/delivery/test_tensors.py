@@ -79,9 +79,14 @@ def test_a_profiler_that_held_a_frame_of_the_first_sample_causes_no_reuse(route,
         """Holds the frame and the result of one of its calls. Returns whether it made that many."""
         calls, held, buffer = itertools.count(), [], filled(output=output)
         buffer._reader.planner.pools[8,] = buffer._reader.planner.pool((8,))
-        sys.setprofile(
-            lambda frame, event, result: event == "return" and next(calls) == number and held.append((frame, result))
-        )
+
+        def hold(frame, event, result):
+            module = frame.f_globals["__name__"]
+            can_see_a_block = module.startswith("jitreplay") and not module.startswith("jitreplay.kernels")
+            if event == "return" and can_see_a_block and next(calls) == number:
+                held.append((frame, result))
+
+        sys.setprofile(hold)
         try:
             kept = getattr(buffer.sample(8), keep)[1:]
         finally:
@@ -99,7 +104,7 @@ def test_a_profiler_that_held_a_frame_of_the_first_sample_causes_no_reuse(route,
 @pytest.mark.parametrize("output", ["torch", "numpy"])
 @pytest.mark.parametrize("platform", ["linux", "win32"])
 def test_a_mapped_block_is_reused_once_its_last_view_has_gone(route, monkeypatch, output, platform):
-    monkeypatch.setattr("jitreplay.storage.arrays.sys", SimpleNamespace(platform=platform))
+    monkeypatch.setattr("jitreplay.storage.pages.sys", SimpleNamespace(platform=platform))
     buffer = filled(output=output)
     kept = np.asarray(buffer.sample(1000).x)[1:]
     address, others = kept.ctypes.data, [np.asarray(buffer.sample(1000).x)[1:] for _ in range(2)]

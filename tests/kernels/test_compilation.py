@@ -59,9 +59,10 @@ def test_no_kernel_loads_because_a_shape_or_layout_changed():
             return sum(k._loaded for k in gc.get_objects() if type(k) is Kernel)
 
         for sampler in (jr.Uniform(), jr.Prioritized(), jr.Ranked(), jr.Epochs(True)):
-            buffer = jr.ReplayBuffer(64, sampler=sampler)
+            buffer = jr.ReplayBuffer(64, sampler=sampler, output="numpy")
             buffer.add(x=np.zeros(3, "f4"))
             buffer.update_priorities(buffer.sample(1).ids, torch.ones(1))
+            buffer.get([0] * 4000)
             before = loaded()
             other = jr.ReplayBuffer(5000, num_envs=2, sampler=sampler, output="numpy")
             other.extend(y={"a": np.ones((2000, 2, 4), "f2")[..., ::2]}, priority=2.0)

@@ -389,7 +389,7 @@ def test_a_writer_finds_its_shard_again_after_a_failure_that_ray_does_not_call_a
         def add(self, *_):
             raise ray.exceptions.OutOfMemoryError("the node was running low on memory")
 
-    with sharded(8, num_shards=1, flush_after=60) as buffer, buffer.writer(0) as writer:
+    with sharded(8, num_shards=1, flush_after=5) as buffer, buffer.writer(0) as writer:
         writer.add(x=0)
         with writer._sender._lock:
             writer.flush()

@@ -186,6 +186,7 @@ def _reading(owner: str, subject: Callable[[], Any]) -> list[Call]:
         *(Call(f"{owner}.{name}", {"ids": IDS}, subject) for name in ("get", "masses", "sample_counts")),
         Call(f"{owner}.episode", {"i": 0}, subject),
         Call(f"{owner}.views=", {"value": [jr.NStep(2, 0.9)]}, subject, inside=("value",)),
+        Call(f"{owner}.beta=", {"value": 0.5}, subject),
         *plain(owner, subject, "ids episodes stats close"),
     ]
 

@@ -8,14 +8,16 @@ import numpy as np
 from jitreplay.buffer.calls import CLOSED, ReadCalls, WriteCalls
 from jitreplay.engine.config import Config
 from jitreplay.engine.lease import RingLease
-from jitreplay.engine.parts import Parts, new_reader, new_table, new_writer, register_reader
+from jitreplay.engine.parts import Parts, new_reader, new_table, new_writer
 from jitreplay.engine.reader import Reader
 from jitreplay.engine.writer import env_numbers
 from jitreplay.fields.layout import Layout
 from jitreplay.storage import Arrays
+from jitreplay.storage.claims import READERS
 from jitreplay.table.table import Table
 from jitreplay.utils.arrays import Ids
 from jitreplay.utils.checks import check_choice
+from jitreplay.utils.commits import finish
 from jitreplay.utils.memory import require_memory
 
 _READER_OPTIONS = ("sampler", "views", "device", "transfer", "output", "track_coverage", "seed")
@@ -45,6 +47,9 @@ class BufferWriter(WriteCalls):
 
     def close(self) -> None:
         """Free its rings for another writer."""
+        finish(self._close)
+
+    def _close(self) -> None:
         if self._writer is not CLOSED:
             self._writer.pace.close()
             self._writer.lease.release()
@@ -67,12 +72,18 @@ class BufferReader(ReadCalls):
         self._config, self._table, self._owner = config, table, owner
         require_memory("a reader", table.ring.slots * config.sampler.step_bytes, "Use sampler=Uniform().")
         self._reader = new_reader(config, table, Arrays())
-        self._leave = register_reader(self._reader)
+        try:
+            table.arrays.claims.join(READERS, self._reader)
+        except BaseException:
+            self._reader.close()
+            raise
 
     def close(self) -> None:
+        finish(self._close)
+
+    def _close(self) -> None:
         if self._reader is not CLOSED:
-            self._reader.pace.close()
-        self._leave()
+            self._reader.close()
         self._table = self._reader = CLOSED
 
     def __reduce__(self) -> Any:

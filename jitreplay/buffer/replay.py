@@ -22,6 +22,7 @@ from jitreplay.samplers import Sampler, Uniform
 from jitreplay.storage import Heap, Storage
 from jitreplay.storage.disk import as_path
 from jitreplay.utils.checks import check_instance
+from jitreplay.utils.commits import finish, with_cleanup
 from jitreplay.utils.memory import format_bytes
 from jitreplay.utils.progress import Progress
 from jitreplay.views import View
@@ -81,11 +82,17 @@ class ReplayBuffer(ReadCalls, WriteCalls):
             track_coverage,
             rate_limit,
         )
-        self._wire(open_parts(config))
+        parts = open_parts(config)
+        try:
+            self._wire(parts)
+        except BaseException:  # its traceback would keep a folder in use
+            parts.close()
+            raise
 
     def _wire(self, parts: Parts) -> None:
-        self._parts, self._config = parts, parts.config
-        self._table, self._reader, self._writer = parts.table, parts.reader, parts.writer
+        vars(self).update(
+            _parts=parts, _config=parts.config, _table=parts.table, _reader=parts.reader, _writer=parts.writer
+        )
 
     @classmethod
     def from_env(
@@ -103,9 +110,15 @@ class ReplayBuffer(ReadCalls, WriteCalls):
     def assign(self, ids: Any, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
         """Overwrite fields of these steps, skipping -1 and ids that have left. Among equal ids the last wins."""
         reader = self._reader
-        with reader.lock, reader.table.lock:
-            if reader.assign_at_once(ids, values, named):
-                return
+        with reader.lock:
+            try:
+                reader.awaits_table = True  # as in `Reader.with_table`
+                with reader.table.lock:
+                    reader.awaits_table = False
+                    if reader.assign_at_once(ids, values, named):
+                        return
+            finally:
+                reader.awaits_table = False
         editing.assign(reader, ids, named if values is None else merge_values("assign", values, named))
 
     def clear(self) -> None:
@@ -142,11 +155,23 @@ class ReplayBuffer(ReadCalls, WriteCalls):
 
     def load_state_dict(self, state: Mapping[str, Any], *, open_episodes: str = "continue") -> None:
         """Replace the steps, the priorities and the random stream. The buffer keeps its own arguments."""
-        try:
-            self._wire(checkpoint.replace_content(self._parts, checkpoint.StateDictSource(state), open_episodes))
-        finally:
-            if self._parts.closed:  # a mapped folder was emptied, and then couldn't be filled
+        old, source = self._parts, checkpoint.StateDictSource(state)
+
+        def replace() -> None:
+            new = checkpoint.replace_content(old, source, open_episodes)
+            try:
+                self._wire(new)
+            finally:
+                if self._parts is not new:
+                    new.close()
+
+        def close_old() -> None:
+            if self._parts is not old:
+                old.close()
+            elif old.closed:  # a mapped folder was emptied, and then couldn't be filled
                 self.close()
+
+        with_cleanup(replace, close_old)
 
     def __getstate__(self) -> dict[str, Any]:
         code = {"fields": self.fields, "sampler": self.sampler, "views": self.views}
@@ -160,9 +185,12 @@ class ReplayBuffer(ReadCalls, WriteCalls):
 
     def close(self) -> None:
         """Free the memory. Batches stay valid, closing again does nothing, and any other use raises."""
+        finish(self._close)
+
+    def _close(self) -> None:
         if self._parts is not CLOSED:
             self._parts.close()
-        self._parts = self._table = self._reader = self._writer = CLOSED
+        vars(self).update(_parts=CLOSED, _table=CLOSED, _reader=CLOSED, _writer=CLOSED)
 
     def __repr__(self) -> str:
         if self._table is CLOSED:
@@ -208,8 +236,13 @@ def load(
         overrides: Arguments of `ReplayBuffer` to change. `storage` is `Heap()` unless it is given.
     """
     folder = as_path(path)
-    with Progress(f"Loading {path}", progress) as shown, checkpoint.open_folder(folder) as source:
-        parts = checkpoint.restore(source, overrides, shown, mmap=mmap, open_episodes=open_episodes)
-    buffer = ReplayBuffer.__new__(ReplayBuffer)
-    buffer._wire(parts)
+    buffer, parts = ReplayBuffer.__new__(ReplayBuffer), None
+    try:
+        with Progress(f"Loading {path}", progress) as shown, checkpoint.open_folder(folder) as source:
+            parts = checkpoint.restore(source, overrides, shown, mmap=mmap, open_episodes=open_episodes)
+        buffer._wire(parts)
+    except BaseException:  # its traceback would keep a folder in use
+        if parts is not None:
+            parts.close()
+        raise
     return buffer

@@ -2,7 +2,8 @@
 
 import math
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -25,6 +26,7 @@ from jitreplay.samplers import Epochs
 from jitreplay.table.table import Table
 from jitreplay.utils.arrays import Floats, Ids, to_array, to_float_array
 from jitreplay.utils.checks import check_bool, check_int, check_names
+from jitreplay.utils.commits import with_cleanup
 from jitreplay.utils.messages import describe
 from jitreplay.views import Sequence
 from jitreplay.views.base import check_flags, require_real
@@ -39,6 +41,8 @@ class RolloutBuffer(HasCard):
     Each step needs a `reward`, a `value` and the flags that `ends` names. Envs may hold different numbers of steps.
     `num_envs=None` is one env whose values have no env axis. The other arguments are `ReplayBuffer`'s.
     """
+
+    _rest: Callable[[], None] | None = None  # what is left of the call under way, once the steps have changed
 
     def __init__(
         self,
@@ -119,11 +123,33 @@ class RolloutBuffer(HasCard):
                 if name in step:
                     raise ValueError(f"finish() fills in {name!r}, so no field can have that name")
             step = self._completed(step, lead)
-            ends_before = self._table.ring.ends.copy() if self._finished else None
-            self._buffer.add(step, where=where, envs=envs)
-            if ends_before is not None:  # only now, so that a refused add loses nothing
-                self._restart(ends_before)
-            self._in_step &= bool((lanes >= 0).sum() == (self.num_envs or 1))
+            ends_before, was_finished = self._table.ring.ends.copy(), self._finished
+            in_step = (was_finished or self._in_step) and bool((lanes >= 0).sum() == (self.num_envs or 1))
+            returned: list[bool] = []
+
+            def follow() -> None:
+                if not returned and (self._table.ring.ends == ends_before).all():
+                    return  # a refused add loses nothing
+                if was_finished:
+                    self._restart(ends_before, in_step)
+                self._in_step = in_step
+
+            def add() -> None:
+                self._buffer.add(step, where=where, envs=envs)
+                returned.append(True)
+
+            self._change(add, follow)
+
+    def _change(self, work: Callable[[], None], rest: Callable[[], None]) -> None:
+        """Change the steps, and then do the `rest`, which looks for itself whether they have changed.
+
+        A signal's handler that takes the state in between does the rest first.
+        """
+        try:
+            self._rest = rest
+            with_cleanup(work, rest)
+        finally:
+            self._rest = None
 
     def _completed(self, step: dict[str, Any], lead: tuple[int, ...]) -> dict[str, Any]:
         """The step as it is stored: with zeros for what `finish` fills in, and its value shaped like its reward."""
@@ -140,12 +166,11 @@ class RolloutBuffer(HasCard):
     def clear(self) -> None:
         """Drop the rollout, finished or not."""
         with self._lock:
-            self._restart(None)
+            self._restart(None, True)
 
-    def _restart(self, floors: Ids | None) -> None:
-        editing.clear(self._parts.reader, floors)
-        self._finished, self._in_step = False, True
-        self._pass += 1
+    def _restart(self, floors: Ids | None, in_step: bool) -> None:
+        flags = {"_finished": False, "_in_step": in_step, "_pass": self._pass + 1}
+        editing.clear(self._parts.reader, floors, partial(vars(self).update, flags))
 
     def _reward_shape(self) -> tuple[int, ...]:
         return self._table.nest["reward"].shape
@@ -197,9 +222,14 @@ class RolloutBuffer(HasCard):
             flags = [flag.reshape(-1, *[1] * len(shape)) for flag in (terminated, broken)]
             flags = [np.broadcast_to(flag, rewards.shape) for flag in flags]
             advantages, returns = gae(rewards, values, following, *flags, gamma=gamma, lam=lam)
-            buffer.assign(ids, advantages=advantages, returns=returns)
-            buffer.end_episode()  # so that padded windows reach the last steps
-            self._finished = True
+            edits = int(table.ring.version[1])
+
+            def mark_finished() -> None:
+                if table.ring.version[1] != edits:
+                    buffer.end_episode()  # so that padded windows reach the last steps
+                    self._finished = True
+
+            self._change(lambda: buffer.assign(ids, advantages=advantages, returns=returns), mark_finished)
 
     def _bootstraps_from_fields(self, value_of: Any, ids: Ids, shape: tuple[int, ...]) -> Floats:
         """The values after these steps: a function's of their `next_obs`, or with None, their `next_value`."""
@@ -258,9 +288,9 @@ class RolloutBuffer(HasCard):
             reader = self._parts.reader
             if not self._finished:
                 raise ValueError("call finish() before minibatches()")
+            self._pass += 1
             self._buffer.views = views
             reader.restart_sampler()
-            self._pass += 1
             per_epoch = math.ceil(self._buffer.stats()["servable"] / size)
             return self._draw(size, epochs * per_epoch, self._pass)
 
@@ -284,6 +314,7 @@ class RolloutBuffer(HasCard):
     def state_dict(self) -> dict[str, Any]:
         """The rollout, finished or not, and the random stream. `torch.load` reads it with its defaults."""
         with self._lock:
+            self._settle()
             return {"buffer": self._buffer.state_dict(), "finished": self._finished, "in_step": self._in_step}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -301,15 +332,23 @@ class RolloutBuffer(HasCard):
                 f"but this is a RolloutBuffer({self.steps}, {self.num_envs}). Load it into one of its own size."
             )
         with self._lock:
-            self._buffer.load_state_dict(state["buffer"])
-            self._finished, self._in_step = finished, in_step
-            self._pass += 1
+            old = self._parts
+
+            def take_flags() -> None:
+                if self._parts is not old:
+                    vars(self).update(_finished=finished, _in_step=in_step, _pass=self._pass + 1)
+
+            self._change(lambda: self._buffer.load_state_dict(state["buffer"]), take_flags)
+
+    def _settle(self) -> None:
+        if self._rest is not None:
+            self._rest()
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:  # the steps are copied here, so that they agree with the flags
+            self._settle()
             state = vars(self) | {"_buffer": self._buffer.__getstate__()}
-        del state["_lock"]
-        return state
+        return {name: value for name, value in state.items() if name not in ("_lock", "_rest")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         buffer = ReplayBuffer.__new__(ReplayBuffer)

@@ -4,8 +4,7 @@ A table says which of its bytes hold the new steps. A reader's arrays change
 anywhere, so blocks of them are compared by their digests.
 """
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +18,7 @@ from jitreplay.kernels.digest import digest_blocks
 from jitreplay.kernels.ring import finished_edits
 from jitreplay.table.snapshot import Snapshot
 from jitreplay.utils.arrays import Bytes, Ids
+from jitreplay.utils.commits import T
 from jitreplay.utils.progress import Progress
 from jitreplay.utils.ranges import merge_ranges, size_of_ranges
 
@@ -67,12 +67,15 @@ def _written(parts: Parts, name: str, ends: Ids) -> Bytes:
     return array.view(np.uint8)
 
 
-@contextlib.contextmanager
-def frozen(parts: Parts) -> Iterator[None]:
+def while_frozen(parts: Parts, save: Callable[[], T]) -> T:
     """Keep everything from changing, except that other processes may add."""
-    with parts.reader.lock, parts.table.arrays.claims.editing(shared=True):
-        parts.reader.state.before_save()
-        yield
+    reader = parts.reader
+
+    def prepare_and_save() -> T:
+        reader.state.before_save()
+        return save()
+
+    return reader.unedited(lambda: reader.state.journal.as_before(prepare_and_save))
 
 
 class Changes:
@@ -94,7 +97,7 @@ class Changes:
             self._ranges = table.ranges_to_save(self._snapshot, cursors.oldest, None)
         else:
             self._ranges = table.ranges_to_save(self._snapshot, np.maximum(cursors.oldest, since.ends), since.edits)
-        self._last = [name for name in table.arrays.kept if name not in self._ranges]
+        self._last = [name for name in table.kept if name not in self._ranges]
         for name in parts.reader.arrays.kept:
             self._add_blocks(name, since)
         self.queue, self._queued = pack_queue(parts.reader)

@@ -70,7 +70,7 @@ def write_manifest(parts: Parts, files: list[File], queue: Any) -> dict[str, Any
     if queued:
         shapes[QUEUE] = "|u1", max(queued)
     content = {
-        "buffer": write_description(parts.config, parts.table, parts.reader.views),
+        "buffer": write_description(parts.config, parts.table, parts.table.layout, parts.reader.views),
         "arrays": {name: {"dtype": dtype, "bytes": size} for name, (dtype, size) in shapes.items()},
         "files": [{"name": file.name, "pieces": file.pieces} for file in files],
     }

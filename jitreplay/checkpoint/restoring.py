@@ -12,7 +12,7 @@ from jitreplay.checkpoint.moving import move_priorities, move_steps
 from jitreplay.checkpoint.queue import QUEUE
 from jitreplay.engine.config import Config
 from jitreplay.engine.description import CodeStandIn, Description
-from jitreplay.engine.parts import Parts, opening
+from jitreplay.engine.parts import Parts, build_parts
 from jitreplay.fields.declaring import declare
 from jitreplay.fields.specs import Ends
 from jitreplay.samplers import Sampler, Uniform
@@ -22,6 +22,7 @@ from jitreplay.storage.files import require_posix
 from jitreplay.table.ring import drop_unkept_priorities
 from jitreplay.utils.arrays import Ids
 from jitreplay.utils.checks import check_bool, check_choice
+from jitreplay.utils.commits import finish
 from jitreplay.utils.memory import require_memory
 from jitreplay.utils.messages import describe
 from jitreplay.utils.progress import Progress
@@ -54,7 +55,8 @@ def restore(
         if config.capacity != stored.config.capacity or config.storage != Heap():
             raise ValueError("mmap=True leaves the steps in the checkpoint, so it takes no other capacity or storage")
         config = replace(config, storage=_Borrowed())
-    with opening(config) as arrays:
+
+    def build(arrays: Arrays) -> Parts:
         parts = Parts(config, arrays, is_complete=stored.complete)
         if config.capacity != stored.config.capacity:
             work = sum(file.size for file in source.manifest.files)
@@ -69,9 +71,11 @@ def restore(
         parts.reader.reseed(config.seed)
         return parts.begin(open_episodes)
 
+    return build_parts(config, build)
+
 
 def replace_content(parts: Parts, source: CheckpointSource, open_episodes: str) -> Parts:
-    """New parts with the arguments of these, which are closed once the source has proved sound."""
+    """New parts with the arguments of these, which count as closed if their folder had to be emptied for that."""
     if parts.lent:
         raise ValueError(
             "load_state_dict() would leave this buffer's writers and readers behind, so call it before them"
@@ -82,16 +86,18 @@ def replace_content(parts: Parts, source: CheckpointSource, open_episodes: str) 
     def into(storage: Storage) -> Parts:
         return restore(source, own | {"storage": storage}, Progress(), mmap=False, open_episodes=open_episodes)
 
+    def erase() -> None:
+        if not parts.closed:
+            parts.table.arrays.erase()
+        parts.close()
+
     with parts.reader.lock:
         parts.reader.delivery.free_device_memory()
     if isinstance(storage, Mapped):  # its folder has room for one buffer only
         into(Heap())
-        parts.table.arrays.erase()
-        parts.close()
+        finish(erase)
         storage = Mapped(storage.path)
-    new = into(storage)
-    parts.close()
-    return new
+    return into(storage)
 
 
 def peek(source: CheckpointSource, like: Config | None, progress: Progress, *, check_all: bool) -> Parts:

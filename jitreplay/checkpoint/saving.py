@@ -11,14 +11,15 @@ from pathlib import Path
 
 import numpy as np
 
-from jitreplay.checkpoint.changes import Changes, LastSave, frozen
+from jitreplay.checkpoint.changes import Changes, LastSave, while_frozen
 from jitreplay.checkpoint.manifest import FILE_NAME, MANIFEST, MAX_FILES, MAX_PADDING, File, Piece, write_manifest
-from jitreplay.checkpoint.sharing import data_files, is_temporary, manifest_text, only_saver, tidy
+from jitreplay.checkpoint.sharing import SaverLock, data_files, is_temporary, manifest_text, tidy
 from jitreplay.engine.parts import Parts
 from jitreplay.fields.serializing import require_describable
 from jitreplay.storage.disk import SEAL, commit_draft, open_plain, seal, sole_draft, sync, sync_folder, write_all
 from jitreplay.utils.arrays import Bytes
 from jitreplay.utils.background import BackgroundThread
+from jitreplay.utils.commits import with_cleanup
 from jitreplay.utils.progress import Progress
 
 _STAGE = 2**22  # bytes
@@ -31,21 +32,23 @@ _OVERTAKEN = (errno.ENOENT, errno.ESTALE, errno.ENOTEMPTY, errno.EEXIST)
 
 def save(parts: Parts, folder: Path, progress: Progress) -> None:
     require_describable(parts.table.nest)
-    folder = folder.resolve()
-    with frozen(parts):
-        is_nested = folder in parts.saving  # as in a signal's handler, whose save takes over from the one under way
-        before = parts.last_saves.get(folder)
-        try:
-            parts.saving.add(folder)
-            _save(parts, folder, progress, is_locked=is_nested)
-        except _OvertakenError:
-            if parts.last_saves.get(folder) is before:  # otherwise such a handler has finished the job
-                raise BlockingIOError(
-                    f"another buffer was being saved to {folder} at the same time, or the folder was removed"
-                ) from None
-        finally:
-            if not is_nested:
-                parts.saving.discard(folder)
+    while_frozen(parts, functools.partial(_save_or_yield, parts, folder.resolve(), progress))
+
+
+def _save_or_yield(parts: Parts, folder: Path, progress: Progress) -> None:
+    others, before = parts.saving, parts.last_saves.get(folder)
+    try:
+        parts.saving = others | {folder}
+        _save(
+            parts, folder, progress, is_locked=folder in others
+        )  # a signal's handler takes over from a save under way
+    except _OvertakenError:
+        if parts.last_saves.get(folder) is before:  # otherwise such a handler has finished the job
+            raise BlockingIOError(
+                f"another buffer was being saved to {folder} at the same time, or the folder was removed"
+            ) from None
+    finally:
+        parts.saving = others
 
 
 class _OvertakenError(Exception):
@@ -61,20 +64,26 @@ def _save(parts: Parts, folder: Path, progress: Progress, *, is_locked: bool) ->
         folder.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(FileExistsError):  # `exist_ok` would look again, when another save may have renamed it
             place.mkdir()
+    lock = SaverLock(place)
+
+    def write() -> None:
+        if not is_locked:
+            lock.acquire()
+        try:
+            with sole_draft(place) as draft:
+                tidy(place, draft)
+                last_save = _commit(parts, draft, parts.last_saves.get(folder), progress)
+        finally:
+            tidy(place)
+        if place is not folder:
+            place.rename(folder)
+            sync_folder(folder.parent)
+        parts.last_saves.pop(folder, None)
+        parts.last_saves = dict([*parts.last_saves.items(), (folder, last_save)][-_MOST_REMEMBERED:])
+
     try:
         _require_ours(place)
-        with contextlib.nullcontext() if is_locked else only_saver(place):
-            try:
-                with sole_draft(place) as draft:
-                    tidy(place, draft)
-                    last_save = _commit(parts, draft, parts.last_saves.get(folder), progress)
-            finally:
-                tidy(place)
-            if place is not folder:
-                place.rename(folder)
-                sync_folder(folder.parent)
-            parts.last_saves.pop(folder, None)
-            parts.last_saves = dict([*parts.last_saves.items(), (folder, last_save)][-_MOST_REMEMBERED:])
+        with_cleanup(write, lock.release)
     except OSError as error:
         if error.errno and error.filename is None:  # a failed write names no file
             error.filename = str(folder)
@@ -116,8 +125,10 @@ def _commit(parts: Parts, draft: Path, last_save: LastSave | None, progress: Pro
 
 
 def _write_pieces(file: FileIO, changes: Changes, progress: Progress) -> list[Piece]:
-    pieces, position = [], 0
-    with contextlib.closing(_Output(file, changes.nbytes)) as output:
+    output = _Output(file, changes.nbytes)
+
+    def write() -> list[Piece]:
+        pieces, position = [], 0
         for name, offset, data in changes:
             # A piece can be mapped where it has the same place in a page as in its array.
             padding = (offset - position) % min(MAX_PADDING, 1 << (len(data) // 32).bit_length())
@@ -128,7 +139,9 @@ def _write_pieces(file: FileIO, changes: Changes, progress: Progress) -> list[Pi
             pieces.append(Piece(name, offset, len(data), padding, checksum))
             position += padding + len(data)
         output.finish()
-    return pieces
+        return pieces
+
+    return with_cleanup(write, output.close)
 
 
 class _Output:

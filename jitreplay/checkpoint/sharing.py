@@ -10,10 +10,12 @@ import os
 import re
 import sys
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from jitreplay.checkpoint.manifest import FILE_NAME, MANIFEST
 from jitreplay.storage.disk import DRAFT_NAME, drafts_in, open_plain
+from jitreplay.utils.commits import commit
 
 if sys.platform != "win32":
     import fcntl
@@ -26,25 +28,49 @@ def is_temporary(path: Path) -> bool:
     return path.name == LOCK or path.name.startswith(".nfs") or DRAFT_NAME.fullmatch(path.name) is not None
 
 
-@contextlib.contextmanager
-def only_saver(folder: Path) -> Iterator[None]:
-    """Refuse other saves to a folder, which may be renamed meanwhile.
+class SaverLock:
+    """Refuses other saves to a folder, which may be renamed meanwhile.
 
     The lock is on a file that is open for writing, since NFS tells the server of no other.
     """
-    with contextlib.ExitStack() as stack:
-        if sys.platform != "win32":
-            try:
-                directory = os.open(folder, os.O_RDONLY)
-                stack.callback(os.close, directory)
-                descriptor = os.open(LOCK, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666, dir_fd=directory)
-            except OSError:  # such as another user's lock file. If the folder can't be written to, the save says so.
-                pass
-            else:
-                stack.callback(os.close, descriptor)
-                _lock(descriptor, folder)
-                stack.callback(_unlock, descriptor, directory)
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._open: list[int] = []  # the folder, and then the file
+        self._is_held = False
+
+    def acquire(self) -> None:
+        if sys.platform == "win32":
+            return
+        try:
+            self._open.append(os.open(self._folder, os.O_RDONLY))
+            self._open.append(os.open(LOCK, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666, dir_fd=self._open[0]))
+        except OSError:  # such as another user's lock file. If the folder can't be written to, the save says so.
+            return
+        _lock(self._open[1], self._folder)
+        self._is_held = True
+
+    def release(self) -> None:
+        """It is right however far `acquire` or an earlier `release` has come."""
+        if self._is_held:
+            self._is_held = False
+            with contextlib.suppress(OSError):
+                os.unlink(LOCK, dir_fd=self._open[0])
+        if len(self._open) == 2:
+            with contextlib.suppress(OSError):
+                fcntl.flock(self._open[1], fcntl.LOCK_UN)  # a child that was forked meanwhile shares the descriptor
+        while self._open:
+            commit(partial(self._open.pop), partial(os.close, self._open[-1]))
+
+
+@contextlib.contextmanager
+def only_saver(folder: Path) -> Iterator[None]:
+    lock = SaverLock(folder)
+    try:
+        lock.acquire()
         yield
+    finally:
+        lock.release()
 
 
 def _lock(descriptor: int, folder: Path) -> None:
@@ -53,13 +79,6 @@ def _lock(descriptor: int, folder: Path) -> None:
     except OSError as error:  # any other means that the file system has no locks
         if error.errno in (errno.EWOULDBLOCK, errno.EACCES):
             raise BlockingIOError(f"another buffer is being saved to {folder} right now") from None
-
-
-def _unlock(descriptor: int, directory: int) -> None:
-    with contextlib.suppress(OSError):
-        os.unlink(LOCK, dir_fd=directory)
-    with contextlib.suppress(OSError):
-        fcntl.flock(descriptor, fcntl.LOCK_UN)  # a child that was forked meanwhile shares the descriptor
 
 
 def data_files(folder: Path) -> list[Path]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jitreplay.checkpoint.changes import Changes, frozen
+from jitreplay.checkpoint.changes import Changes, while_frozen
 from jitreplay.checkpoint.manifest import CheckpointSource, File, Piece, read_manifest, require_checksum, write_manifest
 from jitreplay.engine.parts import Parts
 from jitreplay.fields.serializing import require_describable
@@ -22,8 +22,9 @@ _PIECE = 2**26  # bytes
 def capture(parts: Parts, wrap: Callable[[Bytes], Any]) -> dict[str, Any]:
     """`wrap` turns a new array of bytes into what the state holds."""
     require_describable(parts.table.nest)
-    pieces, data = [], []
-    with frozen(parts):
+
+    def copy_all() -> dict[str, Any]:
+        pieces, data = [], []
         changes = Changes(parts, None, Progress())
         for name, offset, run in changes:
             for start in range(0, len(run), _PIECE):
@@ -32,6 +33,8 @@ def capture(parts: Parts, wrap: Callable[[Bytes], Any]) -> dict[str, Any]:
                 data.append(wrap(copy))
         manifest = write_manifest(parts, [File("000001-00000000.pieces", pieces)], changes.queue)
         return {"manifest": seal(manifest).decode(), "pieces": data}
+
+    return while_frozen(parts, copy_all)
 
 
 class StateDictSource(CheckpointSource):

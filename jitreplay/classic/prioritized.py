@@ -5,12 +5,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from jitreplay.buffer.calls import reader_of
 from jitreplay.buffer.replay import ReplayBuffer
 from jitreplay.fields import casting
 from jitreplay.fields.specs import Field, Frames, complete_frames
+from jitreplay.kernels.ring import count_added
 from jitreplay.samplers import Prioritized
 from jitreplay.utils.arrays import to_array
 from jitreplay.utils.checks import check_float, check_int
+
+_STORED = ("obs", "action", "reward", "last_obs", "done")
 
 
 class PrioritizedBatch(NamedTuple):
@@ -49,6 +53,9 @@ class PrioritizedReplayBuffer:
         beta: The exponent of the weights. Assign to it for annealing.
     """
 
+    # In case an add is interrupted: the steps that wait if the buffer has taken so many in all.
+    _waiting_after: tuple[int, list[_Step]] | None = None
+
     def __init__(
         self,
         capacity: int,
@@ -83,12 +90,21 @@ class PrioritizedReplayBuffer:
     def add(self, obs: Any, action: Any, reward: Any, next_obs: Any, done: Any) -> None:
         """Add one step. Where `obs` isn't the last `next_obs`, the steps that wait for more rewards are dropped."""
         step = _Step(*map(_copied, _Step._fields, self._step_fields, (obs, action, reward, next_obs, done)))
+        if self._waiting_after is not None and self._waiting_after[0] == self._count_added():
+            self._waiting = self._waiting_after[1]
         follows = bool(self._waiting) and np.array_equal(step.obs, self._waiting[-1].next_obs)
-        self._waiting = [*self._waiting, step] if follows else [step]
-        while self._waiting and (step.done or len(self._waiting) >= self._n_step):
-            total = sum(self._gamma**delay * float(each.reward) for delay, each in enumerate(self._waiting))
-            first = self._waiting.pop(0)
-            self._buffer.add(obs=first.obs, action=first.action, reward=total, last_obs=step.next_obs, done=step.done)
+        waiting, rows = [*self._waiting, step] if follows else [step], []
+        while waiting and (step.done or len(waiting) >= self._n_step):
+            total = sum(self._gamma**delay * float(each.reward) for delay, each in enumerate(waiting))
+            first = waiting.pop(0)
+            rows.append((first.obs, first.action, total, step.next_obs, step.done))
+        if rows:
+            self._waiting_after = self._count_added() + len(rows), waiting
+            self._buffer.extend(dict(zip(_STORED, map(np.array, zip(*rows, strict=True)), strict=True)))
+        self._waiting, self._waiting_after = waiting, None
+
+    def _count_added(self) -> int:
+        return count_added(reader_of(self._buffer).table.ring)
 
     def sample(self, batch_size: int) -> PrioritizedBatch:
         """A named tuple of tensors, where actions, rewards, dones and weights are shaped (B, 1)."""

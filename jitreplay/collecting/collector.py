@@ -142,8 +142,8 @@ class Collector:
             self._held.enter_context(counting_as_writer(self._buffer))
         elif isinstance(self._buffer, ReadCalls):
             claims = reader_of(self._buffer).table.arrays.claims
-            claims.join(WRITERS)
-            self._held.callback(claims.leave, WRITERS, os.getpid())
+            self._held.callback(claims.leave, WRITERS, self._held)
+            claims.join(WRITERS, self._held)
         if self._first_weights is not None:
             self._post_weights(self._first_weights, self._version)
         monitor.begin(self._pool.stats)

@@ -3,7 +3,6 @@
 Each word has one writer. A message is written whole and then renamed into place, so its readers get the old or the new.
 """
 
-import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -47,7 +46,7 @@ class SharedWorkerStats(WorkerStats):
         self.words = self._arrays.new("words", steps_word(workers)).data
         self.address = self._arrays.for_other_processes()
         if address is None:
-            self._arrays.claims.join(OWNER)
+            self._arrays.claims.join(OWNER, self)
 
     def post(self, name: str, message: bytes) -> None:
         draft = self._arrays.folder / f"{name}.draft"
@@ -73,5 +72,5 @@ class SharedWorkerStats(WorkerStats):
         return self._arrays.claims.anyone(OWNER)
 
     def close(self) -> None:
-        self._arrays.claims.leave(OWNER, os.getpid())
+        self._arrays.claims.leave(OWNER, self)
         self._arrays.close()

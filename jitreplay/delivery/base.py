@@ -23,6 +23,8 @@ class Delivery:
     device: Any = "cpu"
     #: Whether a batch is made over its block, which a kernel can then do.
     fills_in_place = AVAILABLE
+    #: Whether filling a block takes the table's lock.
+    locks_table = False
     convert: Callable[[Any], Any] = staticmethod(np.ndarray.view)
 
     def accept(self, layout: Layout) -> None:

@@ -100,6 +100,8 @@ def _unlock(array: Bytes, ranges: list[tuple[int, int]], device: torch.device, p
 
 
 class DirectDelivery(GatheringDelivery):
+    locks_table = True
+
     def __init__(self, table: Table, device: Any) -> None:
         super().__init__(table, device)
         if self.device.type not in ("cuda", "cpu"):

@@ -1,6 +1,5 @@
 """Write checked steps into their rings, and publish them."""
 
-import functools
 from typing import Protocol
 
 import numpy as np
@@ -10,10 +9,12 @@ from jitreplay.fields.intake import int64s
 from jitreplay.fields.layout import Layout
 from jitreplay.fields.specs import is_flag
 from jitreplay.kernels import ring
+from jitreplay.kernels.compiler.decorators import bind
 from jitreplay.kernels.intake import Intake
 from jitreplay.kernels.writing import AddJob, AppendJob, Flags, append
 from jitreplay.table.table import Table
 from jitreplay.utils.arrays import Floats, Ids
+from jitreplay.utils.commits import set_attribute
 
 
 class StepSink(Protocol):
@@ -34,10 +35,15 @@ class Appender:
 
     def __init__(self, lease: RingLease) -> None:
         self._lease, self._table = lease, lease.table
+        self._last_job: AppendJob | None = None
 
-    @functools.cached_property
     def _job(self) -> AppendJob:
-        table, layout = self._table, self._table.layout
+        if self._last_job is None or self._last_job.rows is not self._table.rows:  # a first add may have been undone
+            self._last_job = self._new_job()
+        return self._last_job
+
+    def _new_job(self) -> AppendJob:
+        table, layout = self._table, self._table.prepared
         assert layout is not None
         return AppendJob(
             rows=table.rows,
@@ -51,7 +57,7 @@ class Appender:
         """What a kernel needs to do all of this too, whenever there is nothing to prepare."""
         return AddJob(
             intake=intake,
-            target=self._job,
+            target=self._job(),
             is_ready=self._lease.ready_envs,
             device_reads=self._table.reads,
             doubts=tuple(pool.doubt_task() for pool in self._table.pools),
@@ -59,8 +65,7 @@ class Appender:
 
     def cut(self, lanes: Ids) -> None:
         self._table.finish_reads()
-        self._lease.claim(lanes)
-        ring.cut_episodes(self._table.ring, lanes)
+        self._lease.write(lanes, None, bind(ring.cut_episodes, self._table.ring, lanes))
 
     def append(self, sources: Ids, steps: int, lanes: Ids, priorities: Floats) -> None:
         table = self._table
@@ -68,9 +73,12 @@ class Appender:
             table.finish_reads()
         for pool in table.pools:
             pool.require_room(steps * len(lanes))
-        if not self._lease.is_ready and steps:
-            self._lease.prepare_write(lanes, sources)
-        if not append(self._job, sources, steps, lanes, priorities):
+        if steps and (table.layout is None or not self._lease.is_ready):
+            write = bind(append, self._job(), sources, steps, lanes, priorities)
+            has_ids = self._lease.write(lanes, sources, set_attribute(table, "layout", table.prepared), write)[-1]
+        else:
+            has_ids = append(self._job(), sources, steps, lanes, priorities)
+        if not has_ids:
             raise OverflowError(f"this buffer has run out of ids: it can issue {ring.ID_LIMIT:,}")
         for pool in table.pools:
             pool.warn_once_if_nothing_overlaps()

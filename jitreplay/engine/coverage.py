@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from jitreplay.kernels.compiler.decorators import bind
 from jitreplay.kernels.compiler.tasks import new_task
 from jitreplay.kernels.coverage import (
     AGES,
@@ -22,6 +23,7 @@ from jitreplay.table.plan import Block, Plan
 from jitreplay.table.ring import check_cursors, steps_added
 from jitreplay.table.snapshot import Snapshot
 from jitreplay.utils.arrays import Ids
+from jitreplay.utils.commits import Change
 from jitreplay.utils.stored import check_stored
 
 STEP_BYTES = 4
@@ -60,11 +62,12 @@ class Coverage:
         for ids in self._snapshot.slices():
             self.state.counts[self._snapshot.ring.slots_of(ids)] = other.counts(ids)
 
-    def count(self, plan: Plan, block: Block) -> None:
-        count_shown(self._whole, block.address + plan.positions.offset, 0, len(block.flat[plan.positions.number]))
+    def counting(self, plan: Plan, block: Block) -> Change:
+        shown = len(block.flat[plan.positions.number])
+        return bind(count_shown, self._whole, block.address + plan.positions.offset, 0, shown)
 
     def counter(self, plan: Plan) -> Fill:
-        """`count`, for a kernel."""
+        """`counting`, for a kernel."""
         job = CountJob(state=self.state, ids_at=plan.positions.offset)
         return plan.fill_of(new_task(count_shown, job), plan.positions)
 

@@ -60,12 +60,12 @@ class Description:
         return _agree(self.config.fields, given, ())
 
 
-def write_description(config: Config, table: Table, views: tuple[View, ...]) -> dict[str, Any]:
+def write_description(config: Config, table: Table, layout: Layout | None, views: tuple[View, ...]) -> dict[str, Any]:
     return {
         "capacity": config.capacity,
         "num_envs": config.num_envs,
-        "fields": write_nest(table.nest),
-        "complete": table.layout is not None,
+        "fields": write_nest(table.declared if layout is None else layout.nest),
+        "complete": layout is not None,
         "sampler": _options(config.sampler),
         "views": [_options(view) for view in views],
         "ends": dataclasses.asdict(config.ends),

@@ -8,14 +8,17 @@ from jitreplay.engine.reader import Reader
 from jitreplay.engine.shortcuts import decline
 from jitreplay.fields import casting
 from jitreplay.fields.intake import notice_torch
+from jitreplay.kernels.compiler.decorators import bind
 from jitreplay.kernels.ring import atomic_add
 from jitreplay.utils.arrays import Ids
+from jitreplay.utils.commits import Change, commit, set_items
 from jitreplay.utils.nests import label
 
 
 def assign(reader: Reader, ids: Any, values: dict[str, Any]) -> None:
     table = reader.table
-    with reader.lock, table.arrays.claims.alone("assign()", table.ring.envs):
+
+    def edit() -> None:
         reader.catch_up()
         ids = reader.snapshot.issued(ids)
         if table.layout is None:
@@ -31,18 +34,25 @@ def assign(reader: Reader, ids: Any, values: dict[str, Any]) -> None:
                 raise ValueError(f"{label(path)} is Frames, whose frames other steps share, so it can't be assigned")
         arrays = [casting.cast(path, leaves[path].field, value, ids.shape, held) for path, value in found]
         slots, last = np.unique(table.ring.slots_of(ids[held][::-1]), return_index=True)
-        with table.editing(slots):
-            for (path, _), array in zip(found, arrays, strict=True):
-                table.column(leaves[path])[slots] = array[::-1][last]
+        writes = [
+            set_items(table.column(leaves[path]), slots, array[::-1][last])
+            for (path, _), array in zip(found, arrays, strict=True)
+        ]
+        commit(*table.editing(slots, writes))
         notice_torch()
         if reader.assign_at_once is decline and not table.arrays.outlives_process and (binder := reader.binder()):
             reader.assign_at_once = binder.bind_assign(table, flags)
 
+    reader.with_table(lambda: table.arrays.claims.alone("assign()", table.ring.envs, edit))
 
-def clear(reader: Reader, floors: Ids | None = None) -> None:
-    """Drop every step, or those before each env's id in `floors`."""
+
+def clear(reader: Reader, floors: Ids | None = None, *also: Change) -> None:
+    """Drop every step, or those before each env's id in `floors`, in one step with some other changes."""
     ring = reader.table.ring
-    with reader.lock, reader.table.arrays.claims.alone("clear()", ring.envs):
-        ring.floors[:] = ring.origins[:] = ring.ends if floors is None else floors
-        atomic_add(ring.version, 0, 1)
-        reader.after_clear()
+
+    def drop() -> None:
+        firsts = ring.ends if floors is None else floors
+        moves = set_items(ring.floors, ..., firsts), set_items(ring.origins, ..., firsts)
+        commit(*moves, bind(atomic_add, ring.version, 0, 1), *reader.clearing(), *also)
+
+    reader.with_table(lambda: reader.table.arrays.claims.alone("clear()", ring.envs, drop))

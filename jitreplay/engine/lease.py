@@ -1,18 +1,26 @@
 """A writer's hold on its rings, and whether its first step in each goes on with the episode that is open there."""
 
 import os
-import weakref
 from typing import Any
 
 import numpy as np
 
+from jitreplay.kernels.compiler.decorators import bind
 from jitreplay.kernels.intrinsics.primitives import bytes_at
 from jitreplay.kernels.ring import atomic_add, cut_episodes
-from jitreplay.storage.claims import WRITERS, Claims
+from jitreplay.storage.claims import WRITERS
 from jitreplay.table.plan import read_steps
 from jitreplay.table.ring import oldest_ids
 from jitreplay.table.table import HANDLES, Table
 from jitreplay.utils.arrays import Ids, Mask
+from jitreplay.utils.commits import (
+    Change,
+    commit,
+    finish,
+    set_attribute,
+    set_items,
+    with_cleanup,
+)
 from jitreplay.utils.comparing import differ
 
 
@@ -36,53 +44,64 @@ class RingLease:
         self._held = np.zeros(table.ring.envs, bool)
         self._left = table.ring.ends.copy() if is_own else np.full_like(table.ring.ends, -1)
         self._knows_frames = is_own and not table.arrays.outlives_process
-        self._release: Any = None
+        self._is_registered = False
         self._claims.watchers.add(self)
 
-    def claim(self, lanes: Ids) -> None:
-        """Claim the rings of these lanes, of which -1 is none."""
+    def write(self, lanes: Ids, sources: Ids | None, *changes: Change) -> list[Any]:
+        """Commit changes to the rings of these lanes, of which -1 is none, with whatever must go before them.
+
+        If they add steps, the values for each field lie at the addresses `sources`, lane by lane.
+        """
         wanted = lanes[lanes >= 0] if self.is_own else self.envs
-        if not len(new := wanted[~self._held[wanted]]):
-            return
+        new = wanted[~self._held[wanted]]
+
+        def release_unused() -> None:
+            if not self._held[new].all():
+                self._claims.release(new, self)
+
+        return with_cleanup(lambda: commit(*self._prepare(lanes, new, sources), *changes), release_unused)
+
+    def _prepare(self, lanes: Ids, new: Ids, sources: Ids | None) -> list[Change]:
+        table, held, unverified = self.table, self._held.copy(), self.table.unverified.copy()
+        cuts = settled = self._claim(new) if len(new) else new
+        held[new], unverified[settled] = True, 0
+        if sources is not None and len(asked := np.flatnonzero((lanes >= 0) & (unverified[lanes] != 0))):
+            cuts = np.append(cuts, lanes[asked[~_continue_episodes(table, lanes, asked, sources)]])
+            settled = np.append(settled, lanes[asked])
+            unverified[settled] = 0
+        ready = held & (unverified == 0)
+        return [
+            *([bind(cut_episodes, table.ring, cuts)] if len(settled) else []),
+            set_items(table.unverified, settled, 0),
+            set_attribute(self, "_held", held),
+            set_items(self.ready_envs, ..., ready),
+            set_attribute(self, "is_ready", bool(ready[self.envs].all())),
+        ]
+
+    def _claim(self, new: Ids) -> Ids:
+        """Returns those of these rings that another writer has added to."""
         table = self.table
         if not (self.is_own or table.arrays.outlives_process or table.arrays.process == os.getpid()):
             raise ValueError(
                 "this process has only a copy of the buffer, so its steps would be lost. Use storage=Shared()."
             )
-        self._claims.take(new)
-        try:
-            foreign = new[table.ring.ends[new] != self._left[new]]
-            if len(foreign):  # their writer may have died between evicting a step and saying so, and `recount` wipes it
-                atomic_add(table.ring.version, 0, 1)
-            for pool in table.pools if table.restored or not self._knows_frames else ():
-                pool.recount(new)
-            if len(foreign):
-                cut_episodes(table.ring, foreign)
-                table.unverified[foreign] = 0
-            self.register_alive()
-        except BaseException:
-            self._claims.release(new)
-            raise
-        self._held[new] = True
+        self.register_alive()
+        self._claims.take(new, self)
+        foreign = new[table.ring.ends[new] != self._left[new]]
+        if len(foreign):  # their writer may have died between evicting a step and saying so, and `recount` wipes it
+            atomic_add(table.ring.version, 0, 1)
+        for pool in table.pools if table.restored or not self._knows_frames else ():
+            pool.recount(new)
+        return foreign
 
     def register_alive(self) -> None:
         """Count as a live writer, for readers that a rate limit holds back."""
         with self.table.lock:
-            if self._release is None:
-                self._claims.join(WRITERS)
-                self._release = weakref.finalize(self, _release, self._claims, self._held, os.getpid())
+            if not self._is_registered:
+                self._claims.join(WRITERS, self)
                 if not self.is_own:
                     self.table.pace[HANDLES] = 1
-
-    def prepare_write(self, lanes: Ids, sources: Ids) -> None:
-        """Prepare to write steps, whose values for each field lie at the addresses `sources`, lane by lane."""
-        self.claim(lanes)
-        table = self.table
-        if len(asked := np.flatnonzero((lanes >= 0) & (table.unverified[lanes] != 0))):
-            cut_episodes(table.ring, lanes[asked[~_continue_episodes(table, lanes, asked, sources)]])
-            table.unverified[lanes[asked]] = 0
-        self.ready_envs[:] = self._held & (table.unverified == 0)
-        self.is_ready = bool(self.ready_envs[self.envs].all())
+                self._is_registered = True
 
     def resume(self) -> None:
         """Go on with the episodes that are open now."""
@@ -92,28 +111,22 @@ class RingLease:
 
     def release(self) -> None:
         with self.table.lock:
-            if self.is_own:
-                self._left[self._held] = self.table.ring.ends[self._held]
-            if self._release is not None:
-                self._release()
-            self._forget()
+            finish(self._release)
+
+    def _release(self) -> None:
+        if self.is_own:
+            self._left[self._held] = self.table.ring.ends[self._held]
+        self._forget()
+        self._claims.leave(WRITERS, self)
 
     def _forget(self) -> None:
-        self.ready_envs[:] = 0
-        self._held = np.zeros(len(self._held), bool)
-        self._release = None
-        self.is_ready = self._knows_frames = False
+        self.ready_envs[:] = self._held[:] = 0
+        self.is_ready = self._is_registered = self._knows_frames = False
 
     def after_fork(self) -> None:
         if self.table.arrays.outlives_process or not self.is_own:
             self._left[:] = -1
             self._forget()
-
-
-def _release(claims: Claims, held: Mask, process: int) -> None:
-    if process == os.getpid():
-        claims.release(np.flatnonzero(held))
-        claims.leave(WRITERS, process)
 
 
 def _continue_episodes(table: Table, lanes: Ids, asked: Ids, sources: Ids) -> Mask:

@@ -1,18 +1,18 @@
 """Hold samples and adds to a ratio, across threads and processes."""
 
 import math
-import os
 import time
-import weakref
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from jitreplay.engine.lease import RingLease
+from jitreplay.kernels.compiler.decorators import bind
 from jitreplay.kernels.ring import atomic_add, count_added
 from jitreplay.storage.claims import LEARNERS, READERS, WRITERS
 from jitreplay.table.table import HANDLES, LEARNING, SAMPLED, Table
 from jitreplay.utils.checks import check_float, check_int, set_frozen
+from jitreplay.utils.commits import Change, set_items
 
 _PAUSES = 5e-5, 2e-3  # seconds
 
@@ -88,11 +88,13 @@ class Pace:
         """Whether a sample may follow the one that holds `lock`, if any does, without waiting."""
         return True
 
-    def count_sampled(self, rows: int) -> None:
-        pass
+    def counting(self, rows: int) -> list[Change]:
+        """What counts these rows as sampled."""
+        return []
 
-    def mark_paid(self) -> None:
-        """Count the steps added so far as paid for."""
+    def paying(self) -> list[Change]:
+        """What counts the steps added so far as paid for."""
+        return []
 
     def close(self) -> None:
         """Make a call that is waiting raise."""
@@ -109,20 +111,19 @@ class LimitedPace(Pace):
         self._claims = table.arrays.claims
         self._words = table.pace.data
         self._closed = False
-        self._leave: Any = None
+        self._is_learner = False
         self._claims.watchers.add(self)
 
     def after_fork(self) -> None:
-        self._leave = None
+        self._is_learner = False
 
     def close(self) -> None:
         self._closed = True
-        if self._leave is not None:
-            self._leave()
+        self._claims.leave(LEARNERS, self)
 
-    def mark_paid(self) -> None:
+    def paying(self) -> list[Change]:
         owed = (count_added(self._table.ring) - self._limit.min_size) * self._limit.samples_per_insert
-        self._words[SAMPLED] = max(math.ceil(owed), 0)
+        return [set_items(self._table.pace, SAMPLED, max(math.ceil(owed), 0))]
 
     def before_add(self, call: str) -> None:
         if self._lease is not None and not self._lease.is_ready:
@@ -134,12 +135,9 @@ class LimitedPace(Pace):
         return writers_lead(self._limit, count_added(self._table.ring), self._words[SAMPLED]) <= self._limit.tolerance
 
     def before_sample(self) -> None:
-        if self._leave is None:
-            with self._claims.lock:
-                if self._leave is None:
-                    self._claims.join(LEARNERS)
-                    self._leave = weakref.finalize(self, self._claims.leave, LEARNERS, os.getpid())
-                    self._words[LEARNING] = 1
+        if not self._is_learner:
+            self._claims.join(LEARNERS, self)
+            self._words[LEARNING], self._is_learner = 1, True
         if not self._may_sample_now():
             self._wait("sample", "writer", self._may_sample_now, self._has_writer)
 
@@ -157,8 +155,8 @@ class LimitedPace(Pace):
     def _has_writer(self) -> bool:
         return not self._words[HANDLES] or self._claims.anyone(WRITERS)
 
-    def count_sampled(self, rows: int) -> None:
-        atomic_add(self._table.pace, SAMPLED, rows)
+    def counting(self, rows: int) -> list[Change]:
+        return [bind(atomic_add, self._table.pace, SAMPLED, rows)]
 
     def _wait(self, call: str, peer: str, is_free: Callable[[], bool], peer_lives: Callable[[], bool]) -> None:
         def check() -> bool:

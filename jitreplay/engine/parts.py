@@ -1,10 +1,7 @@
 """Put a buffer's parts together: a table, and the readers and writers around it."""
 
-import contextlib
 import functools
-import os
-import weakref
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container
 from dataclasses import replace
 from typing import Any
 
@@ -28,6 +25,7 @@ from jitreplay.table.ring import MAX_CAPACITY
 from jitreplay.table.table import Table, step_bytes
 from jitreplay.utils.arrays import Ids
 from jitreplay.utils.checks import check_int
+from jitreplay.utils.commits import commit
 from jitreplay.utils.progress import Progress
 from jitreplay.utils.stored import as_checkpoint_error
 
@@ -66,15 +64,8 @@ def _new_pace(config: Config, table: Table, lease: RingLease | None = None) -> P
     return UNLIMITED if config.rate_limit is None else LimitedPace(table, config.rate_limit, lease)
 
 
-def _note_description(config: Config, table: Table) -> None:
-    table.arrays.note(write_description(config, table, ()))
-
-
-def register_reader(reader: Reader) -> Any:
-    """Count as a live reader, until the result is called or the reader is collected."""
-    claims = reader.table.arrays.claims
-    claims.join(READERS)
-    return weakref.finalize(reader, claims.leave, READERS, os.getpid())
+def _note_description(config: Config, table: Table, layout: Layout | None) -> None:
+    table.arrays.note(write_description(config, table, layout, ()))
 
 
 class Parts:
@@ -99,11 +90,11 @@ class Parts:
         self.saving: set[Any] = set()
         self.check_source: Callable[[Progress], None] | None = None
         self.lent = self.closed = False
-        self._leave = register_reader(self.reader)
+        arrays.claims.join(READERS, self.reader)
 
     @property
     def kept(self) -> dict[str, Any]:
-        return self.table.arrays.kept | self.reader.arrays.kept
+        return self.table.kept | self.reader.arrays.kept
 
     def arrays_to_fill(self, stored: Description, saved: Container[str]) -> dict[str, Any]:
         """The kept arrays, but for those of parts that the stored buffer lacked. `saved` names its arrays."""
@@ -124,8 +115,8 @@ class Parts:
         elif open_episodes == "auto":
             table.unverified[:] = table.ring.ends > table.ring.floors
         self.writer.lease.resume()
-        self.reader.pace.mark_paid()
-        _note_description(self.config, table)
+        commit(*self.reader.pace.paying())
+        _note_description(self.config, table, table.layout)
         return self
 
     def lend(self, envs: Ids | None = None) -> Config:
@@ -139,28 +130,26 @@ class Parts:
                         "or add a first step"
                     )
                 self.reader.accept(layout := Layout(complete(table.declared)))
-                self.writer.allocate(layout, 0)
+                self.writer.allocate(layout)
             if envs is not None:
                 self.writer.lease.release()
-                table.arrays.claims.take(envs, probe=True)
+                table.arrays.claims.take(envs, None)
             self.lent = True
             return replace(self.config, fields=table.nest, views=self.reader.views)
 
     def close(self) -> None:
         self.closed = True
-        self.reader.pace.close()
+        self.reader.close()
         self.writer.pace.close()
         self.writer.lease.release()
-        self._leave()
         self.table.arrays.close()
 
 
-@contextlib.contextmanager
-def opening(config: Config) -> Iterator[Arrays]:
-    """A storage's arrays, of which nothing new is left if the block fails."""
+def build_parts(config: Config, build: Callable[[Arrays], Parts]) -> Parts:
+    """Parts in a storage's arrays, of which nothing new is left if that fails."""
     arrays = config.storage.open()
     try:
-        yield arrays
+        return build(arrays)
     except BaseException:
         arrays.abandon()
         raise
@@ -168,21 +157,24 @@ def opening(config: Config) -> Iterator[Arrays]:
 
 def open_parts(config: Config) -> Parts:
     """The parts of a new buffer, or of the one that the storage holds."""
-    with opening(config) as arrays:
-        if not arrays.reopened:
-            return Parts(config, arrays, is_complete=False).begin()
-        where = getattr(config.storage, "path", config.storage)
-        with as_checkpoint_error(where):
-            stored = read_description(arrays.recall())
-        _require_the_same(stored, config, where)
-        fields = stored.fields_under(config.fields) if stored.complete else stored.config.fields | config.fields
-        parts = Parts(replace(config, fields=fields), arrays, is_complete=stored.complete)
-        with as_checkpoint_error(where):
-            parts.table.restore()
-            parts.reader.restore(sampler=True, exact=False)
-        for each in (arrays, parts.reader.arrays):
-            each.finish_reopening()
-        return parts.begin("cut")
+    return build_parts(config, functools.partial(_open_parts, config))
+
+
+def _open_parts(config: Config, arrays: Arrays) -> Parts:
+    if not arrays.reopened:
+        return Parts(config, arrays, is_complete=False).begin()
+    where = getattr(config.storage, "path", config.storage)
+    with as_checkpoint_error(where):
+        stored = read_description(arrays.recall())
+    _require_the_same(stored, config, where)
+    fields = stored.fields_under(config.fields) if stored.complete else stored.config.fields | config.fields
+    parts = Parts(replace(config, fields=fields), arrays, is_complete=stored.complete)
+    with as_checkpoint_error(where):
+        parts.table.restore()
+        parts.reader.restore(sampler=True, exact=False)
+    for each in (arrays, parts.reader.arrays):
+        each.finish_reopening()
+    return parts.begin("cut")
 
 
 def _require_the_same(stored: Description, config: Config, where: object) -> None:

@@ -7,6 +7,7 @@ from jitreplay.table.plan import Plan
 from jitreplay.table.snapshot import Snapshot
 from jitreplay.table.table import Table
 from jitreplay.utils.arrays import Ids
+from jitreplay.utils.commits import Change, set_attribute
 from jitreplay.views import View, ViewState
 
 Shape = tuple[int, ...]
@@ -15,7 +16,7 @@ _MOST_ROUNDED = 2**24  # bytes of a block that is made larger than its batch
 
 
 class Planner:
-    """It is replaced when the views change, unless `retune` can take the change.
+    """It is replaced when the views change, unless `retuning` can take the change.
 
     Args:
         kept: States to go on with, by their view. The other views are started.
@@ -45,15 +46,15 @@ class Planner:
         self.needs_python = False
         self.pools, self.host_pools = BlockPools(), BlockPools()
 
-    def retune(self, views: tuple[View, ...]) -> bool:
-        """Take other options for one of the views, if every plan can stay as it is."""
+    def retuning(self, views: tuple[View, ...]) -> list[Change] | None:
+        """What takes other options for one of the views, if every plan can stay as it is."""
         if list(map(type, views)) != list(map(type, self.views)):
-            return False
+            return None
         changed = [new for old, new in zip(self.views, views, strict=True) if new != old]
-        if len(changed) > 1 or (changed and not self.states[type(changed[0])].retune(changed[0])):
-            return False
-        self.views = views
-        return True
+        if not changed:
+            return [set_attribute(self, "views", views)]
+        change = self.states[type(changed[0])].retuning(changed[0]) if len(changed) == 1 else None
+        return None if change is None else [change, set_attribute(self, "views", views)]
 
     def states_for(self, views: tuple[View, ...]) -> dict[type, ViewState] | None:
         """The states that other views can go on with, or None if what follows the rings has to start again."""

@@ -10,12 +10,21 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
 from jitreplay.delivery.batch import Batch
 from jitreplay.engine.reader import Reader
 from jitreplay.utils.checks import batch_shape, check_int
+from jitreplay.utils.commits import (
+    Change,
+    commit,
+    finalize_now,
+    finish,
+    set_attribute,
+    with_cleanup,
+)
 from jitreplay.utils.priorities import check_beta
 
 MAX_PREFETCH = 64
@@ -43,8 +52,9 @@ class Batches:
         reader = source()
         if isinstance(reader, Reader):
             reader.state.check_shape(shape)
-            if _claim_queue(reader, prefetch):
-                self._prefetcher = _Prefetcher(reader, self._size, prefetch, is_open=self._left > 0)
+            last = _drawing_ahead(reader)
+            if prefetch or (reader.queue and last is None):
+                self._prefetcher = _Prefetcher(reader, self._size, prefetch, last, is_open=self._left > 0)
 
     @property
     def beta(self) -> float | None:
@@ -67,17 +77,21 @@ class Batches:
                 )
             if not self._left or (prefetcher is not None and not prefetcher.is_open):
                 raise StopIteration
-            if prefetcher is None:
+            if prefetcher is None or prefetcher.is_spent:
                 batch: Batch = self._source().sample(self._size, self.beta)
+                self._left -= 1
             else:
-                batch = prefetcher.hand_out(self._source(), self.beta, self._left)
-            self._left -= 1
+                counted = set_attribute(self, "_left", self._left - 1)
+                batch = prefetcher.hand_out(self._source(), self.beta, self._left, counted)
             if not self._left:
                 self.close()
             return batch
 
     def close(self) -> None:
         """Stop the thread. Closing again does nothing."""
+        finish(self._close)
+
+    def _close(self) -> None:
         self._left = 0
         if self._prefetcher is not None:
             self._prefetcher.close()
@@ -89,51 +103,53 @@ class Batches:
         self.close()
 
 
-def _claim_queue(reader: Reader, prefetch: int) -> bool:
-    """Whether a new iterator gets the reader's queue. One that draws ahead takes it from the last, which ends."""
+def _drawing_ahead(reader: Reader) -> "_Prefetcher | None":
     last = _DRAWING_AHEAD.get(reader, lambda: None)()
-    if last is None or not last.is_open:
-        return bool(prefetch or reader.queue)
-    if prefetch:
-        last.close()
-        last.is_replaced = True
-    return bool(prefetch)
+    return last if last is not None and last.is_open else None
 
 
 class _Prefetcher:
     """A reader's queue of batches, and the thread that keeps `depth` of them drawn. With 0 it only empties it."""
 
-    def __init__(self, reader: Reader, size: Any, depth: int, *, is_open: bool) -> None:
+    def __init__(self, reader: Reader, size: Any, depth: int, last: "_Prefetcher | None", *, is_open: bool) -> None:
+        """It takes the queue from the `last`, which ends."""
         self._size, self._depth = size, depth
-        self.is_open, self.is_replaced = is_open, False
+        self.is_open = self.is_replaced = False
         self._process = os.getpid()
         self._jobs: SimpleQueue[Any] = SimpleQueue()
         self._queue: deque[Any] = deque()
         self._streams: deque[Any] = deque()  # for each draw that is asked for and not handed out
+        self._begun = threading.Lock()  # held until the thread has begun the latest draw
+        thread = threading.Thread(target=_serve, args=(self._jobs,), name="jitreplay-prefetch", daemon=True)
+        self._stop = weakref.finalize(self, _stop, self._jobs, thread, self._queue, self._process)
+        thread.start()
+        if last is not None:
+            finish(last.give_way)
         with reader.lock:
             if reader.queued_size == size:
                 self._queue.extend(reader.queue)
                 self._streams.extend([reader.delivery.stream()] * len(self._queue))
-            reader.queue, reader.queued_size, reader.queue_is_taken = self._queue, size, True
-        _DRAWING_AHEAD[reader] = weakref.ref(self)
-        thread = threading.Thread(target=_serve, args=(self._jobs,), name="jitreplay-prefetch", daemon=True)
-        thread.start()
-        self._stop = weakref.finalize(self, _stop, self._jobs, thread, self._queue, self._process)
+            _DRAWING_AHEAD[reader] = weakref.ref(self)
+            reader.queue, reader.queued_size, reader.queue_is_taken, self.is_open = self._queue, size, True, is_open
 
-    def hand_out(self, reader: Reader, beta: float | None, wanted: float) -> Batch:
-        """The next of the `wanted` batches that are left."""
-        if not self._depth and not self._streams:
-            return reader.sample(self._size, beta)
+    @property
+    def is_spent(self) -> bool:
+        """Whether it was only to empty the queue, and has."""
+        return not self._depth and not self._streams
+
+    def hand_out(self, reader: Reader, beta: float | None, wanted: float, counted: Change) -> Batch:
+        """The next of the `wanted` batches that are left, which leaves the queue in one step with `counted`."""
         if os.getpid() != self._process:
             raise RuntimeError("an iterator's thread doesn't survive a fork: call batches() in the child")
         if reader.queue is not self._queue:
             raise RuntimeError("the buffer's content was replaced during this loop: call batches() again")
+        self._wait_until_begun()
         while len(self._streams) < min(self._depth + 1, wanted) and self._may_draw(reader):
             self._ask(reader, beta)
         if not self._queue:
             with reader.lock:  # which the thread holds until it has queued the batch
                 pass
-        batch, stream = self._queue.popleft(), self._streams.popleft()
+        batch, stream, _ = commit(partial(self._queue.popleft), partial(self._streams.popleft), counted)
         if isinstance(batch, BaseException):
             self.close()
             raise batch
@@ -150,13 +166,21 @@ class _Prefetcher:
     def _ask(self, reader: Reader, beta: float | None) -> None:
         begun, stream = threading.Lock(), reader.delivery.stream()
         begun.acquire()
-        self._jobs.put((reader, self._size, beta, stream, self._queue, begun))
-        self._streams.append(stream)
-        begun.acquire()
+        ask = partial(self._jobs.put, (reader, self._size, beta, stream, self._queue, begun))
+        changes = ask, partial(self._streams.append, stream), set_attribute(self, "_begun", begun)
+        with_cleanup(partial(commit, *changes), self._wait_until_begun)
+
+    def _wait_until_begun(self) -> None:
+        with self._begun:
+            pass
+
+    def give_way(self) -> None:
+        self.is_replaced = True
+        self.close()
 
     def close(self) -> None:
         self.is_open = False
-        self._stop()
+        finalize_now(self._stop)
 
 
 def _serve(jobs: "SimpleQueue[Any]") -> None:
@@ -166,7 +190,7 @@ def _serve(jobs: "SimpleQueue[Any]") -> None:
 
 
 def _draw(reader: Reader, size: Any, beta: Any, stream: Any, queue: deque[Any], begun: threading.Lock) -> None:
-    with reader.lock, reader.table.lock:
+    def draw() -> None:
         begun.release()
         try:
             reader.delivery.follow(stream)
@@ -174,10 +198,12 @@ def _draw(reader: Reader, size: Any, beta: Any, stream: Any, queue: deque[Any], 
         except BaseException as error:
             queue.append(error)
 
+    reader.with_table(draw)
+
 
 def _stop(jobs: "SimpleQueue[Any]", thread: threading.Thread, queue: deque[Any], process: int) -> None:
     if os.getpid() == process:
         jobs.put(None)
-        if thread is not threading.current_thread():
+        if thread.is_alive() and thread is not threading.current_thread():
             thread.join(5)  # a collection may strike in a thread that holds the locks
         queue.clear()

@@ -1,15 +1,16 @@
 """The learner's side of a buffer: catch up with the rings, draw, gather, deliver, and take priorities back."""
 
-import math
 import threading
 from collections import deque
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
 from jitreplay.delivery import BlockPool, Delivery
-from jitreplay.delivery.batch import Batch, host_ids
+from jitreplay.delivery.batch import Batch
 from jitreplay.delivery.fetching import to_host
 from jitreplay.engine.coverage import Coverage
 from jitreplay.engine.pacing import UNLIMITED, Pace
@@ -25,12 +26,14 @@ from jitreplay.kernels.reading import Followers
 from jitreplay.kernels.ring import finished_edits
 from jitreplay.samplers import Sampler
 from jitreplay.storage import Arrays
+from jitreplay.storage.claims import READERS
 from jitreplay.table.episodes import EpisodeIndex, episode_table
 from jitreplay.table.plan import Block, Plan
 from jitreplay.table.snapshot import Snapshot
 from jitreplay.table.table import Table
 from jitreplay.utils.arrays import Floats, Ids
 from jitreplay.utils.checks import batch_shape, check_int, first_rng_state
+from jitreplay.utils.commits import Change, T, commit, set_attribute, set_items, with_cleanup
 from jitreplay.utils.messages import describe
 from jitreplay.utils.priorities import check_beta_of_sample, check_errors, to_update_arrays
 from jitreplay.utils.stored import check_stored
@@ -39,15 +42,17 @@ from jitreplay.views.base import as_views
 
 _MOST_UPDATED = 2**16  # ids for which an update's room is kept
 _MOST_GOTTEN = 2**22  # bytes of a `get` whose block is kept
+_PATIENCE = 1e-3  # seconds between a handler's looks at who holds a lock
 _ID_BYTES = 20  # that a block takes for each id, beside the step's values
 
 
 class Reader:
-    """Owns a sampler's state and its random stream. It takes `lock`, and after that sometimes the table's.
+    """Owns a sampler's state and its random stream. It takes `lock`, and after that sometimes, in `with_table`, the table's.
 
     Attributes:
         sampler_arrays: The names of the sampler's own arrays, as `coverage_arrays` has those of the coverage.
         sample_at_once: With `get_at_once`, `update_at_once` and `assign_at_once`, the shortcuts of the public calls.
+        awaits_table: Whether the holder of `lock` is about to wait for the table's, or is waiting.
         queue: The batches that were drawn ahead and not handed out yet, or the error that a draw raised.
     """
 
@@ -63,6 +68,7 @@ class Reader:
         pace: Pace,
     ) -> None:
         self.lock: Any = table.lock if sampler.exclusive else threading.RLock()
+        self.awaits_table = False
         self.table = table
         self.arrays = arrays
         self.sampler = sampler
@@ -73,9 +79,10 @@ class Reader:
         self._rng = arrays.new("reader.rng", 1, fill=first_rng_state(seed))
         self._is_seeded = seed is not None
         self._sampled = arrays.new("reader.sampled", 1)
-        self._update = self._new_update(arrays.new("reader.stale", 1), 0)
+        self._stale = arrays.new("reader.stale", 1)
+        self._update = self._new_update(np.zeros(1, np.int64), 0)
         with arrays.naming() as self.coverage_arrays:
-            self.coverage = Coverage(self.snapshot, arrays) if track_coverage else None
+            self.coverage = Coverage(self.snapshot.ungated(), arrays) if track_coverage else None
         self.planner = Planner(table, self.snapshot, delivery, check_views(views, table, table.layout), self._rng, {})
         with arrays.naming() as self.sampler_arrays:
             self.state = sampler.start(self.snapshot, arrays, self._rng)
@@ -86,8 +93,48 @@ class Reader:
         self.queue: deque[Batch | BaseException] = deque()
         self.queued_size: int | tuple[int, ...] = 0
         self.queue_is_taken = False
-        self._episodes = EpisodeIndex(self.snapshot)
+        self._episodes = EpisodeIndex(self.snapshot.ungated())
         table.arrays.claims.watchers.add(self)
+
+    def close(self) -> None:
+        self.pace.close()
+        self.table.arrays.claims.leave(READERS, self)
+
+    def locked(self, work: Callable[[], T]) -> T:
+        """Work with `lock`, even in a signal's handler that has interrupted a holder of the table's.
+
+        That would wait for ever if the holder of `lock` waited for the table's. But such a holder can't stir before
+        the handler returns, and has left everything whole, so the handler works in its stead.
+        """
+        lock = self.lock
+        if not self.table.lock._is_owned() or lock._is_owned():
+            with lock:
+                return work()
+
+        def wait_and_work() -> T:
+            while not self.awaits_table and not lock.acquire(timeout=_PATIENCE):
+                pass
+            return work()
+
+        return with_cleanup(wait_and_work, lambda: lock._is_owned() and lock.release())
+
+    def with_table(self, work: Callable[[], T]) -> T:
+        """Work with both locks, so that nothing else in this process changes the buffer."""
+        return self.locked(partial(self._lock_table, work))
+
+    def _lock_table(self, work: Callable[[], T]) -> T:
+        before = self.awaits_table
+        try:
+            self.awaits_table = True
+            with self.table.lock:
+                self.awaits_table = before
+                return work()
+        finally:
+            self.awaits_table = before
+
+    def unedited(self, work: Callable[[], T]) -> T:
+        """Work with both locks, while other processes can only add."""
+        return self.with_table(partial(self.table.arrays.claims.unedited, work))
 
     def _drop_shortcuts(self) -> None:
         self._binder: Binder | None = None
@@ -106,6 +153,7 @@ class Reader:
         return self.planner.followers + (() if self.coverage is None else self.coverage.followers)
 
     def after_fork(self) -> None:
+        self.awaits_table = False
         self._drop_shortcuts()
         self.planner.pools.clear()  # their tasks may count on the parent's second thread
         if self.arrays.outlives_process:
@@ -140,7 +188,7 @@ class Reader:
 
     def inherit(self, old: "Reader") -> None:
         """Go on as the reader of a table of another capacity would have."""
-        self._rng[:], self._sampled[0], self._update.stale[:] = old._rng, old.sampled, old._update.stale
+        self._rng[:], self._sampled[0], self._stale[:] = old._rng, old.sampled, old._stale
         self.inherit_priorities(old)
         if self.coverage is not None:
             self.coverage.inherit(old.coverage)
@@ -151,10 +199,9 @@ class Reader:
         if seed is not None:
             self._rng[0] = first_rng_state(seed)
 
-    def drop_loaded_queue(self) -> None:
-        """Forget the batches that a checkpoint brought, unless an iterator has taken them over."""
-        if not self.queue_is_taken:
-            self.queue.clear()
+    def _dropping_loaded_queue(self) -> list[Change]:
+        """What forgets the batches that a checkpoint brought, unless an iterator has taken them over."""
+        return [] if self.queue_is_taken or not self.queue else [partial(self.queue.clear)]
 
     def accept(self, layout: Layout) -> None:
         self.delivery.accept(layout)
@@ -167,32 +214,36 @@ class Reader:
     def set_views(self, views: Any) -> None:
         views = as_views(views)
         with self.lock:
-            if not self.planner.retune(views):
-                with self.table.lock:
-                    self._replan(check_views(views, self.table, self.table.layout))
-            self.drop_loaded_queue()
+            changes = self.planner.retuning(views)
+            if changes is None:
+                self._lock_table(partial(self._replan, views))
+            else:
+                commit(*changes, *self._dropping_loaded_queue())
 
     def _replan(self, views: tuple[View, ...]) -> None:
+        check_views(views, self.table, self.table.layout)
         self.catch_up()
         self._drop_shortcuts()
         kept = self.planner.states_for(views)
+        snapshot = self.snapshot.ungated() if kept is None else self.snapshot
+        planner = Planner(self.table, snapshot, self.delivery, views, self._rng, kept or {})
+        changes = [set_attribute(self, "planner", planner), *self._dropping_loaded_queue()]
         if kept is None:
-            self.snapshot.serve_all()
-        self.planner = Planner(self.table, self.snapshot, self.delivery, views, self._rng, kept or {})
-        if kept is None:
-            self._take_snapshot()
-            self.state.refresh_gates()
+            for follower in planner.followers:
+                follower()
+            state = self.state.copy_for(snapshot)
+            changes += [*state.taking_over(), set_attribute(self, "state", state)]
+        commit(*changes, set_attribute(self, "snapshot", snapshot))
 
     def _take_snapshot(self) -> None:
-        with self.table.lock:
-            self.snapshot.refresh()
-            for follower in self._view_followers():
-                follower()
+        self.snapshot.refresh()
+        for follower in self._view_followers():
+            follower()
 
     def catch_up(self) -> None:
         """The version rises just after a step is published, so only calls that must be fast go by it."""
-        version = self._version[0]
-        self._take_snapshot()
+        version, self._followed[0] = self._version[0], -1
+        self._lock_table(self._take_snapshot)
         self.state.catch_up()
         self._followed[0] = version
 
@@ -203,17 +254,26 @@ class Reader:
     def draw(self, n: Any, beta: Any) -> Batch:
         """A sample that no rate limit holds back."""
         with self.lock:
-            batch: Batch | None = self._draw_at_once(n, beta)
+            if self.pace is UNLIMITED:
+                return self._draw(n, beta)
+            counted = self._sampled.copy()
+
+            def count() -> None:
+                commit(*self.pace.counting(self.sampled - int(counted[0])), set_items(counted, ..., self._sampled))
+
+            return with_cleanup(partial(self._draw, n, beta), count)
+
+    def _draw(self, n: Any, beta: Any) -> Batch:
+        batch: Batch | None = self._draw_at_once(n, beta)
+        if batch is None:
+            beta, shape = check_beta_of_sample(beta), batch_shape(n)
+            if self._version[0] != self._followed[0]:
+                self.catch_up()
+            batch = self._bind_and_draw(shape, beta)
             if batch is None:
-                beta, shape = check_beta_of_sample(beta), batch_shape(n)
-                if self._version[0] != self._followed[0]:
-                    self.catch_up()
-                batch = self._bind_and_draw(shape, beta)
-                if batch is None:
-                    batch = self._draw_in_steps(shape, beta)
-            if self.pace is not UNLIMITED:
-                self.pace.count_sampled(math.prod(host_ids(batch).shape))
-            return batch
+                draw = partial(self.state.journal.run, partial(self._draw_in_steps, shape, beta))
+                return self._lock_table(draw) if self.delivery.locks_table else draw()
+        return batch
 
     def _check_shape(self, shape: Shape) -> None:
         if shape not in self.planner.pools:
@@ -231,12 +291,15 @@ class Reader:
         pools.take(self.planner.roomy_pool(shape), len(self.queue))
         if self.planner.needs_python:
             return None
-        if not binder.has_bound(pools):
+        if not binder.has_bound(pools) or self._draw_at_once is decline:
+            self._draw_at_once = self.sample_at_once = decline  # in case what follows is interrupted
             self._draw_at_once = binder.bind_sample(pools, self._sampled)
             self.sample_at_once = self._draw_at_once if self.pace is UNLIMITED else decline
         return self._draw_at_once(shape if len(shape) > 1 else shape[0], beta)
 
-    def _draw_in_steps(self, shape: Shape, beta: float | None) -> Batch:
+    def _draw_in_steps(self, shape: Shape, beta: float | None) -> tuple[Batch, list[Change]]:
+        """A batch, and what counts it."""
+        self.state.journal.note(self._rng)
         pool, size = self.planner.pool(shape), shape[-1]
         plan, block = pool.plan, self.planner.pools.take(pool, len(self.queue))
         try:
@@ -251,12 +314,12 @@ class Reader:
             self.state.weigh(block.masses, block.weights, size, beta)
         edits = self._version[1]
         if plan.fill(block) or self._version[1] != finished_edits(edits):
-            plan, block = redraw(self, plan, block, edits)
+            plan, block = self.unedited(partial(redraw, self, plan, block, edits))
             self.state.weigh(block.masses, block.weights, size, beta)
+        changes = [set_items(self._sampled, 0, self.sampled + count)]
         if self.coverage is not None:
-            self.coverage.count(plan, block)
-        self._sampled[0] += count
-        return self.delivery.deliver(plan, block, self._weighted)
+            changes.append(self.coverage.counting(plan, block))
+        return self.delivery.deliver(plan, block, self._weighted), changes
 
     def update(self, ids: Any, errors: Any) -> None:
         notice_torch()
@@ -270,13 +333,14 @@ class Reader:
                 if len(ids) <= _MOST_UPDATED:
                     self._update, self.update_at_once = update, decline
             if self.update_at_once is decline and (binder := self.binder()) is not None:
-                self.update_at_once = binder.bind_update(self._update)
+                self.update_at_once = binder.bind_update(self._new_update(self._stale, len(self._update.slots)))
+            update.stale[:] = self._stale
             kept = read_update(self.snapshot.cursors, update, address(ids), address(errors), True, len(ids))
             if kept < 0:
                 self.snapshot.issued(ids)
                 check_errors(errors, self.largest_priority)
                 raise AssertionError("the kernel refused an update that has no fault")
-            self.state.update(update.slots, update.values, kept)
+            commit(*self.state.updating(update.slots, update.values, kept), set_items(self._stale, ..., update.stale))
 
     def _new_update(self, stale: Ids, count: int) -> Update:
         count = 1 << (count - 1).bit_length()  # so that sizes that vary soon all fit
@@ -311,14 +375,16 @@ class Reader:
 
     def get(self, ids: Any) -> Batch:
         notice_torch()
-        with self.lock, self.table.arrays.claims.editing(shared=True):
-            self.catch_up()
-            ids = self.snapshot.issued(ids)
-            self._require_held(ids)
-            if self.table.layout is None:
-                raise self.state.too_few(0)
-            batch = self._bind_and_get(self.table.layout, ids)
-            return self._get_in_steps(self.table.layout, ids) if batch is None else batch
+        return self.unedited(partial(self._get, ids))
+
+    def _get(self, ids: Any) -> Batch:
+        self.catch_up()
+        ids = self.snapshot.issued(ids)
+        self._require_held(ids)
+        if self.table.layout is None:
+            raise self.state.too_few(0)
+        batch = self._bind_and_get(self.table.layout, ids)
+        return self._get_in_steps(self.table.layout, ids) if batch is None else batch
 
     def _bind_and_get(self, layout: Layout, ids: Ids) -> Batch | None:
         binder = self.binder()
@@ -351,34 +417,36 @@ class Reader:
     def restart_sampler(self) -> None:
         """Drop what is left of a pass."""
         with self.lock:
-            self._drop_shortcuts()
-            self.state.clear()
+            commit(*self.state.clearing())
 
-    def after_clear(self) -> None:
-        self._drop_shortcuts()
-        self._take_snapshot()
-        self.state.clear()
-        self.drop_loaded_queue()
-        self.pace.mark_paid()  # the steps that are gone can't be paid for any more
+    def clearing(self) -> list[Change]:
+        """Its part in emptying the buffer. The steps that go can't be paid for any more."""
+        return [*self.state.clearing(), *self._dropping_loaded_queue(), *self.pace.paying()]
 
     def stats(self) -> dict[str, Any]:
-        with self.lock:
-            self.catch_up()
-            stats = {"sampled": self.sampled, "stale_updates": int(self._update.stale[0])}
-            stats |= {"servable": len(self.snapshot), "unservable_steps": 0}
-            for view in self.planner.states.values():
-                stats |= view.stats()
-            return stats | self.state.stats() | ({} if self.coverage is None else self.coverage.stats())
+        return self.locked(self._stats)
+
+    def _stats(self) -> dict[str, Any]:
+        self.catch_up()
+        stats = {"sampled": self.sampled, "stale_updates": int(self._stale[0])}
+        stats |= {"servable": len(self.snapshot), "unservable_steps": 0}
+        for view in self.planner.states.values():
+            stats |= view.stats()
+        return stats | self.state.stats() | ({} if self.coverage is None else self.coverage.stats())
 
     def episodes(self) -> NDArray[Any]:
-        with self.lock, self.table.arrays.claims.editing(shared=True):
+        def read() -> NDArray[Any]:
             self.catch_up()
             return episode_table(self.table, self.snapshot)
 
+        return self.unedited(read)
+
     def episode(self, index: Any) -> Batch:
-        with self.lock, self.table.lock:
+        def read() -> Batch:
             self.catch_up()
             return self.get(self._episodes.ids_of(check_int("an episode's number", index, -(2**62), 2**62)))
+
+        return self.with_table(read)
 
 
 class _NotInAFork:
@@ -389,3 +457,5 @@ class _NotInAFork:
 
     def __exit__(self, *_: object) -> None:
         pass
+
+    _is_owned = __enter__

@@ -34,21 +34,20 @@ def move_to_host(planner: Planner, shape: tuple[int, ...], drawn: Block) -> tupl
 
 
 def redraw(reader: Drawer, plan: Plan, block: Block, edits: int) -> tuple[Plan, Block]:
-    """A whole batch, which the host has filled. Edits and this process's writers wait meanwhile.
+    """A whole batch, which the host has filled. Edits and this process's writers must wait meanwhile.
 
     `edits` is the count of edits from before the gather.
     """
-    with plan.table.arrays.claims.editing(shared=True):
-        if plan.deferred or plan.table.ring.version[1] != finished_edits(edits):
-            plan, block = move_to_host(reader.planner, plan.shape, block)
-            plan.fill(block)
-        in_use = block.owner  # noqa: F841 (so that no pool hands out this block as a patch)
-        reader.catch_up()
-        rows = np.flatnonzero(plan.overwritten(block))
-        for _ in range(MAX_REDRAWS):
-            if not len(rows):
-                break
-            rows = _patch(reader, block, rows, plan.shape[-1])
+    if plan.deferred or plan.table.ring.version[1] != finished_edits(edits):
+        plan, block = move_to_host(reader.planner, plan.shape, block)
+        plan.fill(block)
+    in_use = block.owner  # noqa: F841 (so that no pool hands out this block as a patch)
+    reader.catch_up()
+    rows = np.flatnonzero(plan.overwritten(block))
+    for _ in range(MAX_REDRAWS):
+        if not len(rows):
+            break
+        rows = _patch(reader, block, rows, plan.shape[-1])
     if len(rows):
         raise RuntimeError(f"writers overwrote the drawn steps {MAX_REDRAWS} times in a row. Use a larger capacity.")
     return plan, block

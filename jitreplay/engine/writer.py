@@ -1,5 +1,6 @@
 """Check the steps that a user adds, and pass them to a sink. A writer never touches a sampler."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -20,6 +21,7 @@ from jitreplay.kernels.interpreter import AVAILABLE
 from jitreplay.kernels.writing import AddJob, add_steps
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import Floats, Ids, Mask, shape_of, to_array, to_float_array, to_int_array
+from jitreplay.utils.commits import with_cleanup
 from jitreplay.utils.messages import describe
 from jitreplay.utils.priorities import check_priorities
 
@@ -36,7 +38,7 @@ class Writer:
         batched: Whether values have an axis for envs.
         largest_priority: Larger ones are refused.
         accept: Raises if the rest of the buffer can't work with the fields that the first add brings.
-        announce: Is called once those fields are fixed.
+        announce: Is given those fields just before they are fixed, and None if they then aren't.
         add_job: Gives what a kernel needs to stand in for the sink and the pace, if one can.
 
     Attributes:
@@ -51,7 +53,7 @@ class Writer:
         batched: bool,
         largest_priority: float,
         accept: Callable[[Layout], None],
-        announce: Callable[[], None],
+        announce: Callable[[Layout | None], None],
         add_job: Callable[[Intake], AddJob] | None = None,
     ) -> None:
         self.lease, self.pace, self._sink = lease, pace, sink
@@ -109,14 +111,16 @@ class Writer:
             casting.cast(path, layout.leaves[path].field, value, lead, keep)
             for path, value in casting.match(layout.nest, values)
         ]
+        if keep is not None:
+            lanes, priorities = lanes[keep], priorities[keep] if len(priorities) else priorities
+        sources = np.array([address(array) for array in arrays], np.int64)
         if self._table.layout is None:
-            self.allocate(layout, steps * len(lanes))
+            self.allocate(layout, lambda: self._sink.append(sources, steps, lanes, priorities))
+        else:
+            self._sink.append(sources, steps, lanes, priorities)
         notice_torch()
         if self._intake is None and AVAILABLE:
             self._bind(layout)
-        if keep is not None:
-            lanes, priorities = lanes[keep], priorities[keep] if len(priorities) else priorities
-        self._sink.append(np.array([address(array) for array in arrays], np.int64), steps, lanes, priorities)
 
     def _infer_layout(self, values: dict[str, Any], lead: int) -> Layout:
         layout = Layout(infer(self._table.declared, values, lead))
@@ -126,15 +130,25 @@ class Writer:
         self._accept(layout)
         return layout
 
-    def allocate(self, layout: Layout, steps: int) -> None:
-        try:
-            self._table.allocate(layout)
-            for pool in self._table.pools:
-                pool.require_room(steps)
-            self._announce()
-        except BaseException:
-            self._table.discard()
-            raise
+    def allocate(self, layout: Layout, first_write: Callable[[], None] | None = None) -> None:
+        """Make the rows and fix the fields: at once, or in one step with the first write."""
+        table = self._table
+
+        def fix_fields() -> None:
+            table.prepare(layout)
+            self._announce(layout)
+            if first_write is not None:
+                first_write()
+            table.layout = layout
+
+        def discard_unused() -> None:
+            if table.layout is None:
+                if table.prepared is not None:
+                    with contextlib.suppress(OSError):
+                        self._announce(None)
+                table.discard()
+
+        with_cleanup(fix_fields, discard_unused)
 
     def _bind(self, layout: Layout) -> None:
         preload(take_steps)

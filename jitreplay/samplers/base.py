@@ -1,5 +1,6 @@
 """The contract between a buffer's reader and its sampler."""
 
+import copy
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from jitreplay.kernels.compiler.tasks import Task
 from jitreplay.storage import Arrays
 from jitreplay.table.snapshot import Snapshot
 from jitreplay.utils.arrays import Floats, Ids
+from jitreplay.utils.commits import Change, Journal, commit
 
 
 class Sampler(ABC):
@@ -54,12 +56,19 @@ class SamplerTasks(NamedTuple):
 
 
 class SamplerState(ABC):
-    """A sampler at work. Its reader calls it from one thread at a time, with checked arguments."""
+    """A sampler at work. Its reader calls it from one thread at a time, with checked arguments.
+
+    Any method may be interrupted, so those that have much to change return their changes for the reader to commit.
+
+    Attributes:
+        journal: A draw notes there each array that it changes in place, other than `rng`.
+    """
 
     def __init__(self, snapshot: Snapshot, arrays: Arrays, rng: Ids) -> None:
         self.snapshot = snapshot
         self.arrays = arrays
         self.rng = rng
+        self.journal = Journal()
 
     @abstractmethod
     def draw(self, ids: Ids, masses: Floats, size: int) -> int:
@@ -70,7 +79,7 @@ class SamplerState(ABC):
         """
 
     def tasks(self) -> SamplerTasks | None:
-        """None if it needs Python. It has caught up, and they last until `refresh_gates`, `clear` or `restore`."""
+        """None if it needs Python. It has caught up, and they last until `restore`."""
         return None
 
     def check_shape(self, shape: tuple[int, ...]) -> None:  # noqa: B027
@@ -79,11 +88,23 @@ class SamplerState(ABC):
     def catch_up(self) -> None:  # noqa: B027
         """Take in the steps that arrived, left or became servable. When this is called has no effect on the draws."""
 
-    def refresh_gates(self) -> None:  # noqa: B027
-        """The views changed, so `snapshot.servable` and `snapshot.decided` are new arrays."""
+    def copy_for(self, snapshot: Snapshot) -> "SamplerState":
+        """A state that could go on from this one, which has caught up, under other views. This one stays as it is."""
+        other = copy.copy(self)
+        other.snapshot = snapshot
+        other.refresh_gates()
+        return other
 
-    def clear(self) -> None:  # noqa: B027
-        """The buffer was emptied."""
+    def refresh_gates(self) -> None:  # noqa: B027
+        """Make anew, and not in place, whatever follows from `snapshot.servable` and `snapshot.decided`."""
+
+    def taking_over(self) -> list[Change]:
+        """What changes in the arrays when a state from `copy_for` takes the other's place."""
+        return []
+
+    def clearing(self) -> list[Change]:
+        """What changes when the buffer is emptied, beside what `catch_up` will see to."""
+        return []
 
     def before_save(self) -> None:  # noqa: B027
         """Put into the arrays whatever can't be rebuilt from them. This has no effect on the draws."""
@@ -109,8 +130,12 @@ class SamplerState(ABC):
         """Fill in the importance weights of batches of `size`, if the sampler is prioritized."""
         weights.fill(1)
 
-    def update(self, slots: Ids, priorities: Floats, count: int) -> None:  # noqa: B027
-        """Set the priorities of the first `count` slots, which are held. Both arrays may be overwritten."""
+    def updating(self, slots: Ids, priorities: Floats, count: int) -> list[Change]:
+        """What sets the priorities of the first `count` slots, which are held. Both arrays may be overwritten."""
+        return []
+
+    def update(self, slots: Ids, priorities: Floats, count: int) -> None:
+        commit(*self.updating(slots, priorities, count))
 
     def masses(self, ids: Ids) -> Floats:
         """The masses of servable steps."""

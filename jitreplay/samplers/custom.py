@@ -17,6 +17,7 @@ from jitreplay.table.ring import check_cursors, id_ranges
 from jitreplay.table.snapshot import Snapshot
 from jitreplay.utils.arrays import Floats, Ids, to_float_array, to_int_array
 from jitreplay.utils.checks import check_float
+from jitreplay.utils.commits import Change, set_items
 from jitreplay.utils.priorities import check_priorities
 
 _TAKEN = ("continues", "distinct", "exclusive", "largest_priority", "start", "step_bytes")
@@ -131,9 +132,6 @@ class _CustomState(SamplerState):
         self._counts = ServableCounts(self.snapshot) if self.snapshot.gated else None
         self.catch_up()
 
-    def clear(self) -> None:
-        self.catch_up()
-
     def restore(self, exact: bool) -> None:
         check_cursors("custom.taken", self._taken, self.snapshot.ring.ends, or_zero=True)
 
@@ -177,6 +175,5 @@ class _CustomState(SamplerState):
             raise ValueError(f"{type(self._sampler).__name__} keeps no priorities: set prioritized = True in the class")
         return np.abs(self._values[self.snapshot.ring.slots_of(ids)])
 
-    def update(self, slots: Ids, priorities: Floats, count: int) -> None:
-        if self._sampler.prioritized:
-            self._values[slots[:count]] = priorities[:count]
+    def updating(self, slots: Ids, priorities: Floats, count: int) -> list[Change]:
+        return [set_items(self._values, slots[:count], priorities[:count])] if self._sampler.prioritized else []

@@ -11,6 +11,7 @@ from jitreplay.storage import Arrays
 from jitreplay.table.snapshot import Snapshot
 from jitreplay.utils.arrays import Floats, Ids
 from jitreplay.utils.checks import check_bool, set_frozen
+from jitreplay.utils.commits import Change, commit, set_items
 from jitreplay.utils.stored import check_stored
 
 _NEXT, _LENGTH, _PASSES = range(3)
@@ -48,10 +49,12 @@ class _EpochsState(SamplerState):
 
     def draw(self, ids: Ids, masses: Floats, size: int) -> int:
         least = size if self._drop_last else 1
+        first = int(self._cursor[_NEXT])
+        self.journal.note(self._cursor)
         for start in range(0, len(ids), size):
             found, position = self._next(size)
             if len(found) < least:
-                self._begin_pass(least)
+                self._begin_pass(least, first)
                 found, position = self._next(size)
             ids[start : start + len(found)] = found
             self._cursor[_NEXT] = position
@@ -80,17 +83,21 @@ class _EpochsState(SamplerState):
                 return ahead[found], length
             span *= 2
 
-    def _begin_pass(self, least: int) -> None:
+    def _begin_pass(self, least: int, first: int) -> None:
+        """`first` is the position at which the draw under way began."""
         ids = self.snapshot.servable_ids()
         if len(ids) < least:
             raise self.too_few(least)
         permute(self.rng, ids)
-        self._cursor[:_PASSES] = 0
-        self._order[: len(ids)] = ids
-        self._cursor[:] = 0, len(ids), self._cursor[_PASSES] + 1
+        self.journal.note(self._order[first : self._cursor[_LENGTH]])
+        commit(
+            set_items(self._cursor, slice(_PASSES), 0),  # first, in case of a kill
+            set_items(self._order, slice(len(ids)), ids),
+            set_items(self._cursor, ..., (0, len(ids), self._cursor[_PASSES] + 1)),
+        )
 
-    def clear(self) -> None:
-        self._cursor[:_PASSES] = 0
+    def clearing(self) -> list[Change]:
+        return [set_items(self._cursor, slice(_PASSES), 0)]
 
     def restore(self, exact: bool) -> None:
         highest = np.array([self._cursor[_LENGTH], self.snapshot.capacity, 2**62])

@@ -40,10 +40,9 @@ class MassState(SamplerState):
 
     def _bind(self) -> None:
         snapshot, ring = self.snapshot, self.snapshot.ring
-        self.arrays.drop("tree.nodes")
         # A draw without replacement zeroes leaves for a while, which a kill must not leave in the masses.
         is_copy = snapshot.gated or (self.arrays.outlives_process and not self._replace)
-        self.tree = new_tree(self.arrays, ring.slots, None if is_copy else self._nodes, lows=self._lows)
+        self.tree = new_tree(snapshot.derived, ring.slots, None if is_copy else self._nodes, lows=self._lows)
         self.state = MassTree(
             cursors=snapshot.cursors,
             tree=self.tree,
@@ -75,9 +74,6 @@ class MassState(SamplerState):
         self._is_built = False
         self.catch_up()
 
-    def clear(self) -> None:
-        self.catch_up()
-
     def restore(self, exact: bool) -> None:
         largest = largest_mass(self.snapshot.capacity)
         check_cursors("masses.taken", self._taken, self.snapshot.ring.ends, or_zero=True)
@@ -100,6 +96,7 @@ class MassState(SamplerState):
         shape = len(ids) // size, size
         if self._draw is None or self._draw[0] != shape:
             self._draw = shape, self.new_draw(shape)
+        self.journal.note(self._first_mass)
         if not self._draw[1](ids, masses, size):
             raise self.too_few(size, int(np.count_nonzero(self.tree.leaves)))
         return len(ids)

@@ -8,6 +8,7 @@ import numpy as np
 from jitreplay.table.ring import id_slices
 from jitreplay.table.snapshot import Snapshot
 from jitreplay.utils.arrays import Ids, Mask
+from jitreplay.utils.commits import commit, set_items
 
 _SLICE = 2**15  # steps that are counted at a time
 _LOOKUP_COST = 4  # of one env's share of a bisection, in steps that could be listed instead
@@ -73,14 +74,15 @@ class ServableCounts:
     def catch_up(self) -> None:
         """Count the steps that the views have decided on since the last call."""
         snapshot, ring = self._snapshot, self._snapshot.ring
+        totals = self._totals.copy()
         for ids in id_slices(np.maximum(self._counted, snapshot.cursors.oldest), snapshot.decided, _SLICE):
             envs, slots = ids % ring.envs, ring.slots_of(ids)
             is_servable = snapshot.servable[slots] != 0
             before = np.cumsum(is_servable) - is_servable
             before_env = before[np.searchsorted(envs, envs)]
-            self._earlier[slots] = self._totals[envs] + before - before_env
-            self._totals += np.bincount(envs[is_servable], minlength=ring.envs).astype(np.uint32)
-        self._counted[:] = snapshot.decided
+            self._earlier[slots] = totals[envs] + before - before_env
+            totals += np.bincount(envs[is_servable], minlength=ring.envs).astype(np.uint32)
+        commit(set_items(self._totals, ..., totals), set_items(self._counted, ..., snapshot.decided))
 
     def since(self, firsts: Ids) -> Ids:
         """How many servable steps there are from these ids on. The last axis has one for each env, and is summed."""

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitreplay.kernels import priorities, tree
+from jitreplay.kernels.compiler.decorators import bind
 from jitreplay.kernels.compiler.tasks import new_task
 from jitreplay.samplers.base import Sampler, SamplerState, SamplerTasks
 from jitreplay.samplers.masses import MassState
@@ -17,6 +18,7 @@ from jitreplay.storage import Arrays
 from jitreplay.table.snapshot import Snapshot
 from jitreplay.utils.arrays import Floats, Ids
 from jitreplay.utils.checks import check_bool, check_choice, check_float, set_frozen
+from jitreplay.utils.commits import Change, set_items
 
 
 @dataclass(frozen=True)
@@ -103,9 +105,8 @@ class _PrioritizedState(MassState):
         priorities.fix_first_mass(self.state)
         super().refresh_gates()
 
-    def clear(self) -> None:
-        super().clear()
-        self._first_mass[0] = 0
+    def clearing(self) -> list[Change]:
+        return [set_items(self._first_mass, 0, 1.0)]
 
     def before_save(self) -> None:
         if self.snapshot.gated and self._taken.any():  # otherwise `restore` can read it off the masses
@@ -132,8 +133,8 @@ class _PrioritizedState(MassState):
     def weigh(self, masses: Floats, weights: NDArray[np.float32], size: int, beta: float | None) -> None:
         priorities.weigh_priorities(self._job, masses, weights, size, math.nan if beta is None else beta)
 
-    def update(self, slots: Ids, values: Floats, count: int) -> None:
-        priorities.set_priorities(self._job, slots, values, count)
+    def updating(self, slots: Ids, values: Floats, count: int) -> list[Change]:
+        return [bind(priorities.set_priorities, self._job, slots, values, count)]
 
     def totals(self) -> tuple[float, float, float]:
         smallest = tree.extreme_mass(self.tree, self.tree.lows, -1.0) if self._lows else 0.0

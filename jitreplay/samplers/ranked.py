@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from jitreplay.kernels import priorities
+from jitreplay.kernels.compiler.decorators import bind
 from jitreplay.samplers.base import Sampler, SamplerState
 from jitreplay.samplers.masses import MassState
 from jitreplay.samplers.ranking import rank_steps
@@ -17,6 +18,7 @@ from jitreplay.table.ring import check_cursors, id_ranges, id_slices
 from jitreplay.table.snapshot import Snapshot
 from jitreplay.utils.arrays import Floats, Ids
 from jitreplay.utils.checks import check_float, check_int, set_frozen
+from jitreplay.utils.commits import Change, commit, set_items
 from jitreplay.utils.stored import check_stored
 
 _ALWAYS_EXACT = 1024  # steps
@@ -57,6 +59,17 @@ class Ranked(Sampler):
         return _RankedState(snapshot, arrays, rng, self)
 
 
+class _Placement(NamedTuple):
+    """Estimates for some changed steps, which aren't in force yet."""
+
+    changes: list[Change]
+    slots: Ids  # those that can be served
+    masses: Floats
+
+
+_NO_PLACEMENT = _Placement([], np.zeros(0, np.int64), np.zeros(0))
+
+
 class _RankedState(MassState):
     """Between sorts, steps are counted in bands: band b + 1 holds those placed from 2**b - 1 in the last sort, up to
     the next band. A changed step's rank is its place, stretched by how the bands have filled or emptied since. So a
@@ -77,31 +90,36 @@ class _RankedState(MassState):
 
     def _take_arrivals(self) -> None:
         """Ranks depend on which steps are placed together, so this waits for a sample or an update."""
+        commit(*self._place_arrivals()[0].changes)
+
+    def _place_arrivals(self) -> tuple[_Placement, bool]:
+        """Their placement, and whether a sort is due after it. Their keys are set at once, which changes no draw."""
         snapshot, ring, cursors = self.snapshot, self.snapshot.ring, self.snapshot.cursors
         changes = int(((cursors.ends - self._keyed) // ring.envs).sum())
         if snapshot.gated:
             changes += int(((snapshot.decided - self._placed) // ring.envs).sum())
         if not changes:
-            return
+            return _NO_PLACEMENT, self._is_due(0)
         unkeyed = np.maximum(self._keyed, cursors.oldest)
         arrivals = [id_ranges(unkeyed, cursors.ends)] if changes <= _SLICE else id_slices(unkeyed, cursors.ends, _SLICE)
         for ids in arrivals:
             keys = -np.abs(ring.given_priorities(ids))
             self._keys[ring.slots_of(ids)] = np.fmax(keys, -math.inf)  # which NaN becomes
-        self._counts[_CHANGES] += changes
-        if not self._is_due():
-            unplaced = np.maximum(self._placed, cursors.oldest) if snapshot.gated else unkeyed
-            self._place(ring.slots_of(id_ranges(unplaced, snapshot.decided)))
-        self._keyed[:], self._placed[:] = cursors.ends, snapshot.decided
+        taken = [set_items(self._keyed, ..., cursors.ends), set_items(self._placed, ..., snapshot.decided)]
+        taken += self._counting(changes)
+        if self._is_due(changes):
+            return _NO_PLACEMENT._replace(changes=taken), True
+        unplaced = np.maximum(self._placed, cursors.oldest) if snapshot.gated else unkeyed
+        slots = ring.slots_of(id_ranges(unplaced, snapshot.decided))
+        placement = self._place(slots, self._keys[slots])
+        placement.changes.extend(taken)
+        return placement, False
 
-    def refresh_gates(self) -> None:
-        super().refresh_gates()
-        self._placed[:] = self.snapshot.decided
-        self._counts[_SORTED] = 0
+    def taking_over(self) -> list[Change]:
+        return [set_items(self._placed, ..., self.snapshot.decided), set_items(self._counts, _SORTED, 0)]
 
-    def clear(self) -> None:
-        super().clear()
-        self._counts[_SORTED] = 0
+    def clearing(self) -> list[Change]:
+        return [set_items(self._counts, _SORTED, 0)]
 
     def restore(self, exact: bool) -> None:
         super().restore(exact)
@@ -121,53 +139,55 @@ class _RankedState(MassState):
         keys = self._keys[self.snapshot.ring.slots_of(ids)]
         return np.where(keys == -math.inf, math.nan, -keys)
 
-    def update(self, slots: Ids, values: Floats, count: int) -> None:
+    def updating(self, slots: Ids, values: Floats, count: int) -> list[Change]:
         self._take_arrivals()
-        self._keys[slots[:count]] = -values[:count]
-        self._counts[_CHANGES] += count
-        if not self._is_due():
-            self._place(np.unique(slots[:count]))
+        changes = [set_items(self._keys, slots[:count], -values[:count]), *self._counting(count)]
+        if not self._is_due(count):
+            changed, lasts = np.unique(slots[:count][::-1], return_index=True)
+            changes += self._place(changed, -values[:count][::-1][lasts]).changes
+        return changes
 
-    def _place(self, slots: Ids) -> None:
-        """Estimate the ranks of these changed steps."""
-        self._band_sizes -= np.bincount(self._bands[slots], minlength=_BANDS)
-        self._bands[slots] = 0
+    def _place(self, slots: Ids, keys: Floats) -> _Placement:
+        """Estimate the ranks that these steps have with these keys."""
+        band_sizes = self._band_sizes - np.bincount(self._bands[slots], minlength=_BANDS)
+        changes = []
         if self.snapshot.gated:
-            slots = slots[self.snapshot.servable[slots] != 0]
-        order, keys = self._sorted[: self._counts[_SORTED]], self._keys[slots]
+            changes.append(set_items(self._bands, slots, 0))
+            is_servable = self.snapshot.servable[slots] != 0
+            slots, keys = slots[is_servable], keys[is_servable]
+        order = self._sorted[: self._counts[_SORTED]]
         first, last = np.searchsorted(order, keys), np.searchsorted(order, keys, "right")
         among_ties = slots * _GOLDEN % 1 * np.maximum(last - first, 1)
         places = np.minimum(first, len(order) - 1) + among_ties
-        bands = self._count_in_bands(slots, np.floor(places) + 1)
+        bands = _count_in_bands(np.floor(places) + 1, band_sizes)
         starts = 2.0 ** (bands - 1) - 1
         within = (places - starts) / np.minimum(starts + 1, len(order) - starts)
-        sizes = self._band_sizes[1:]
+        sizes = band_sizes[1:]
         before = np.cumsum(sizes) - sizes
-        self._set_ranks(slots, np.floor(before[bands - 1] + within * sizes[bands - 1]) + 1)
-
-    def _count_in_bands(self, slots: Ids, ranks: Floats) -> NDArray[np.intc]:
-        """Put steps in the bands of these ranks of the last sort, which are the ranks' lengths in bits."""
-        _, bands = np.frexp(ranks)
-        self._bands[slots] = bands
-        self._band_sizes += np.bincount(bands, minlength=_BANDS)
-        return bands
-
-    def _set_ranks(self, slots: Ids, ranks: Floats) -> None:
-        priorities.set_masses(self.state, slots, self._masses_of(ranks), len(slots))
+        masses = self._masses_of(np.floor(before[bands - 1] + within * sizes[bands - 1]) + 1)
+        changes += [set_items(self._bands, slots, bands), set_items(self._band_sizes, ..., band_sizes)]
+        changes.append(bind(priorities.set_masses, self.state, slots.copy(), masses, len(slots)))
+        return _Placement(changes, slots, masses)
 
     def _masses_of(self, ranks: Floats) -> Floats:
         priorities.to_masses(ranks, len(ranks), self._config.alpha, 0.0, 0.0)
         return 1 / ranks
 
-    def _is_due(self) -> bool:
+    def _is_due(self, more: int) -> bool:
+        """Whether a sample would sort, after so many more changes."""
         held = len(self.snapshot)
         interval = self._config.refresh_every or (1 if held <= _ALWAYS_EXACT else held // 4)
-        if self._counts[_CHANGES] >= interval:
-            self._counts[_SORTED] = 0  # it stays due, even if the interval grows
-        return bool(self._counts[_SORTED] == 0)
+        changes, count = self._counts.tolist()
+        return bool(changes + more >= interval or count == 0)
+
+    def _counting(self, more: int) -> list[Change]:
+        """What counts more changes. A sort that is due stays so, even if the interval grows."""
+        changes, count = self._counts.tolist()
+        return [set_items(self._counts, ..., (changes + more, 0 if self._is_due(more) else count))]
 
     def _sort(self) -> None:
         """Give every servable step its exact rank. This goes in the order of slots, in which the tree lies."""
+        self._counts[_SORTED] = 0  # so it is still due if it is interrupted
         order = rank_steps(self.snapshot, self._keys)
         count = len(order.sorted_keys)
         if not count:
@@ -178,13 +198,13 @@ class _RankedState(MassState):
         for start in range(0, len(order.ranks), _SLICE):
             slots = start + np.flatnonzero(order.ranks[start : start + _SLICE] != 0)
             ranks = order.ranks[slots].astype(np.float64)
-            self._count_in_bands(slots, ranks)
-            self._set_ranks(slots, ranks)
+            self._bands[slots] = _count_in_bands(ranks, self._band_sizes)
+            priorities.set_masses(self.state, slots, self._masses_of(ranks), len(slots))
         self._counts[:] = 0, count
 
     def draw(self, ids: Ids, masses: Floats, size: int) -> int:
         self._take_arrivals()
-        if self._is_due():
+        if self._is_due(0):
             self._sort()
         return super().draw(ids, masses, size)
 
@@ -192,23 +212,19 @@ class _RankedState(MassState):
         priorities.weigh(masses, weights, size, self._config.beta if beta is None else beta, math.inf)
 
     def masses(self, ids: Ids) -> Floats:
-        """Arrivals are placed as the next sample would place them, and taken out again, so that no draw changes."""
-        snapshot = self.snapshot
-        unplaced = id_ranges(np.maximum(self._placed, snapshot.cursors.oldest), snapshot.cursors.ends)
-        slots = snapshot.ring.slots_of(unplaced)
-        small = [(array, array.copy()) for array in (self._counts, self._band_sizes, self._keyed, self._placed)]
-        bands, masses = self._bands[slots], self.state.kept[slots]
-        try:
-            self._take_arrivals()
-            return self._current_masses(ids)
-        finally:
-            self._bands[slots] = bands
-            priorities.set_masses(self.state, slots, masses, len(slots))
-            for array, before in small:
-                array[:] = before
+        """Arrivals count as the next sample would place them, but stay unplaced, so that no draw changes."""
+        placement, is_due = self._place_arrivals()
+        slots = self.snapshot.ring.slots_of(ids)
+        if is_due:
+            return self._masses_of(rank_steps(self.snapshot, self._keys).ranks[slots].astype(np.float64))
+        masses, is_new = super().masses(ids), np.isin(slots, placement.slots)
+        order = np.argsort(placement.slots)
+        masses[is_new] = placement.masses[order[np.searchsorted(placement.slots, slots[is_new], sorter=order)]]
+        return masses
 
-    def _current_masses(self, ids: Ids) -> Floats:
-        if not self._is_due():
-            return super().masses(ids)
-        ranks = rank_steps(self.snapshot, self._keys).ranks  # as the next sample will set them
-        return self._masses_of(ranks[self.snapshot.ring.slots_of(ids)].astype(np.float64))
+
+def _count_in_bands(ranks: Floats, sizes: Ids) -> NDArray[np.intc]:
+    """The bands of these ranks of the last sort, which are the ranks' lengths in bits. They are added to `sizes`."""
+    _, bands = np.frexp(ranks)
+    sizes += np.bincount(bands, minlength=_BANDS)
+    return bands

@@ -68,7 +68,7 @@ class SumTree:
         self._rng = np.array([first_rng_state(seed)], np.int64)
         require_memory(f"a SumTree of {self._capacity:,}", TREE_BYTES * self._capacity, "Use a smaller capacity.")
         self._tree = new_tree(Arrays(), self._capacity)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     @property
     def capacity(self) -> int:

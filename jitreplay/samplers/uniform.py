@@ -48,8 +48,6 @@ class _UniformState(SamplerState):
             )
             self._gated.catch_up()
 
-    clear = refresh_gates
-
     def catch_up(self) -> None:
         if self._gated is not None:
             self._gated.catch_up()

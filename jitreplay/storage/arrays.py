@@ -109,8 +109,8 @@ class Arrays:
             made.update(self.named.keys() - before)
 
     def drop(self, name: str) -> None:
-        self.named.pop(name, None)
         self.kept.pop(name, None)
+        self.named.pop(name, None)
 
     def for_reader(self) -> "Arrays":
         """Where the state of the buffer's own reader lives."""

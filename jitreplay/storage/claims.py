@@ -13,12 +13,14 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from jitreplay.utils.commits import T, finish, with_cleanup
 
 if sys.platform != "win32":
     import fcntl
@@ -36,6 +38,8 @@ _opening = threading.RLock()
 class Claims:
     """The claims within one process. A forked child starts with none.
 
+    Each is noted under its holder before it is locked. So giving it up is right at any moment, and more than once.
+
     Attributes:
         lock: This process's one lock on the buffer's rows and cursors.
         watchers: Objects whose `after_fork()` is called in a forked child.
@@ -48,8 +52,9 @@ class Claims:
         _ALL_CLAIMS.add(self)
 
     def _forget(self) -> None:
-        self._rings: set[int] = set()
-        self._holds = [0] * _RINGS  # how often this process holds each byte
+        self._rings: dict[int, int] = {}  # the `id` of each one's holder
+        self._holders: list[dict[int, Any]] = [{} for _ in range(_RINGS)]  # for each byte, their finalizers by `id`
+        self._is_alone = False
 
     def after_fork(self) -> None:
         self.lock._at_fork_reinit()  # type: ignore[attr-defined]
@@ -63,92 +68,128 @@ class Claims:
     def _unlock(self, start: int, count: int = 1) -> None:
         pass
 
-    @contextlib.contextmanager
-    def _holding(self, byte: int, *, shared: bool = False) -> Iterator[None]:
-        with self.lock:
-            self.join(byte, shared=shared)
-            try:
-                yield
-            finally:
-                self.leave(byte, os.getpid())
+    def _holding(self, byte: int, work: Callable[[], T], *, shared: bool = False) -> T:
+        def hold() -> T:
+            self._holders[byte][id(hold)] = None
+            self._lock(byte, shared=shared, wait=True)
+            return work()
 
-    def take(self, envs: NDArray[np.int64], *, probe: bool = False) -> None:
-        """Claim these rings, or none if any has a live writer. With `probe`, only check that they are free."""
-        with self._holding(_TURN):
-            busy, locked = sorted(self._rings.intersection(envs.tolist())), []
+        with self.lock:
+            return with_cleanup(hold, lambda: self._drop(byte, id(hold)))
+
+    def take(self, envs: NDArray[np.int64], writer: object) -> None:
+        """Claim these rings for one of the `WRITERS`, or none if any has a live writer. None only checks for that."""
+
+        def claim() -> None:
+            busy = sorted(self._rings.keys() & envs.tolist())
             for first, count in [] if busy else _runs(envs):
                 if not self._lock(_RINGS + first, count, wait=False):
                     busy = list(range(first, first + count))
                     break
-                locked.append((_RINGS + first, count))
-            if busy or probe:
-                for run in locked:
-                    self._unlock(*run)
             if busy:
                 which = f"env {busy[0]}" if len(busy) == 1 else f"one of the envs {busy[0]} to {busy[-1]}"
                 raise ValueError(
                     f"{which} already has a live writer, and a ring can have only one. Close that writer, or give each "
                     "actor an env of its own with num_envs= and buffer.writer(env)."
                 )
-            if not probe:
-                self._rings.update(envs.tolist())
+            if writer is not None:
+                self._rings.update(dict.fromkeys(envs.tolist(), id(writer)))
 
-    def release(self, envs: NDArray[np.int64]) -> None:
+        self._holding(_TURN, lambda: with_cleanup(claim, lambda: self._unlock_unclaimed(envs.tolist())))
+
+    def release(self, envs: NDArray[np.int64], writer: object) -> None:
+        """Give up those of these rings that this writer has."""
         with self.lock:
-            self._rings.difference_update(envs.tolist())
-            for first, count in _runs(envs):
+            self._release(envs.tolist(), id(writer))
+
+    def _release(self, envs: list[int], holder: int) -> None:
+        for env in envs:
+            if self._rings.get(env) == holder:
+                del self._rings[env]
+        self._unlock_unclaimed(envs)
+
+    def _unlock_unclaimed(self, envs: Iterable[int]) -> None:
+        if unclaimed := set(envs) - self._rings.keys():
+            for first, count in _runs(np.array(list(unclaimed))):
                 self._unlock(_RINGS + first, count)
 
-    @contextlib.contextmanager
-    def alone(self, call: str, envs: int) -> Iterator[None]:
-        """Refuse `call` if another process writes, and have one that starts to meanwhile wait."""
-        with self._holding(_TURN):
+    def alone(self, call: str, envs: int, work: Callable[[], T]) -> T:
+        """Edit held rows. It refuses `call` if another process writes, and has one that starts to meanwhile wait."""
+
+        def edit() -> T:
             if not self._lock(_RINGS, envs):
                 raise ValueError(f"{call} is refused while another process writes. Close its writers first.")
-            try:
-                with self.editing(shared=False):
-                    yield
-            finally:
-                if len(self._rings) < envs:
-                    self.release(np.setdiff1d(np.arange(envs), list(self._rings)))
+            self._is_alone = True
+            return self._holding(EDITS, work)
 
-    def editing(self, *, shared: bool) -> contextlib.AbstractContextManager[None]:
-        """Wait for the other processes' edits of held rows, and hold off new ones."""
-        return self._holding(EDITS, shared=shared)
+        def leave() -> None:
+            self._is_alone = was_alone
+            if len(self._rings) < envs and not was_alone:
+                self._unlock_unclaimed(range(envs))
 
-    def own(self) -> bool:
-        """Become the one owner, unless there is one, or a writer or a reader that outlived the last."""
-        with self._holding(_TURN):
-            if self._holds[OWNER] or self._rings or self.anyone(READERS) or not self._lock(OWNER):
-                return False
-            if not self._lock(_RINGS, 0):
-                self._unlock(OWNER)
-                return False
-            self._unlock(_RINGS, 0)
-            self._holds[OWNER] = 1
-            return True
-
-    def join(self, role: int, *, shared: bool = True) -> None:
         with self.lock:
-            if not (shared and self._holds[role]):
-                self._lock(role, shared=shared, wait=True)
-            self._holds[role] += 1
+            was_alone = self._is_alone
+            return self._holding(_TURN, lambda: with_cleanup(edit, leave))
 
-    def leave(self, role: int, process: int) -> None:
-        """Undo a `join` or an `own`, if this is the process that made it."""
-        if process == os.getpid():
-            with self.lock:
-                self._holds[role] -= 1
-                if not self._holds[role]:
-                    self._unlock(role)
+    def unedited(self, work: Callable[[], T]) -> T:
+        """Read held rows. It waits for the other processes' edits, and holds off new ones."""
+        with self.lock:
+            return self._holding(EDITS, work, shared=not self._is_alone)
+
+    def own(self, owner: object) -> bool:
+        """Become the one owner, unless there is one, or a writer or a reader that outlived the last."""
+
+        def try_to() -> bool:
+            if self._holders[OWNER] or self._rings or self.anyone(READERS):
+                return False
+            self._note(OWNER, owner)
+            if self._lock(OWNER) and with_cleanup(lambda: self._lock(_RINGS, 0), lambda: self._unlock(_RINGS, 0)):
+                return True
+            self.leave(OWNER, owner)
+            return False
+
+        return self._holding(_TURN, try_to)
+
+    def disown(self) -> None:
+        """Give up the claims of an owner that never came into use, with those of its reader and its writer."""
+        with self.lock:
+            for role in (WRITERS, READERS, OWNER):
+                for holder in list(self._holders[role]):
+                    self._drop(role, holder)
+
+    def join(self, role: int, holder: object = None) -> None:
+        """Take a role until the holder leaves it or is collected. With none, it lasts as long as these claims."""
+        with self.lock:
+            self._note(role, holder)
+            self._lock(role, shared=True, wait=True)
+
+    def _note(self, role: int, holder: object) -> None:
+        if (key := id(holder)) not in self._holders[role]:
+            self._holders[role][key] = None if holder is None else weakref.finalize(holder, self._drop, role, key)
+
+    def leave(self, role: int, holder: object) -> None:
+        """Undo a `join` or an `own`, if this process made one. A writer's rings are given up too."""
+        self._drop(role, id(holder))
+
+    def _drop(self, role: int, holder: int) -> None:
+        with self.lock:
+            if role == WRITERS:
+                envs = [env for env, its_holder in self._rings.items() if its_holder == holder]
+                finish(lambda: self._release(envs, holder))
+            if (finalizer := self._holders[role].pop(holder, None)) is not None:
+                finalizer.detach()
+            self._unlock_unheld(role)
+
+    def _unlock_unheld(self, role: int) -> None:
+        if not self._holders[role]:
+            self._unlock(role)
 
     def anyone(self, role: int) -> bool:
         """Whether any live process, this one included, has joined in that role."""
         with self.lock:
-            if self._holds[role] or not self._lock(role):
+            if self._holders[role]:
                 return True
-            self._unlock(role)
-            return False
+            return not with_cleanup(lambda: self._lock(role), lambda: self._unlock_unheld(role))
 
 
 class FileClaims(Claims):

@@ -1,7 +1,6 @@
 """Storage in files, for buffers that are larger than memory or must outlive a kill."""
 
 import os
-import weakref
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -43,9 +42,14 @@ class Mapped(Storage):
         elif not (folder / NOTE).exists():
             raise FileNotFoundError(f"{folder} holds no mapped buffer. To make one, use mode='create'.")
         arrays = _MappedArrays(folder, reopened=self.mode == "open")
-        arrays.own()
-        if self.mode == "create":
-            _require_empty(folder)  # again, now that nobody else can fill it
+        try:
+            if not arrays.claims.own(arrays):
+                raise ValueError(f"{folder} is in use by another buffer or its writers. Close those first.")
+            if self.mode == "create":
+                _require_empty(folder)  # again, now that nobody else can fill it
+        except BaseException:
+            arrays.close()
+            raise
         return arrays
 
 
@@ -63,11 +67,6 @@ class _MappedArrays(FileArrays):
     def __init__(self, folder: Path, *, reopened: bool) -> None:
         super().__init__(folder, _ADVICE, create=True)
         self.reopened = self.expected = reopened
-
-    def own(self) -> None:
-        if not self.claims.own():
-            raise ValueError(f"{self.folder} is in use by another buffer or its writers. Close those first.")
-        self._leave = weakref.finalize(self, self.claims.leave, OWNER, os.getpid())
 
     def _place(self, name: str, nbytes: int, kept: int, *, sparse: bool, huge: bool) -> tuple[Bytes, bool]:
         if self.reopened and kept and not (path := self.folder / (name + SUFFIX)).exists():
@@ -87,7 +86,7 @@ class _MappedArrays(FileArrays):
         write_document(self.folder / NOTE, description)
 
     def close(self) -> None:
-        self._leave()
+        self.claims.leave(OWNER, self)
 
     def erase(self) -> None:
         for path in (self.folder / NOTE, *self.folder.glob(f"*{SUFFIX}")):
@@ -96,4 +95,4 @@ class _MappedArrays(FileArrays):
     def abandon(self) -> None:
         if not (self.folder / NOTE).exists():
             self.erase()
-        self.close()
+        self.claims.disown()

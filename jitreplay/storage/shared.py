@@ -14,6 +14,7 @@ from jitreplay.storage.claims import ALIVE, open_claims
 from jitreplay.storage.disk import as_path
 from jitreplay.storage.files import LOCKS, FileArrays, require_posix
 from jitreplay.utils.checks import set_frozen
+from jitreplay.utils.commits import finalize_now
 from jitreplay.utils.memory import require_memory
 
 _PREFIX = "jitreplay-shared-"
@@ -86,4 +87,4 @@ class _SharedArrays(FileArrays):
         return min(super().grant(what, nbytes, more), Arrays.grant(self, what, nbytes, more))
 
     def close(self) -> None:
-        self._remove()
+        finalize_now(self._remove)

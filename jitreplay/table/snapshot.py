@@ -1,5 +1,6 @@
 """A reader's view of the rings: which steps are held, and which of them can be served."""
 
+import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,13 +34,18 @@ class Snapshot:
             before=np.zeros(ring.envs + 1, np.int64),
             level=np.zeros(1, np.int64),
         )
-        self.serve_all()
+        self._serve_all()
 
-    def serve_all(self) -> None:
-        """Forget what views decided, and drop `derived`: the arrays that follow from the rings and the views alone."""
+    def ungated(self) -> "Snapshot":
+        """One that shares these cursors, and has nothing that views decided."""
+        other = copy.copy(self)
+        other._serve_all()
+        return other
+
+    def _serve_all(self) -> None:
         self.servable: Bytes = np.zeros(0, np.uint8)
         self.decided: Ids = self.cursors.ends
-        self.derived = Arrays()
+        self.derived = Arrays()  # the arrays that follow from the rings and the views alone
 
     def refresh(self) -> None:
         kernels.read_cursors(self.cursors)

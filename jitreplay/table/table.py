@@ -1,7 +1,5 @@
 """The steps themselves: the rings, and their rows once the first add has completed the fields."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,6 +7,7 @@ from numpy.typing import NDArray
 
 from jitreplay.fields.layout import Layout, Leaf
 from jitreplay.fields.specs import Ends
+from jitreplay.kernels.compiler.decorators import bind
 from jitreplay.kernels.ring import atomic_add
 from jitreplay.kernels.rows import Rows
 from jitreplay.storage import Arrays
@@ -16,6 +15,7 @@ from jitreplay.table.frames import FramePool, expected_bytes
 from jitreplay.table.ring import MARKS, cursors_to_save, new_ring, restore_ring, ring_ranges, slot_ranges
 from jitreplay.table.snapshot import Snapshot
 from jitreplay.utils.arrays import Ids
+from jitreplay.utils.commits import Change, set_items
 from jitreplay.utils.ranges import Ranges, merge_ranges, size_of_ranges
 
 # The words of `Table.pace`: the rows sampled, whether a handle has ever added, and whether anyone has ever sampled.
@@ -34,6 +34,7 @@ class Table:
         bookkeeping: The bytes that a step takes beside its values, for the check that the buffer fits.
 
     Attributes:
+        prepared: The layout that its rows are made for, which becomes `layout` with the first step.
         unverified: For each env, whether its next step continues its episode only if the observations match.
         restored: Whether its steps came from a file.
         stamps: For each `stamp_group` slots, the count of edits when one of them was last edited.
@@ -60,11 +61,12 @@ class Table:
         self.pace = arrays.new("pace", 3, kept=0)
         self.lock = arrays.claims.lock
         self.layout: Layout | None = None
+        self.prepared: Layout | None = None
         self.pools: list[FramePool] = []
         self.restored = False
         self.reads: dict[object, Any] = {}
         self._bookkeeping = bookkeeping
-        self._allocated: set[str] = set()
+        self._bare = set(arrays.named)  # the arrays that it has before any fields
 
     rows: Rows
 
@@ -72,25 +74,33 @@ class Table:
     def nest(self) -> dict[str, Any]:
         return self.declared if self.layout is None else self.layout.nest
 
+    @property
+    def kept(self) -> dict[str, NDArray[Any]]:
+        """The arrays that a checkpoint holds."""
+        return {name: array for name, array in self.arrays.kept.items() if self.layout or name in self._bare}
+
     def allocate(self, layout: Layout) -> None:
+        self.prepare(layout)
+        self.layout = layout
+
+    def prepare(self, layout: Layout) -> None:
         each, slots, width = step_bytes(layout), self.ring.slots, layout.width
         what = f"a buffer of {self.capacity:,} steps of {each:,} bytes"
         self.arrays.require(what, slots * each, slots * self._bookkeeping)
-        with self.arrays.naming() as self._allocated:
-            size = slots * width
-            data = self.arrays.new(ROWS, size + width + 8, np.uint8, per_step=True, kept=size, bulk=True)
-            self.rows = Rows(ring=self.ring, data=data, width=width)
-            self.stamp_group = max(_EDIT_BYTES // (width + 1), slots // _MOST_STAMPS) + 1
-            self.stamps = self.arrays.new("rows.stamps", -(-slots // self.stamp_group), kept=0)
-            self.pools = [
-                FramePool(self.arrays, f"frames.{i}", self.rows, layout, each) for i, each in enumerate(layout.pools)
-            ]
-        self.layout = layout
+        size = slots * width
+        data = self.arrays.new(ROWS, size + width + 8, np.uint8, per_step=True, kept=size, bulk=True)
+        self.rows = Rows(ring=self.ring, data=data, width=width)
+        self.stamp_group = max(_EDIT_BYTES // (width + 1), slots // _MOST_STAMPS) + 1
+        self.stamps = self.arrays.new("rows.stamps", -(-slots // self.stamp_group), kept=0)
+        self.pools = [
+            FramePool(self.arrays, f"frames.{i}", self.rows, layout, each) for i, each in enumerate(layout.pools)
+        ]
+        self.prepared = layout
 
     def discard(self) -> None:
-        """Undo `allocate`, for a first add that was refused after all."""
-        self.layout, self.pools = None, []
-        for name in self._allocated:
+        """Undo `prepare`, for a first add that was refused or interrupted."""
+        self.prepared, self.pools = None, []
+        for name in self.arrays.named.keys() - self._bare:
             self.arrays.drop(name)
 
     def ranges_to_save(self, snapshot: Snapshot, firsts: Ids, edits: int | None) -> dict[str, Ranges]:
@@ -106,7 +116,7 @@ class Table:
                 starts, stops = np.append(starts, edited_starts), np.append(stops, edited_stops)
             ranges[ROWS] = merge_ranges(starts * self.rows.width, stops * self.rows.width)
         ranges |= ring_ranges(snapshot.cursors, firsts)
-        for pool in self.pools:
+        for pool in self.pools if self.layout else ():
             ranges |= pool.ranges_to_save(firsts, snapshot.cursors.ends)
         return ranges
 
@@ -137,17 +147,13 @@ class Table:
             event.synchronize()
         self.reads.clear()
 
-    @contextlib.contextmanager
-    def editing(self, slots: Ids) -> Iterator[None]:
-        """Overwrite these held rows in such a way that other readers and the next save notice."""
+    def editing(self, slots: Ids, writes: list[Change]) -> list[Change]:
+        """These writes to held rows, made in such a way that other readers and the next save notice."""
         self.finish_reads()
         version = self.ring.version
-        atomic_add(version, 1, 1 + int(version[1]) % 2)
-        self.stamps[slots // self.stamp_group] = version[1]
-        try:
-            yield
-        finally:
-            atomic_add(version, 1, 1)
+        rise = 1 + int(version[1]) % 2
+        stamp = set_items(self.stamps, slots // self.stamp_group, version[1] + rise)
+        return [bind(atomic_add, version, 1, rise), stamp, *writes, bind(atomic_add, version, 1, 1)]
 
     def edited_since(self, edits: int) -> tuple[Ids, Ids]:
         """The starts and stops of ranges of slots, which hold all that were edited since the count was `edits`."""

@@ -1,28 +1,48 @@
-"""A thread for long writes."""
+"""A thread for long reads and writes."""
 
+import _thread
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+
+from jitreplay.utils.commits import commit, set_attribute
 
 
 class BackgroundThread:
-    """Runs one job at a time on a thread of its own, or at once where no thread can be started."""
+    """Runs one job at a time on a thread of its own, or at once where no thread can be started.
+
+    It shares no lock with any other, as executors do, so a signal's handler can use one in the middle of another's use.
+    """
 
     def __init__(self) -> None:
-        self._executor = ThreadPoolExecutor(1, "jitreplay")
-        self._job: Future[object] | None = None
+        self._running = _thread.allocate_lock()
+        self._errors: list[BaseException] = []
 
     def start(self, job: Callable[[], object]) -> None:
         """Wait for the last job, and start this one."""
         self.wait()
+        running = _thread.allocate_lock()
+        running.acquire()
+        begin = partial(_thread.start_new_thread, _run, (job, running, self._errors))
         try:
-            self._job = self._executor.submit(job)
+            commit(begin, set_attribute(self, "_running", running))
         except RuntimeError:
             job()
 
     def wait(self) -> None:
-        job, self._job = self._job, None
-        if job is not None:
-            job.result()
+        self.close()
+        if self._errors:
+            raise self._errors.pop()
 
     def close(self) -> None:
-        self._executor.shutdown()
+        """Wait for the last job, whatever becomes of it."""
+        with self._running:
+            pass
+
+
+def _run(job: Callable[[], object], running: _thread.LockType, errors: list[BaseException]) -> None:
+    try:
+        job()
+    except BaseException as error:
+        errors.append(error)
+    finally:
+        running.release()

@@ -10,6 +10,7 @@ from jitreplay.table.plan import Plan
 from jitreplay.table.snapshot import Snapshot
 from jitreplay.table.table import Table
 from jitreplay.utils.arrays import Ids
+from jitreplay.utils.commits import Change
 from jitreplay.utils.messages import describe
 
 _DONE_NAMES = ("done", "dones", "terminal", "terminals", "is_terminal", "terminated")
@@ -60,9 +61,9 @@ class ViewState(ABC):
     def edit(self, plan: Plan) -> None:
         """Add its parts and steps to a plan."""
 
-    def retune(self, view: Any) -> bool:
-        """Take the options of another view of its kind, if the plans that it has edited can stay as they are."""
-        return False
+    def retuning(self, view: Any) -> Change | None:
+        """What takes the options of another view of its kind, if the plans that it has edited can stay as they are."""
+        return None
 
     def stats(self) -> dict[str, Any]:
         return {}

@@ -16,6 +16,7 @@ from jitreplay.table.snapshot import Snapshot
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import Ids
 from jitreplay.utils.checks import check_float, check_int, set_frozen
+from jitreplay.utils.commits import Change, set_items
 from jitreplay.views.base import View, ViewState, require_real
 
 
@@ -74,12 +75,11 @@ class _NStepState(ViewState):
         self._terms = np.array([min(config.n, ring_steps), config.gamma], np.float64)
         self._has_swaps = False  # which have room for n rewards, no more
 
-    def retune(self, view: NStep) -> bool:
+    def retuning(self, view: NStep) -> Change | None:
         old, new = self._terms.item(0), min(view.n, self._ring_steps)
         if new != old and (self._has_swaps or 1 in (old, new)):  # for one step, a plan reads all fields at the same ids
-            return False
-        self._terms[:] = new, view.gamma
-        return True
+            return None
+        return set_items(self._terms, ..., (new, view.gamma))
 
     def edit(self, plan: Plan) -> None:
         leaves, shape = plan.layout.leaves, plan.positions.shape

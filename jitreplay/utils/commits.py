@@ -1,0 +1,108 @@
+"""Changes that are whole or not at all, wherever a signal's handler runs or raises.
+
+CPython runs a handler at a function's entry, after a call and at a loop's back edge, and never inside C or a kernel.
+So `with` is safe on the locks of `threading`, and not on a context manager that is written in Python.
+"""
+
+import operator
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from numpy.typing import NDArray
+
+T = TypeVar("T")
+
+#: A call that is yet to be made, and enters no Python function: a bound kernel, or a `partial` of a function in C.
+Change = Callable[[], Any]
+
+
+def set_items(target: Any, index: Any, value: Any) -> Change:
+    return partial(operator.setitem, target, index, value)
+
+
+def set_attribute(target: object, name: str, value: Any) -> Change:
+    return partial(setattr, target, name, value)
+
+
+def commit(*changes: Change) -> list[Any]:
+    """Make the changes in order, with no point between them where a handler could run. Returns their results."""
+    return list(map(partial.__call__, changes))  # type: ignore[arg-type]
+
+
+def with_cleanup(work: Callable[[], T], cleanup: Callable[[], object]) -> T:
+    """`try` and `finally`, where an interrupted cleanup starts again.
+
+    So `cleanup` must be right however far `work` has come, and however far it has come itself.
+    """
+    try:
+        return work()
+    finally:
+        try:
+            cleanup()
+        except BaseException:
+            cleanup()
+            raise
+
+
+def finish(work: Callable[[], object]) -> None:
+    """Do work that may be done twice. Once it has begun, an interrupt is raised only after it has ended."""
+    try:
+        work()
+    except BaseException:
+        work()
+        raise
+
+
+def finalize_now(finalizer: "weakref.finalize[..., Any]") -> None:
+    """Call a finalizer in such a way that it is still due if that is interrupted."""
+    if (due := finalizer.peek()) is not None:
+        _, function, args, named = due
+        function(*args, **named)
+        finalizer.detach()
+
+
+class Journal:
+    """Takes back what an interrupted call has changed in place, where that can't be built aside."""
+
+    def __init__(self) -> None:
+        self._notes: list[tuple[NDArray[Any], NDArray[Any]]] | None = None
+
+    def note(self, array: NDArray[Any]) -> None:
+        """Say that an array is about to change. Outside `run`, this does nothing."""
+        if self._notes is not None:
+            self._notes.append((array, array.copy()))
+
+    def run(self, work: Callable[[], tuple[T, list[Change]]]) -> T:
+        """Do some work, and commit the changes that it returns with its result.
+
+        An ordinary error takes nothing back, so that a draw that a user's function fails on doesn't come up for ever.
+        """
+        outer = self._notes
+        try:
+            self._notes = []
+            result, changes = work()
+            commit(*changes, partial(self._notes.clear))
+            return result
+        except BaseException as error:
+            if not isinstance(error, Exception):
+                self._take_back()
+            raise
+        finally:
+            self._notes = outer
+
+    def _take_back(self) -> None:
+        commit(*(set_items(array, ..., old) for array, old in reversed(self._notes or ())))
+
+    def as_before(self, look: Callable[[], T]) -> T:
+        """Let a signal's handler see the arrays as they were before the call that it has interrupted."""
+        if not self._notes:
+            return look()
+        again = [set_items(array, ..., array.copy()) for array, _ in self._notes]
+
+        def look_back() -> T:
+            self._take_back()
+            return look()
+
+        return with_cleanup(look_back, lambda: commit(*again))

@@ -1,5 +1,6 @@
 """Changes to steps that are already held. No other process may write meanwhile."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,34 +17,38 @@ from jitreplay.utils.nests import label
 
 
 def assign(reader: Reader, ids: Any, values: dict[str, Any]) -> None:
+    _alone(reader, "assign()", lambda: _assign(reader, ids, values))
+
+
+def _alone(reader: Reader, call: str, edit: Callable[[], None]) -> None:
+    reader.with_table(lambda: reader.table.arrays.claims.alone(call, reader.table.ring.envs, edit))
+
+
+def _assign(reader: Reader, ids: Any, values: dict[str, Any]) -> None:
     table = reader.table
-
-    def edit() -> None:
-        reader.catch_up()
-        ids = reader.snapshot.issued(ids)
-        if table.layout is None:
-            raise ValueError("the buffer is empty: there is nothing to assign to")
-        flags = table.ends.terminated, table.ends.truncated
-        for name in flags:
-            if name in values and name in table.layout.nest:
-                raise ValueError(f"field {name!r} is an episode flag, which can't be assigned. See end_episode().")
-        held, leaves = np.asarray(reader.snapshot.holds(ids)), table.layout.leaves
-        found = casting.match(table.layout.nest, values, partial=True)
-        for path, _ in found:
-            if leaves[path].frames:
-                raise ValueError(f"{label(path)} is Frames, whose frames other steps share, so it can't be assigned")
-        arrays = [casting.cast(path, leaves[path].field, value, ids.shape, held) for path, value in found]
-        slots, last = np.unique(table.ring.slots_of(ids[held][::-1]), return_index=True)
-        writes = [
-            set_items(table.column(leaves[path]), slots, array[::-1][last])
-            for (path, _), array in zip(found, arrays, strict=True)
-        ]
-        commit(*table.editing(slots, writes))
-        notice_torch()
-        if reader.assign_at_once is decline and not table.arrays.outlives_process and (binder := reader.binder()):
-            reader.assign_at_once = binder.bind_assign(table, flags)
-
-    reader.with_table(lambda: table.arrays.claims.alone("assign()", table.ring.envs, edit))
+    reader.catch_up()
+    ids = reader.snapshot.issued(ids)
+    if table.layout is None:
+        raise ValueError("the buffer is empty: there is nothing to assign to")
+    flags = table.ends.terminated, table.ends.truncated
+    for name in flags:
+        if name in values and name in table.layout.nest:
+            raise ValueError(f"field {name!r} is an episode flag, which can't be assigned. See end_episode().")
+    held, leaves = np.asarray(reader.snapshot.holds(ids)), table.layout.leaves
+    found = casting.match(table.layout.nest, values, partial=True)
+    for path, _ in found:
+        if leaves[path].frames:
+            raise ValueError(f"{label(path)} is Frames, whose frames other steps share, so it can't be assigned")
+    arrays = [casting.cast(path, leaves[path].field, value, ids.shape, held) for path, value in found]
+    slots, last = np.unique(table.ring.slots_of(ids[held][::-1]), return_index=True)
+    writes = [
+        set_items(table.column(leaves[path]), slots, array[::-1][last])
+        for (path, _), array in zip(found, arrays, strict=True)
+    ]
+    commit(*table.editing(slots, writes))
+    notice_torch()
+    if reader.assign_at_once is decline and not table.arrays.outlives_process and (binder := reader.binder()):
+        reader.assign_at_once = binder.bind_assign(table, flags)
 
 
 def clear(reader: Reader, floors: Ids | None = None, *also: Change) -> None:
@@ -55,4 +60,4 @@ def clear(reader: Reader, floors: Ids | None = None, *also: Change) -> None:
         moves = set_items(ring.floors, ..., firsts), set_items(ring.origins, ..., firsts)
         commit(*moves, bind(atomic_add, ring.version, 0, 1), *reader.clearing(), *also)
 
-    reader.with_table(lambda: reader.table.arrays.claims.alone("clear()", ring.envs, drop))
+    _alone(reader, "clear()", drop)

@@ -47,7 +47,7 @@ _ID_BYTES = 20  # that a block takes for each id, beside the step's values
 
 
 class Reader:
-    """Owns a sampler's state and its random stream. It takes `lock`, and after that sometimes, in `with_table`, the table's.
+    """Owns a sampler's state and its random stream. It takes `lock`, and then in `_lock_table` the table's.
 
     Attributes:
         sampler_arrays: The names of the sampler's own arrays, as `coverage_arrays` has those of the coverage.

@@ -46,7 +46,7 @@ class Claims:
     """
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self.lock: Any = threading.RLock()
         self.watchers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._forget()
         _ALL_CLAIMS.add(self)
@@ -57,7 +57,7 @@ class Claims:
         self._is_alone = False
 
     def after_fork(self) -> None:
-        self.lock._at_fork_reinit()  # type: ignore[attr-defined]
+        self.lock._at_fork_reinit()
         self._forget()
         for watcher in list(self.watchers):
             watcher.after_fork()
@@ -69,13 +69,15 @@ class Claims:
         pass
 
     def _holding(self, byte: int, work: Callable[[], T], *, shared: bool = False) -> T:
+        holder = object()
+
         def hold() -> T:
-            self._holders[byte][id(hold)] = None
+            self._holders[byte][id(holder)] = None
             self._lock(byte, shared=shared, wait=True)
             return work()
 
         with self.lock:
-            return with_cleanup(hold, lambda: self._drop(byte, id(hold)))
+            return with_cleanup(hold, lambda: self._drop(byte, id(holder)))
 
     def take(self, envs: NDArray[np.int64], writer: object) -> None:
         """Claim these rings for one of the `WRITERS`, or none if any has a live writer. None only checks for that."""

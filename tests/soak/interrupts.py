@@ -1,0 +1,154 @@
+"""Interrupt every public call at each point in turn, and save from a handler at each. All must stay whole."""
+
+import argparse
+import contextlib
+import faulthandler
+import random
+import re
+import shutil
+import sys
+import tempfile
+import threading
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tests.soak.interrupted_calls import CASES
+from tests.soak.points import Run, interrupt
+
+_PATIENCE = 120  # seconds, which must cover compiling
+
+
+@dataclass
+class Outcome:
+    interrupts: int = 0
+    saves: int = 0
+    faults: list = field(default_factory=list)
+
+
+def _on_another_thread(look):
+    """What `look` returns or raises. A lock that this thread has kept would stop it."""
+    found = ["a lock is still held"]
+
+    def run():
+        try:
+            found[0] = look()
+        except Exception as error:
+            found[0] = f"{type(error).__name__}: {error}"
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    thread.join(_PATIENCE)
+    return found[0]
+
+
+def _difference(found, allowed):
+    if isinstance(found, str):
+        return found
+    return " and ".join(
+        f"{[name for name in found | state if found.get(name) != state.get(name)]} unlike {when}"
+        for when, state in zip(("before", "after"), allowed)
+    )
+
+
+class Sweep:
+    """One case. Its states before and after the call are those of twins that nothing interrupts."""
+
+    def __init__(self, case, root):
+        self._case, self._root, self.outcome = case, root, Outcome()
+        self._states, self._saved, self._claims = [], [], set()
+        for calls in ([], [case.call], *([each] for each in case.prefixes)):
+            with self._subject() as subject:
+                for call in calls:
+                    subject.result = call(subject)
+                self._claims |= subject.claims()
+                self._states.append(subject.observe())
+            if case.saves:
+                with self._subject() as subject:
+                    for call in calls:
+                        call(subject)
+                    self._saved.append(subject.observe_saved(subject.save()))
+        with self._subject() as subject:
+            run = Run(lambda: case.call(subject))
+            assert run.error is None, run.error
+        self.points = run.count
+
+    @contextlib.contextmanager
+    def _subject(self):
+        folder = Path(tempfile.mkdtemp(dir=self._root))
+        subject = self._case.make(folder)
+        yield subject
+        subject.close()
+        shutil.rmtree(folder)
+
+    def _require(self, found, allowed, what, run):
+        if found not in allowed:
+            self.outcome.faults.append(f"{self._case.name}: {what} at {run.where}: {_difference(found, allowed)}")
+
+    def interrupt_at(self, point):
+        with self._subject() as subject:
+            run = Run(lambda: self._case.call(subject), interrupt, point.__eq__)
+            self.outcome.interrupts += run.count > point
+            if not isinstance(run.error, KeyboardInterrupt | None):
+                self._require(f"it raised {run.error!r}", [], "an interrupt", run)
+            if extra := subject.claims() - self._claims:
+                self._require(f"it still claims {sorted(extra)}", [], "an interrupt", run)
+            self._require(_on_another_thread(subject.observe), self._states, "an interrupt", run)
+
+    def save_at(self, points):
+        """Save at all of these points of one call, which must then end as if nothing had happened."""
+        saved = []
+        with self._subject() as subject:
+            run = Run.__new__(Run)
+
+            def save():
+                self.outcome.saves += 1
+                try:
+                    saved.append(subject.observe_saved(subject.save()))
+                except Exception as error:
+                    saved.append(f"{type(error).__name__}: {error}")
+                self._require(saved.pop(), self._saved, "a save", run)
+
+            run.__init__(lambda: self._case.call(subject), save, points.__contains__)
+            found = f"it raised {run.error!r}" if run.error else _on_another_thread(subject.observe)
+            self._require(found, self._states[1:2], "the call after a save", run)
+
+    def play(self, points):
+        for point in points:
+            self.interrupt_at(point)
+        if self._case.saves == "one at a time":
+            for point in points:
+                self.save_at({point})
+        elif self._case.saves:
+            self.save_at(set(points))
+        return self.outcome
+
+
+def sweep(case, root, most=None, seed=0):
+    """Play a case at all of its points, or at `most` that the seed chooses."""
+    each = Sweep(case, root)
+    points = range(each.points)
+    return each.play(points if most is None else random.Random(seed).sample(points, min(most, each.points)))
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.soak.interrupts", description=__doc__)
+    parser.add_argument("--calls", default="", help="a regular expression that chooses cases by name")
+    parser.add_argument("--most", type=int, help="points of each case, chosen at random; by default, all")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    faulthandler.enable()
+    cases, total = [case for case in CASES if re.search(options.calls, case.name)], Outcome()
+    in_memory = "/dev/shm" if Path("/dev/shm").is_dir() else None  # where a sync takes no time
+    for case in cases:
+        faulthandler.dump_traceback_later(30 * _PATIENCE, exit=True)
+        with tempfile.TemporaryDirectory(dir=in_memory) as root:
+            found = sweep(case, root, options.most, options.seed)
+        print(f"{case.name}: {found.interrupts:,} interrupts, {found.saves:,} saves, {len(found.faults):,} faults")
+        print(*(f"  {fault}\n" for fault in found.faults[:5]), sep="", end="", flush=True)
+        total = Outcome(total.interrupts + found.interrupts, total.saves + found.saves, total.faults + found.faults)
+    print(f"{len(cases)} cases: {total.interrupts:,} interrupts, {total.saves:,} saves, {len(total.faults):,} faults")
+    return 1 if total.faults or not cases else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -50,6 +50,8 @@ class ReplayBuffer(ReadCalls, WriteCalls):
         rate_limit: Holds samples and adds, from all threads and processes, to a ratio.
     """
 
+    _parts: Parts
+
     def __init__(
         self,
         capacity: int | float,

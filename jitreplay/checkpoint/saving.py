@@ -37,11 +37,10 @@ def save(parts: Parts, folder: Path, progress: Progress) -> None:
 
 def _save_or_yield(parts: Parts, folder: Path, progress: Progress) -> None:
     others, before = parts.saving, parts.last_saves.get(folder)
+    is_nested = folder in others  # as in a signal's handler, whose save takes over from the one under way
     try:
         parts.saving = others | {folder}
-        _save(
-            parts, folder, progress, is_locked=folder in others
-        )  # a signal's handler takes over from a save under way
+        _save(parts, folder, progress, is_locked=is_nested)
     except _OvertakenError:
         if parts.last_saves.get(folder) is before:  # otherwise such a handler has finished the job
             raise BlockingIOError(

@@ -23,7 +23,13 @@ class ShardedWriter(WriteCalls):
         self._config: Any = spec
         self._sender = sender = Sender(spec, address, envs)
         self._writer = Writer(
-            sender.lease, sender, sender, envs.ndim == 1, spec.largest_priority, lambda layout: None, lambda: None
+            sender.lease,
+            sender,
+            sender,
+            envs.ndim == 1,
+            spec.largest_priority,
+            lambda layout: None,
+            lambda layout: None,
         )
         weakref.finalize(self, self._sender.stopping.set).atexit = False
 

@@ -46,7 +46,7 @@ def plain(value):
         return {name: plain(each) for name, each in value.items()}
     if isinstance(value, list | tuple):
         return [plain(each) for each in value]
-    return (np.asarray(value).shape, np.asarray(value).tobytes()) if hasattr(value, "shape") else repr(value)
+    return (np.asarray(value).shape, np.asarray(value).tobytes()) if hasattr(value, "__array__") else repr(value)
 
 
 def attempts(**looks):

@@ -9,6 +9,7 @@ import contextlib
 import dis
 import functools
 import gc
+import itertools
 import signal
 import sys
 import threading
@@ -31,7 +32,9 @@ def _calls_in(code):
         return next((e.target for e in getattr(bytecode, "exception_entries", ()) if e.start <= offset < e.end), None)
 
     steps = list(bytecode)
-    return {a.offset: catcher(a.offset) != catcher(b.offset) for a, b in zip(steps, steps[1:]) if a.opname in _CALLS}
+    return {
+        a.offset: catcher(a.offset) != catcher(b.offset) for a, b in itertools.pairwise(steps) if a.opname in _CALLS
+    }
 
 
 class _Signals:

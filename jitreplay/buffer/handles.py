@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jitreplay.buffer.calls import CLOSED, ReadCalls, WriteCalls
+from jitreplay.delivery.devices import unpickled_overrides
 from jitreplay.engine.config import Config
 from jitreplay.engine.lease import RingLease
 from jitreplay.engine.parts import Parts, new_reader, new_table, new_writer
@@ -14,10 +15,11 @@ from jitreplay.engine.writer import env_numbers
 from jitreplay.fields.layout import Layout
 from jitreplay.storage import Arrays
 from jitreplay.storage.claims import READERS
+from jitreplay.table.flags import admitting_views
 from jitreplay.table.table import Table
 from jitreplay.utils.arrays import Ids
 from jitreplay.utils.checks import check_choice
-from jitreplay.utils.commits import finish
+from jitreplay.utils.commits import commit, finish
 from jitreplay.utils.memory import require_memory
 
 _READER_OPTIONS = ("sampler", "views", "device", "transfer", "output", "track_coverage", "seed")
@@ -68,12 +70,16 @@ class BufferReader(ReadCalls):
     A pickled copy starts afresh, from the same seed.
     """
 
-    def __init__(self, config: Config, table: Table, owner: Config) -> None:
+    def __init__(self, config: Config, table: Table, owner: Config, beta: float | None = None) -> None:
         self._config, self._table, self._owner = config, table, owner
         require_memory("a reader", table.ring.slots * config.sampler.step_bytes, "Use sampler=Uniform().")
         self._reader = new_reader(config, table, Arrays())
+        self._reader.assign_beta(beta)
         try:
             table.arrays.claims.join(READERS, self._reader)
+            if self._reader.views:
+                with table.lock:
+                    commit(admitting_views(table))
         except BaseException:
             self._reader.close()
             raise
@@ -88,7 +94,7 @@ class BufferReader(ReadCalls):
 
     def __reduce__(self) -> Any:
         options = {name: getattr(self._config, name) for name in _READER_OPTIONS} | {"views": self.views}
-        return _reopen_reader, (_for_other_processes(self._owner, self._table), options)
+        return _reopen_reader, (_for_other_processes(self._owner, self._table), options, self._reader.assigned_beta)
 
     def __repr__(self) -> str:
         return f"<BufferReader of {self.capacity:,} steps, with {self.sampler}>"
@@ -108,7 +114,8 @@ def lend_reader(parts: Parts, options: dict[str, Any]) -> BufferReader:
     if "output" in options and check_choice("output", options["output"], "torch", "numpy") == "numpy":
         options = {"device": "cpu", "transfer": "auto"} | options
     owner = parts.lend()
-    return BufferReader(replace(owner, **options), parts.table, owner)
+    beta = None if "sampler" in options else parts.reader.assigned_beta
+    return BufferReader(replace(owner, **options), parts.table, owner, beta)
 
 
 def _for_other_processes(config: Config, table: Table) -> Config:
@@ -128,5 +135,6 @@ def _reopen_writer(config: Config, envs: Ids) -> BufferWriter:
     return BufferWriter(config, _visit(config), envs)
 
 
-def _reopen_reader(owner: Config, options: dict[str, Any]) -> BufferReader:
-    return BufferReader(replace(owner, **options), _visit(owner), owner)
+def _reopen_reader(owner: Config, options: dict[str, Any], beta: float | None = None) -> BufferReader:
+    options = options | unpickled_overrides(options["device"])
+    return BufferReader(replace(owner, **options), _visit(owner), owner, beta)

@@ -12,6 +12,7 @@ from jitreplay.fields.specs import Field, Frames, complete_frames
 from jitreplay.kernels.ring import count_added
 from jitreplay.samplers import Prioritized
 from jitreplay.utils.arrays import to_array
+from jitreplay.utils.assignments import WatchedOptions
 from jitreplay.utils.checks import check_float, check_int
 
 _STORED = ("obs", "action", "reward", "last_obs", "done")
@@ -43,7 +44,7 @@ def _copied(name: str, field: Field, value: Any) -> NDArray[Any]:
     return casting.cast((name,), field, array, ()).copy()
 
 
-class PrioritizedReplayBuffer:
+class PrioritizedReplayBuffer(WatchedOptions):
     """The latest `capacity` n-step transitions of one env, with uint8 observations and whole numbers as actions.
 
     Its scripts discount every bootstrap by `gamma ** n_step`, so a step is stored only once its return has that many
@@ -53,6 +54,7 @@ class PrioritizedReplayBuffer:
         beta: The exponent of the weights. Assign to it for annealing.
     """
 
+    _assignable = ("beta",)
     # In case an add is interrupted: the steps that wait if the buffer has taken so many in all.
     _waiting_after: tuple[int, list[_Step]] | None = None
 
@@ -79,6 +81,11 @@ class PrioritizedReplayBuffer:
         self._buffer = ReplayBuffer(capacity, fields, sampler=sampler, device=device, seed=seed)
         self._waiting: list[_Step] = []
         self.beta = beta
+
+    def _options_in_force(self) -> dict[str, Any]:
+        inner = self._buffer._options_in_force()
+        own = {"obs_shape": self._step_fields[0].shape, "n_step": self._n_step, "gamma": self._gamma, "beta": self.beta}
+        return own | {name: inner[name] for name in ("capacity", "device", "alpha", "eps", "seed")}
 
     @property
     def capacity(self) -> int:

@@ -11,10 +11,11 @@ from jitreplay.fields.specs import is_flag
 from jitreplay.kernels import ring
 from jitreplay.kernels.compiler.decorators import bind
 from jitreplay.kernels.intake import Intake
+from jitreplay.kernels.warming import lines_of
 from jitreplay.kernels.writing import AddJob, AppendJob, Flags, append
 from jitreplay.table.table import Table
 from jitreplay.utils.arrays import Floats, Ids
-from jitreplay.utils.commits import set_attribute
+from jitreplay.utils.commits import Change, set_attribute
 
 
 class StepSink(Protocol):
@@ -56,6 +57,7 @@ class Appender:
     def add_job(self, intake: Intake) -> AddJob:
         """What a kernel needs to do all of this too, whenever there is nothing to prepare."""
         return AddJob(
+            lines=lines_of(intake, self._job(), self._lease.ready_envs),
             intake=intake,
             target=self._job(),
             is_ready=self._lease.ready_envs,
@@ -65,23 +67,31 @@ class Appender:
 
     def cut(self, lanes: Ids) -> None:
         self._table.finish_reads()
-        self._lease.write(lanes, None, bind(ring.cut_episodes, self._table.ring, lanes))
+        self._lease.write(lanes, None, lambda: [bind(ring.cut_episodes, self._table.ring, lanes)])
 
     def append(self, sources: Ids, steps: int, lanes: Ids, priorities: Floats) -> None:
         table = self._table
         if table.reads:
             table.finish_reads()
-        for pool in table.pools:
-            pool.require_room(steps * len(lanes))
-        if steps and (table.layout is None or not self._lease.is_ready):
+
+        def writing() -> list[Change]:
+            self._require_room(sources, steps, lanes)  # once the rings are claimed, so that nobody else uses it up
             write = bind(append, self._job(), sources, steps, lanes, priorities)
-            has_ids = self._lease.write(lanes, sources, set_attribute(table, "layout", table.prepared), write)[-1]
+            return [set_attribute(table, "layout", table.prepared), write]
+
+        if steps and (table.layout is None or not self._lease.is_ready):
+            has_ids = self._lease.write(lanes, sources, writing)[-1]
         else:
+            self._require_room(sources, steps, lanes)
             has_ids = append(self._job(), sources, steps, lanes, priorities)
         if not has_ids:
             raise OverflowError(f"this buffer has run out of ids: it can issue {ring.ID_LIMIT:,}")
         for pool in table.pools:
             pool.warn_once_if_nothing_overlaps()
+
+    def _require_room(self, sources: Ids, steps: int, lanes: Ids) -> None:
+        for pool in self._table.pools:
+            pool.require_room(sources, steps, lanes)
 
 
 def _flags_of(layout: Layout, table: Table) -> Flags:

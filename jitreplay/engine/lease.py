@@ -1,6 +1,7 @@
 """A writer's hold on its rings, and whether its first step in each goes on with the episode that is open there."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -47,8 +48,8 @@ class RingLease:
         self._is_registered = False
         self._claims.watchers.add(self)
 
-    def write(self, lanes: Ids, sources: Ids | None, *changes: Change) -> list[Any]:
-        """Commit changes to the rings of these lanes, of which -1 is none, with whatever must go before them.
+    def write(self, lanes: Ids, sources: Ids | None, changes: Callable[[], list[Change]]) -> list[Any]:
+        """Claim the rings of these lanes, of which -1 is none. Then ask for changes to them, and commit those.
 
         If they add steps, the values for each field lie at the addresses `sources`, lane by lane.
         """
@@ -59,7 +60,7 @@ class RingLease:
             if not self._held[new].all():
                 self._claims.release(new, self)
 
-        return with_cleanup(lambda: commit(*self._prepare(lanes, new, sources), *changes), release_unused)
+        return with_cleanup(lambda: commit(*self._prepare(lanes, new, sources), *changes()), release_unused)
 
     def _prepare(self, lanes: Ids, new: Ids, sources: Ids | None) -> list[Change]:
         table, held, unverified = self.table, self._held.copy(), self.table.unverified.copy()

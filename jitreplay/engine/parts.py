@@ -114,6 +114,7 @@ class Parts:
             table.unverified[:] = 0
         elif open_episodes == "auto":
             table.unverified[:] = table.ring.ends > table.ring.floors
+        table.is_viewed[0] = bool(self.reader.views)  # only now, so that what was stored opens as it is
         self.writer.lease.resume()
         commit(*self.reader.pace.paying())
         _note_description(self.config, table, table.layout)

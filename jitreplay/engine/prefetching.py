@@ -16,6 +16,7 @@ from typing import Any
 
 from jitreplay.delivery.batch import Batch
 from jitreplay.engine.reader import Reader
+from jitreplay.utils.assignments import WatchedOptions
 from jitreplay.utils.checks import batch_shape, check_int
 from jitreplay.utils.commits import (
     Change,
@@ -32,7 +33,7 @@ MAX_PREFETCH = 64
 _DRAWING_AHEAD: "weakref.WeakKeyDictionary[Reader, weakref.ref[_Prefetcher]]" = weakref.WeakKeyDictionary()
 
 
-class Batches:
+class Batches(WatchedOptions):
     """Made by `batches(...)`. It ends when it is used up, closed or collected, and drops what it drew ahead.
 
     A buffer has one that draws ahead at a time: a new one ends the last. After a load, the first one to ask for
@@ -46,6 +47,7 @@ class Batches:
         self._size = shape if len(shape) > 1 else shape[0]
         self._left = math.inf if count is None else check_int("count", count, 0, 2**62)
         prefetch = check_int("prefetch", prefetch, 0, MAX_PREFETCH)
+        self._count, self._prefetch = count, prefetch
         self.beta = beta
         self._turn = threading.Lock()
         self._prefetcher: _Prefetcher | None = None
@@ -55,6 +57,15 @@ class Batches:
             last = _drawing_ahead(reader)
             if prefetch or (reader.queue and last is None):
                 self._prefetcher = _Prefetcher(reader, self._size, prefetch, last, is_open=self._left > 0)
+
+    def _options_in_force(self) -> dict[str, Any]:
+        return {
+            "size": self._size,
+            "batch_size": self._size,
+            "count": self._count,
+            "prefetch": self._prefetch,
+            "beta": self._beta,
+        }
 
     @property
     def beta(self) -> float | None:
@@ -79,7 +90,7 @@ class Batches:
                 raise StopIteration
             if prefetcher is None or prefetcher.is_spent:
                 batch: Batch = self._source().sample(self._size, self.beta)
-                self._left -= 1
+                vars(self)["_left"] -= 1  # past `__setattr__`
             else:
                 counted = set_attribute(self, "_left", self._left - 1)
                 batch = prefetcher.hand_out(self._source(), self.beta, self._left, counted)

@@ -1,5 +1,6 @@
 """The learner's side of a buffer: catch up with the rings, draw, gather, deliver, and take priorities back."""
 
+import math
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from jitreplay.delivery import BlockPool, Delivery
 from jitreplay.delivery.batch import Batch
 from jitreplay.delivery.fetching import to_host
+from jitreplay.delivery.forking import WITHHELD, is_withheld
 from jitreplay.engine.coverage import Coverage
 from jitreplay.engine.pacing import UNLIMITED, Pace
 from jitreplay.engine.planning import Planner, Shape
@@ -28,6 +30,7 @@ from jitreplay.samplers import Sampler
 from jitreplay.storage import Arrays
 from jitreplay.storage.claims import READERS
 from jitreplay.table.episodes import EpisodeIndex, episode_table
+from jitreplay.table.flags import admitting_views
 from jitreplay.table.plan import Block, Plan
 from jitreplay.table.snapshot import Snapshot
 from jitreplay.table.table import Table
@@ -44,6 +47,7 @@ _MOST_UPDATED = 2**16  # ids for which an update's room is kept
 _MOST_GOTTEN = 2**22  # bytes of a `get` whose block is kept
 _PATIENCE = 1e-3  # seconds between a handler's looks at who holds a lock
 _ID_BYTES = 20  # that a block takes for each id, beside the step's values
+_MAPPED = "a forked child can't use its parent's Mapped buffer. Give it buffer.reader() instead."
 
 
 class Reader:
@@ -157,7 +161,10 @@ class Reader:
         self._drop_shortcuts()
         self.planner.pools.clear()  # their tasks may count on the parent's second thread
         if self.arrays.outlives_process:
-            self.lock = _NotInAFork()
+            self.lock = _NotInAFork(_MAPPED)
+            return
+        if is_withheld(self.table):
+            self.lock = _NotInAFork(WITHHELD)
             return
         if not self._is_seeded:  # or all children would draw the same batches
             self._rng[0] = first_rng_state(None)
@@ -177,6 +184,20 @@ class Reader:
     @property
     def sampled(self) -> int:
         return int(self._sampled[0])
+
+    @property
+    def assigned_beta(self) -> float | None:
+        beta = self.state.assigned_beta.item()
+        return None if math.isnan(beta) else beta
+
+    @property
+    def beta(self) -> float:
+        """The exponent of a sample that is given none."""
+        return getattr(self.sampler, "beta", 0.0) if self.assigned_beta is None else self.assigned_beta
+
+    def assign_beta(self, beta: float | None, *also: Change) -> None:
+        with self.lock:  # a draw that was asked for keeps the old one
+            commit(set_items(self.state.assigned_beta, 0, math.nan if beta is None else beta), *also)
 
     def inherit_priorities(self, old: "Reader") -> None:
         """Take the priorities of the steps that are held from another reader, whose table has the same ids."""
@@ -233,6 +254,8 @@ class Reader:
                 follower()
             state = self.state.copy_for(snapshot)
             changes += [*state.taking_over(), set_attribute(self, "state", state)]
+        if views:
+            changes.append(admitting_views(self.table))
         commit(*changes, set_attribute(self, "snapshot", snapshot))
 
     def _take_snapshot(self) -> None:
@@ -271,6 +294,7 @@ class Reader:
                 self.catch_up()
             batch = self._bind_and_draw(shape, beta)
             if batch is None:
+                beta = self.assigned_beta if beta is None else beta
                 draw = partial(self.state.journal.run, partial(self._draw_in_steps, shape, beta))
                 return self._lock_table(draw) if self.delivery.locks_table else draw()
         return batch
@@ -391,6 +415,8 @@ class Reader:
         is_small = 0 < ids.size * (int(layout.value_bytes.sum()) + _ID_BYTES) <= _MOST_GOTTEN
         if binder is None or not self.delivery.fills_in_place or ids.ndim not in (1, 2) or not is_small:
             return None
+        if any(pool.may_outgrow_its_mapping for pool in self.table.pools):
+            return None
 
         def new_pool(shape: Shape) -> BlockPool:
             return self.delivery.new_pool(Plan(self.table, layout, self.snapshot, shape, 1))
@@ -450,10 +476,13 @@ class Reader:
 
 
 class _NotInAFork:
-    """Stands in for the lock of a reader whose state lies in files that its parent still uses."""
+    """Stands in for the lock of a reader that only its parent can use."""
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
 
     def __enter__(self) -> NoReturn:
-        raise ValueError("a forked child can't use its parent's Mapped buffer. Give it buffer.reader() instead.")
+        raise ValueError(self._reason)
 
     def __exit__(self, *_: object) -> None:
         pass

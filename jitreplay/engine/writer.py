@@ -19,6 +19,7 @@ from jitreplay.kernels.compiler.decorators import bind, preload
 from jitreplay.kernels.intake import LANES, PRIORITIES, Intake, take_steps
 from jitreplay.kernels.interpreter import AVAILABLE
 from jitreplay.kernels.writing import AddJob, add_steps
+from jitreplay.table.flags import check_added_flags
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import Floats, Ids, Mask, shape_of, to_array, to_float_array, to_int_array
 from jitreplay.utils.commits import with_cleanup
@@ -111,6 +112,7 @@ class Writer:
             casting.cast(path, layout.leaves[path].field, value, lead, keep)
             for path, value in casting.match(layout.nest, values)
         ]
+        check_added_flags(self._table, layout, arrays)
         if keep is not None:
             lanes, priorities = lanes[keep], priorities[keep] if len(priorities) else priorities
         sources = np.array([address(array) for array in arrays], np.int64)
@@ -154,6 +156,7 @@ class Writer:
         preload(take_steps)
         intake = new_intake(
             layout,
+            self._table.ends,
             self._every_env,
             is_batched=bool(self._lead),
             largest_priority=self._largest_priority,

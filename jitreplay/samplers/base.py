@@ -13,6 +13,7 @@ from jitreplay.kernels.compiler.tasks import Task
 from jitreplay.storage import Arrays
 from jitreplay.table.snapshot import Snapshot
 from jitreplay.utils.arrays import Floats, Ids
+from jitreplay.utils.checks import check_instance
 from jitreplay.utils.commits import Change, Journal, commit
 
 
@@ -46,6 +47,11 @@ class Sampler(ABC):
         """Make the state for one buffer. Whatever must outlive a save goes in `arrays`."""
 
 
+def check_sampler(sampler: Sampler) -> None:
+    check_instance("sampler", sampler, Sampler, "Prioritized()")
+    sampler._check()
+
+
 class SamplerTasks(NamedTuple):
     """A state's methods of the same names, for the kernels of `kernels/reading.py`. A tuple has one task or none."""
 
@@ -62,6 +68,7 @@ class SamplerState(ABC):
 
     Attributes:
         journal: A draw notes there each array that it changes in place, other than `rng`.
+        assigned_beta: One word, for a task that weighs: the exponent that replaces the sampler's, or NaN.
     """
 
     def __init__(self, snapshot: Snapshot, arrays: Arrays, rng: Ids) -> None:
@@ -69,6 +76,7 @@ class SamplerState(ABC):
         self.arrays = arrays
         self.rng = rng
         self.journal = Journal()
+        self.assigned_beta = np.full(1, np.nan)
 
     @abstractmethod
     def draw(self, ids: Ids, masses: Floats, size: int) -> int:

@@ -1,5 +1,6 @@
 """What one shape of batch is made of: the arrays in its block of memory, and the steps that fill them."""
 
+import functools
 import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -64,6 +65,11 @@ def _whole_lines(nbytes: int) -> int:
     return nbytes + -nbytes % CACHE_LINE
 
 
+def _map_frames(pool: FramePool, block: "Block") -> int:
+    pool.map_used()
+    return 0
+
+
 class BlockLayout:
     """Where arrays lie in a block of `nbytes`, after the header that its tensors need."""
 
@@ -117,12 +123,16 @@ class Plan(BlockLayout):
         self.nest = dict(layout.nest)
         self.extra: Any = None  # for the delivery
 
-    def compute(self, path: Path, shape: tuple[int, ...], dtype: DTypeLike) -> Part:
-        """Make room for a field of the batch that a view fills in, in place of any stored one."""
+    def show(self, path: Path, part: Part) -> Part:
+        """Make a part a field of the batch, in place of any stored one."""
         self.sources.pop(path, None)
         self.nest.setdefault(str(path[0]), None)
-        self.outputs[path] = self.part(shape, dtype)
-        return self.outputs[path]
+        self.outputs[path] = part
+        return part
+
+    def compute(self, path: Path, shape: tuple[int, ...], dtype: DTypeLike) -> Part:
+        """Make room for a field of the batch that a view fills in."""
+        return self.show(path, self.part(shape, dtype))
 
     def fill_of(self, task: Task, at: Part) -> Fill:
         """A task over the ids of a part. It is given a block's address and a range of them."""
@@ -158,6 +168,8 @@ class Plan(BlockLayout):
     def _read_frames(self, pool: FramePool, reads: list[tuple[Leaf, Part, Part]]) -> None:
         places = np.array([[item.offset for item in read] for read in reads], np.int64).T.copy()
         at = reads[0][1]
+        if pool.may_outgrow_its_mapping:
+            self.steps.append(functools.partial(_map_frames, pool))
         self.add_task(pool.gather_task(places, math.prod(at.shape), self.nbytes), at)
 
     def read_references(self, leaf: Leaf, at: Part) -> Part:

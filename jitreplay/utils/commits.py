@@ -23,7 +23,7 @@ def set_items(target: Any, index: Any, value: Any) -> Change:
 
 
 def set_attribute(target: object, name: str, value: Any) -> Change:
-    return partial(setattr, target, name, value)
+    return partial(object.__setattr__, target, name, value)  # past a `__setattr__` in Python
 
 
 def commit(*changes: Change) -> list[Any]:

@@ -425,6 +425,7 @@ class Reader:
         return self.get_at_once(ids)
 
     def _get_in_steps(self, layout: Layout, ids: Ids) -> Batch:
+        self._require_held(ids)  # again, since a shortcut that declined has moved the snapshot
         plan = Plan(self.table, layout, self.snapshot, ids.shape, 1).finish()
         block = Block(plan)
         block.ids[:] = ids.ravel()

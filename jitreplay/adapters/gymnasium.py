@@ -1,5 +1,6 @@
 """The wrappers behind `record`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
@@ -22,9 +23,24 @@ def _checked_action(env: Any, buffer: Any, action: Any, extra: dict[str, Any]) -
 
 class _Recording(WatchedOptions):
     _buffer: Any
+    _is_behind = False  # whether the env may have moved on unseen, so that the next step's `obs` isn't known
 
     def _options_in_force(self) -> dict[str, Any]:
         return {"buffer": self._buffer, "transform": NO_VALUE}
+
+    def _moving_env(self, call: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return call(*args)
+        except Exception:
+            raise
+        except BaseException:
+            vars(self)["_is_behind"] = True
+            raise
+
+    def _catch_up(self) -> None:
+        """Leave a step out, once it has shown where the env is."""
+        self._buffer.end_episode()
+        self._is_behind = False
 
 
 class Recorder(gymnasium.Wrapper[Any, Any, Any, Any], _Recording):
@@ -39,19 +55,26 @@ class Recorder(gymnasium.Wrapper[Any, Any, Any, Any], _Recording):
         self.resets_itself = isinstance(inner, gymnasium.wrappers.Autoreset)
 
     def reset(self, **options: Any) -> Any:
+        return self._moving_env(self._reset, options)
+
+    def _reset(self, options: dict[str, Any]) -> Any:
         obs, info = self.env.reset(**options)
         self._buffer.end_episode()
-        self._obs, self._ended = copied(obs), False
+        self._obs, self._ended, self._is_behind = copied(obs), False, False
         return obs, info
 
     def step(self, action: Any, **extra: Any) -> Any:
         if self._obs is None or (self._ended and not self.resets_itself):
             raise RuntimeError("call reset() on the recording env before step(), and again after each episode's end")
-        taken = _checked_action(self, self._buffer, action, extra)
+        return self._moving_env(self._step, action, _checked_action(self, self._buffer, action, extra), extra)
+
+    def _step(self, action: Any, taken: Any, extra: dict[str, Any]) -> Any:
         result = next_obs, reward, terminated, truncated, info = self.env.step(action)
         obs, was_reset = self._obs, self._ended
         self._obs, self._ended = copied(next_obs), bool(terminated or truncated)
-        if not was_reset:
+        if self._is_behind:
+            self._catch_up()
+        elif not was_reset:
             stored = False
             try:
                 self._add(transition(obs, taken, reward, next_obs, extra), terminated, truncated, info)
@@ -75,6 +98,9 @@ class VectorRecorder(VectorWrapper, _Recording):
             raise ValueError("record() needs every env to step at once, so leave out ALE's batch_size")
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
+        return self._moving_env(self._reset, seed, options)
+
+    def _reset(self, seed: Any, options: dict[str, Any] | None) -> Any:
         mask = np.array((options or {}).get("reset_mask", np.ones(self.num_envs, bool)), bool)  # the env may pop it
         obs, info = self.env.reset(seed=seed, options=options)
         before, self._obs = dict(nests.leaves(self._obs)), copied(obs)
@@ -85,12 +111,15 @@ class VectorRecorder(VectorWrapper, _Recording):
         self._buffer.end_episode(np.flatnonzero(mask))
         self._ended = self._ended & ~mask
         self._really_reset(mask, info)
+        self._is_behind = self._is_behind and not mask.all()
         return obs, info
 
     def step(self, actions: Any, **extra: Any) -> Any:
         if self._obs is None or (not self.resets_itself and self._ended.any()):
             raise RuntimeError("call reset() on the recording env before step(), and for each env whose episode ended")
-        taken = _checked_action(self, self._buffer, actions, extra)
+        return self._moving_env(self._step, actions, _checked_action(self, self._buffer, actions, extra), extra)
+
+    def _step(self, actions: Any, taken: Any, extra: dict[str, Any]) -> Any:
         result = next_obs, reward, terminated, truncated, info = self.env.step(actions)
         obs, self._obs, where = self._obs, copied(next_obs), None
         ended = (to_array("terminated", terminated) != 0) | (to_array("truncated", truncated) != 0)
@@ -101,7 +130,9 @@ class VectorRecorder(VectorWrapper, _Recording):
                 where = ~reset if reset.any() else None
             elif (reset := self._really_reset(ended, info)).any():
                 next_obs = _with_final_observations(next_obs, info, np.flatnonzero(reset))
-            if where is None or where.any():
+            if self._is_behind:
+                self._catch_up()
+            elif where is None or where.any():
                 self._add(transition(obs, taken, reward, next_obs, extra), terminated, truncated, info, where)
             stored = True
         finally:

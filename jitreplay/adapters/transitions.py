@@ -1,6 +1,5 @@
 """An env's transition as a buffer's step, for `record` and for the collector. Gymnasium isn't imported here."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 from jitreplay.fields.specs import Ends
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import to_array
-from jitreplay.utils.messages import describe
+from jitreplay.utils.messages import describe, warn_caller
 
 Transform = Callable[[Any], Any] | None
 
@@ -42,9 +41,8 @@ def adder(buffer: Any, transform: Transform) -> Callable[..., None]:
                 raise TypeError(f"transform must return the step's dict, not {describe(result)}")
             values = dict(step if result is None else result)
         if ends.terminated is None and "discount" not in values and to_array("terminated", terminated).any():
-            warnings.warn(
-                "the env terminated, but the buffer's ends has terminated=None, so returns will bootstrap there",
-                stacklevel=3,
+            warn_caller(
+                "the env terminated, but the buffer's ends has terminated=None, so returns will bootstrap there"
             )
         buffer.add(values, where=where, **({"priority": values.pop("priority")} if "priority" in values else {}))
 

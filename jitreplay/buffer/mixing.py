@@ -250,7 +250,7 @@ class Mix(LoopCalls, WatchedOptions):
         owed = [check_float("each of the state's owed", rows, -MAX_SOURCES, MAX_SOURCES) for rows in state["owed"]]
         rng = check_int("the state's rng", state["rng"], -(2**63), 2**63 - 1)
         with self._lock:
-            self._joiners, self._shares, self._owed, self._rng = {}, shares, owed, rng
+            vars(self).update(_joiners={}, _shares=shares, _owed=owed, _rng=rng)
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:

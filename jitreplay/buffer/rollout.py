@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
@@ -27,7 +27,7 @@ from jitreplay.table.table import Table
 from jitreplay.utils.arrays import Floats, Ids, to_array, to_float_array
 from jitreplay.utils.assignments import NO_VALUE, WatchedOptions
 from jitreplay.utils.checks import check_bool, check_int, check_names
-from jitreplay.utils.commits import with_cleanup
+from jitreplay.utils.commits import HoldsBuffer
 from jitreplay.utils.messages import describe
 from jitreplay.views import Sequence
 from jitreplay.views.base import check_flags, require_real
@@ -36,7 +36,7 @@ _R = TypeVar("_R", bound="RolloutBuffer")
 _COMPUTED = ("advantages", "returns")
 
 
-class RolloutBuffer(HasCard, WatchedOptions):
+class RolloutBuffer(HasCard, HoldsBuffer, WatchedOptions):
     """Up to `steps` steps of each of `num_envs` envs. Add, `finish`, take `minibatches`, and add again.
 
     Each step needs a `reward`, a `value` and the flags that `ends` names. Envs may hold different numbers of steps.
@@ -44,7 +44,6 @@ class RolloutBuffer(HasCard, WatchedOptions):
     """
 
     _advice = dict.fromkeys(("gamma", "lam", "gae_lambda"), "Pass gamma= and lam= to finish().")
-    _rest: Callable[[], None] | None = None  # what is left of the call under way, once the steps have changed
 
     def __init__(
         self,
@@ -152,17 +151,6 @@ class RolloutBuffer(HasCard, WatchedOptions):
                 returned.append(True)
 
             self._change(add, follow)
-
-    def _change(self, work: Callable[[], None], rest: Callable[[], None]) -> None:
-        """Change the steps, and then do the `rest`, which looks for itself whether they have changed.
-
-        A signal's handler that takes the state in between does the rest first.
-        """
-        try:
-            self._rest = rest
-            with_cleanup(work, rest)
-        finally:
-            self._rest = None
 
     def _completed(self, step: dict[str, Any], lead: tuple[int, ...]) -> dict[str, Any]:
         """The step as it is stored: with zeros for what `finish` fills in, and its value shaped like its reward."""
@@ -354,15 +342,10 @@ class RolloutBuffer(HasCard, WatchedOptions):
 
             self._change(lambda: self._buffer.load_state_dict(state["buffer"]), take_flags)
 
-    def _settle(self) -> None:
-        if self._rest is not None:
-            self._rest()
-
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:  # the steps are copied here, so that they agree with the flags
-            self._settle()
-            state = vars(self) | {"_buffer": self._buffer.__getstate__()}
-        return {name: value for name, value in state.items() if name not in ("_lock", "_rest")}
+            state = self._settle() | {"_buffer": self._buffer.__getstate__()}
+        return {name: value for name, value in state.items() if name != "_lock"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         buffer = ReplayBuffer.__new__(ReplayBuffer)

@@ -7,12 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitreplay.classic.tuples import Tuples, own_dtype
+from jitreplay.kernels.compiler.decorators import bind
 from jitreplay.kernels.tree import set_heap_leaf
 from jitreplay.samplers import sumtree
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import is_tensor, to_float_array
 from jitreplay.utils.assignments import NO_VALUE, WatchedOptions
 from jitreplay.utils.checks import check_int
+from jitreplay.utils.commits import HoldsBuffer, set_attribute
 from jitreplay.utils.priorities import check_priorities
 
 
@@ -32,7 +34,7 @@ def _restorer(example: Any) -> Any:
     return (lambda array: array[()]) if isinstance(example, np.generic) else np.asarray
 
 
-class SumTree(WatchedOptions):
+class SumTree(HoldsBuffer, WatchedOptions):
     """A ring of `capacity` experiences with priorities. A `tree_idx` is a slot plus `capacity - 1`.
 
     An experience is a tuple or named tuple of arrays and numbers, nested too. It is kept in typed arrays, and comes
@@ -88,13 +90,18 @@ class SumTree(WatchedOptions):
 
     def add(self, p: float, experience: tuple[Any, ...]) -> None:
         """Store an experience with priority `p`, over the oldest if the tree is full."""
-        priority = self._checked(p)
-        self._tuples.add(experience)
-        if self._restorers is None:
-            items = experience if isinstance(experience, tuple) else tuple(experience)
-            self._restorers = nests.map_leaves(_restorer, items)
-        self._set(self._added % self.capacity, priority)
-        self._added += 1
+        priority, added, before = self._checked(p), self._added, self._tuples.position()
+
+        def count() -> None:
+            if self._tuples.position() == before:
+                return
+            if self._restorers is None:
+                items = experience if isinstance(experience, tuple) else tuple(experience)
+                self._restorers = nests.map_leaves(_restorer, items)
+            self._set(added % self.capacity, priority)
+            vars(self)["_added"] = added + 1
+
+        self._change(lambda: self._tuples.add(experience), count)
 
     def update(self, tree_idx: int, p: float) -> None:
         if not self.volume:
@@ -125,7 +132,10 @@ class SumTree(WatchedOptions):
         return float(priority)
 
     def _set(self, slot: int, priority: float) -> None:
-        self._tree.update(slot, priority)
-        self._max = None
+        changes = [set_attribute(self, "_max", None)]
         if self._heap is not None:
-            set_heap_leaf(self._heap, slot + self.capacity - 1, priority)
+            changes.append(bind(set_heap_leaf, self._heap, slot + self.capacity - 1, priority))
+        self._tree._set_leaves(np.array([slot], np.int64), np.array([priority]), *changes)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self._settle()

@@ -96,7 +96,7 @@ class TransitionMemory(WatchedOptions):
             numbers.append(self._number_of(_form_of(item, array)))
         tuples = self._with_blanks(blanks, first_values) if first_values else self._tuples
         tuples.add((*(False if array is None else array for array in arrays), np.array(numbers, np.int16)))
-        self._tuples, self._blanks = tuples, blanks
+        vars(self).update(_tuples=tuples, _blanks=blanks)
 
     def _number_of(self, form: _Form) -> int:
         if form not in self._forms:

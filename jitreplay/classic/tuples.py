@@ -62,8 +62,7 @@ class Tuples:
         if fields == self._fields:
             self.buffer.add(values)
         else:
-            self._rebuild(fields, values)
-        self.names = names
+            self._rebuild(fields, names, values)
         self._kinds[kinds] = not any(isinstance(value, tuple | list | dict) for value in values.values())
 
     def _field_for(self, path: Path, values: dict[str, Any], value: Any) -> Field:
@@ -91,13 +90,17 @@ class Tuples:
             fields.append(old)
         return nests.fill(self._fields, iter(fields))
 
-    def _rebuild(self, fields: dict[str, Any], values: dict[str, Any]) -> None:
+    def _rebuild(self, fields: dict[str, Any], names: tuple[str, ...], values: dict[str, Any]) -> None:
         buffer = ReplayBuffer(self.buffer.capacity, fields, **self._options)
         ids = self.buffer.ids()
         for start in range(0, len(ids), 1024):
             buffer.extend(self.buffer.get(ids[start : start + 1024]))
         buffer.add(values)
-        self.buffer, self._fields = buffer, fields
+        self.buffer, self._fields, self.names = buffer, fields, names
+
+    def position(self) -> tuple[ReplayBuffer, int]:
+        """Something that every add changes."""
+        return self.buffer, reader_of(self.buffer).table.ring.ends.item(0)
 
     def recent(self, age: int) -> tuple[Any, ...]:
         """Copies of the items of the tuple that was added `age` before the newest, as numpy arrays."""

@@ -39,7 +39,7 @@ class Scenarios(Iterator[int], WatchedOptions):
         self._seed = secrets.randbits(53) if seed is None else check_int("seed", seed, 0, _MAX_SEED)
         self._given = 0
         self._latest: tuple[tuple[int, int], NDArray[np.int64]] | None = None
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def _options_in_force(self) -> dict[str, Any]:
         return {"count": self._count, "shard": self._shard, "seed": self._seed}
@@ -119,7 +119,7 @@ class Scenarios(Iterator[int], WatchedOptions):
         seed = check_int("the state's seed", state["seed"], 0, _MAX_SEED)
         given = check_int("the state's given", state["given"], 0, 2**62)
         with self._lock:
-            self._seed, self._given = seed, given
+            vars(self).update(_seed=seed, _given=given)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.state_dict()

@@ -12,6 +12,7 @@ from jitreplay.fields.specs import Ends, plain_field
 from jitreplay.table.ring import MAX_ENVS
 from jitreplay.utils import nests
 from jitreplay.utils.checks import check_instance, check_int
+from jitreplay.utils.commits import with_cleanup
 from jitreplay.utils.messages import describe
 from jitreplay.views import Hindsight
 
@@ -50,19 +51,27 @@ class Target:
             )
         for message in messages:
             warnings.warn(message, stacklevel=3)
-        if buffer is None:
-            capacity = needed if self._capacity is None else self._capacity
-            buffer = ReplayBuffer(capacity, _without_none(self.fields), **self._options)
-        buffer.end_episode()
         try:
+            if buffer is None:
+                capacity = needed if self._capacity is None else self._capacity
+                buffer = ReplayBuffer(capacity, _without_none(self.fields), **self._options)
+            self._add(source, buffer)
+        except BaseException:
+            if buffer is not None and buffer is not self._into:  # the traceback would keep its folder in use
+                buffer.close()
+            raise
+        return buffer
+
+    def _add(self, source: StepSource, buffer: ReplayBuffer) -> None:
+        def add() -> None:
+            buffer.end_episode()
             for env, columns, cut in self._runs(source):
                 envs = None if self._num_envs is None else env
                 buffer.extend(columns, envs=envs)
                 if cut:
                     buffer.end_episode(envs)
-        finally:
-            buffer.end_episode()
-        return buffer
+
+        with_cleanup(add, buffer.end_episode)
 
     def _dry_run(self, source: StepSource) -> int:
         """Offer every step to a stand-in for the buffer. Returns the most steps that one env gets."""

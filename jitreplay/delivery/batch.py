@@ -1,5 +1,6 @@
 """A batch of steps, as the user receives it."""
 
+import contextlib
 import functools
 import sys
 import threading
@@ -19,7 +20,7 @@ from jitreplay.utils.messages import describe
 _SIGNED = {"torch.uint16": "int16", "torch.uint32": "int32", "torch.uint64": "int64"}
 
 _is_a_pytree = False
-_registering = threading.Lock()
+_registering = threading.RLock()
 
 
 class Batch(Mapping[str, Any]):
@@ -176,7 +177,8 @@ def register_pytree() -> None:
     global _is_a_pytree
     with _registering:
         if not _is_a_pytree and "torch" in sys.modules:
-            register_pytree_of(Batch)
+            with contextlib.suppress(ValueError):  # a call that was interrupted, or its handler, has done it
+                register_pytree_of(Batch)
             _is_a_pytree = True
 
 

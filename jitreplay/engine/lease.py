@@ -14,14 +14,7 @@ from jitreplay.table.plan import read_steps
 from jitreplay.table.ring import oldest_ids
 from jitreplay.table.table import HANDLES, Table
 from jitreplay.utils.arrays import Ids, Mask
-from jitreplay.utils.commits import (
-    Change,
-    commit,
-    finish,
-    set_attribute,
-    set_items,
-    with_cleanup,
-)
+from jitreplay.utils.commits import Change, commit, finish, set_attribute, set_items, with_cleanup
 from jitreplay.utils.comparing import differ
 
 

@@ -17,15 +17,9 @@ from typing import Any
 from jitreplay.delivery.batch import Batch
 from jitreplay.engine.reader import Reader
 from jitreplay.utils.assignments import WatchedOptions
+from jitreplay.utils.background import BackgroundThread
 from jitreplay.utils.checks import batch_shape, check_int
-from jitreplay.utils.commits import (
-    Change,
-    commit,
-    finalize_now,
-    finish,
-    set_attribute,
-    with_cleanup,
-)
+from jitreplay.utils.commits import Change, commit, finalize_now, finish, set_attribute, with_cleanup
 from jitreplay.utils.priorities import check_beta
 
 MAX_PREFETCH = 64
@@ -133,7 +127,9 @@ class _Prefetcher:
         self._begun = threading.Lock()  # held until the thread has begun the latest draw
         thread = threading.Thread(target=_serve, args=(self._jobs,), name="jitreplay-prefetch", daemon=True)
         self._stop = weakref.finalize(self, _stop, self._jobs, thread, self._queue, self._process)
-        thread.start()
+        starter = BackgroundThread()  # `start` waits on an `Event`, which an interrupt can leave locked
+        starter.start(thread.start)
+        starter.wait()
         if last is not None:
             finish(last.give_way)
         with reader.lock:

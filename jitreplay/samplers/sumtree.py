@@ -9,11 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitreplay.kernels import tree as kernels
+from jitreplay.kernels.compiler.decorators import bind
 from jitreplay.kernels.tree import BLOCK, FAN, NOTHING, Tree
 from jitreplay.storage import Arrays
 from jitreplay.utils.arrays import to_float_array, to_int_array
 from jitreplay.utils.assignments import NO_VALUE, WatchedOptions
 from jitreplay.utils.checks import check_bool, check_int, first_rng_state
+from jitreplay.utils.commits import Change, commit
 from jitreplay.utils.memory import require_memory
 from jitreplay.utils.messages import describe
 from jitreplay.utils.priorities import check_priorities
@@ -115,6 +117,11 @@ class SumTree(WatchedOptions):
         values = values.ravel() if values.ndim else np.full(slots.size, values)
         with self._lock:
             kernels.set_leaves(self._tree, slots.ravel(), values)
+
+    def _set_leaves(self, slots: NDArray[np.int64], values: NDArray[np.float64], *also: Change) -> None:
+        """An update that is already checked, in one step with other changes."""
+        with self._lock:
+            commit(bind(kernels.set_leaves, self._tree, slots, values), *also)
 
     def find(self, masses: Any) -> Any:
         """The slot whose interval holds each of `masses`. At or past the total, it is the last slot with mass."""

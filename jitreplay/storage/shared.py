@@ -48,7 +48,13 @@ class Shared(Storage):
         if not mount.is_dir():
             raise NotADirectoryError(f"Shared needs a folder that exists, such as /dev/shm, but {mount} is none")
         _reclaim(mount)
-        return _SharedArrays(Path(tempfile.mkdtemp(prefix=_PREFIX, dir=mount)))
+        folder = mount.absolute() / f"{_PREFIX}{os.urandom(8).hex()}"
+        try:
+            folder.mkdir(0o700)
+            return _SharedArrays(folder)
+        except BaseException:
+            _remove(folder, os.getpid())
+            raise
 
 
 def _reclaim(mount: Path) -> None:

@@ -106,3 +106,27 @@ class Journal:
             return look()
 
         return with_cleanup(look_back, lambda: commit(*again))
+
+
+class HoldsBuffer:
+    """The base of a class whose own attributes must change together with a buffer inside it.
+
+    It calls `_settle` before it gives its state away.
+    """
+
+    _rest: Callable[[], None] | None = None
+
+    def _change(self, work: Callable[[], object], rest: Callable[[], None]) -> None:
+        """Change the buffer, and then do the `rest`, which looks whether it has changed, and may be done twice."""
+        attributes = vars(self)
+        try:
+            attributes["_rest"] = rest
+            with_cleanup(work, rest)
+        finally:
+            attributes["_rest"] = None
+
+    def _settle(self) -> dict[str, Any]:
+        """In a signal's handler, do the rest of the call that it has interrupted. Returns the attributes to keep."""
+        if self._rest is not None:
+            self._rest()
+        return {name: value for name, value in vars(self).items() if name != "_rest"}

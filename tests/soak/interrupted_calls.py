@@ -4,6 +4,7 @@ import functools
 import pickle
 import struct
 import sys
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -63,6 +64,7 @@ def attempts(**looks):
 def observe_reader(reader):
     return attempts(
         views=lambda: reader.views,
+        beta=lambda: reader.beta,
         fields=lambda: reader.fields,
         stats=lambda: reader.stats(),
         steps=lambda: reader.get(reader.ids()),
@@ -172,7 +174,7 @@ class Buffer:
             return {}
         code = {"views": self.it.views} if any(view.holds_code for view in self.options.get("views", ())) else {}
         with jr.load(path, sampler=self.it.sampler, open_episodes="continue", **code) as loaded:
-            return attempts(queued=lambda: next(loaded.batches(6))) | observe_buffer(loaded)
+            return attempts(queued=lambda: list(loaded.batches(6, count=4))) | observe_buffer(loaded)
 
     def close(self):
         for each in (self.batches, self.reader, self.writer, self.it):
@@ -280,6 +282,11 @@ def with_busy_writer(s):
     s.writer.add(step(14))
 
 
+def with_pickled_writer(s):
+    with s.it.writer() as writer:
+        s.handle = pickle.dumps(writer)
+
+
 def with_reader(s):
     s.reader = s.it.reader(seed=1, sampler=jr.Prioritized())
 
@@ -331,9 +338,12 @@ def storage_cases():
     yield on("writer", lambda s: s.it.writer())
     yield on("reader", lambda s: s.it.reader().close())
     yield on("a writer's first add", lambda s: s.writer.add(step(14)), prepare=with_writer)
+    yield on("a writer's extend", lambda s: s.writer.extend(steps(15, 18)), prepare=with_busy_writer)
+    yield on("unpickling a writer", lambda s: pickle.loads(s.handle).close(), prepare=with_pickled_writer)
     yield on("a writer's end_episode", lambda s: s.writer.end_episode(), prepare=with_writer)
     yield on("a writer's close", lambda s: s.writer.close(), prepare=with_busy_writer)
     yield on("a reader's sample", lambda s: s.reader.sample(6), prepare=with_reader)
+    yield on("a reader's update_priorities", lambda s: s.reader.update_priorities(IDS, ERRORS), prepare=with_reader)
     yield on("a reader's close", lambda s: s.reader.close(), prepare=with_reader)
     on = functools.partial(on_buffer, subject=SavedBuffer, saves="one at a time", storage="shared")
     yield on("first save", Buffer.save)
@@ -365,92 +375,40 @@ def buffer_cases():
     yield on("views without goals", setting_views([]), views=GOALS)
     yield on("ids, counts and cards", lambda s: (s.it.ids(True), s.it.sample_counts(s.ids), s.it._repr_html_()))
     yield on("pickle", lambda s: pickle.dumps(s.it))
+    yield on("a dataset's first batch", lambda s: next(iter(s.it.dataset(6))))
+    yield on("audit", lambda s: jr.audit(s.it))
     yield on("batches", lambda s: s.it.batches(6, prefetch=1).close())
     yield on("the next of batches", lambda s: next(s.batches), prepare=with_batches)
+    yield on("the next of plain batches", lambda s: next(s.it.batches(6, count=2)))
     yield on("closing batches", lambda s: s.batches.close(), prepare=with_batches)
 
 
-def rollout_step(time):
-    return step(time) | {"value": np.full(ENVS, time / 4, np.float32)}
+def with_beta(s):
+    s.it.beta = 0.9
 
 
-def new_rollout(added, is_finished):
-    rollout = jr.RolloutBuffer(4, ENVS, output="numpy", seed=0)
-    for time in range(added):
-        rollout.add(rollout_step(time))
-    if is_finished:
-        finish(rollout)
-    return rollout
+def with_state_of_another_beta(s):
+    with_beta(s)
+    with_state(s)
+    s.it.beta = 0.1
 
 
-def finish(rollout):
-    rollout.finish(np.ones((len(rollout) // ENVS, ENVS)), gamma=0.5, lam=0.5)
+def option_cases():
+    for kind in ("Prioritized", "Ranked"):
+        yield on_buffer(f"beta under {kind}", with_beta, sampler=SAMPLERS[kind])
+    on = functools.partial(on_buffer, sampler=jr.Prioritized())
+    yield on("deleting beta", lambda s: delattr(s.it, "beta"), prepare=with_beta)
+    yield on("load_state_dict with beta", lambda s: s.it.load_state_dict(s.state), prepare=with_state_of_another_beta)
+    yield on("a reader's beta", lambda s: setattr(s.reader, "beta", 0.9), prepare=with_reader)
+    yield on("a reader's views", lambda s: setattr(s.reader, "views", WINDOWS), prepare=with_reader)
+    yield on("the beta of batches", lambda s: setattr(s.batches, "beta", 0.9), prepare=with_batches)
+    yield on("an assignment that does nothing", assign_alpha)
 
 
-def observe_rollout(rollout):
-    return attempts(
-        state=lambda: (repr(rollout), rollout.batch()),
-        finish=lambda: finish(rollout),
-        minibatches=lambda: list(rollout.minibatches(3, length=2)),
-    )
+def assign_alpha(s):
+    with warnings.catch_warnings(record=True):
+        warnings.simplefilter("always")
+        s.it.alpha = 0.1
 
 
-def rollout_cases():
-    def on(name, call, added=3, is_finished=False):
-        make = functools.partial(Subject, make=lambda: new_rollout(added, is_finished), look=observe_rollout)
-        return Case(f"a rollout's {name}", make, lambda s: call(s.it))
-
-    state = functools.cache(lambda: new_rollout(2, True).state_dict())
-    yield on("first add", lambda it: it.add(rollout_step(0)), added=0)
-    yield on("add", lambda it: it.add(rollout_step(3), where=[True, False]))
-    yield on("add after finish", lambda it: it.add(rollout_step(3)), is_finished=True)
-    yield on("end_episode", lambda it: it.end_episode())
-    yield on("finish", finish)
-    yield on("minibatches", lambda it: next(it.minibatches(3, length=2)), is_finished=True)
-    yield on("clear", lambda it: it.clear(), is_finished=True)
-    yield on("load_state_dict", lambda it: it.load_state_dict(state()))
-
-
-def new_tree():
-    tree = jr.SumTree(8, seed=0)
-    tree.update(np.arange(8), np.arange(8.0))
-    return tree
-
-
-def new_rainbow():
-    buffer = jr.classic.PrioritizedReplayBuffer(8, (2,), "cpu", 3, 0.5, seed=0)
-    for time in range(4):
-        buffer.add([time, 0], 0, 1.0, [time + 1, 0], False)
-    return buffer
-
-
-def observe_rainbow(buffer):
-    return attempts(len=lambda: len(buffer), add=lambda: buffer.add([5, 0], 0, 1.0, [6, 0], True)) | observe_draws(
-        buffer
-    )
-
-
-def new_memory(kind):
-    memory = kind(8, seed=0)
-    for time in range(4):
-        memory.push(np.full(2, time), time, None if kind is jr.classic.TransitionMemory else np.ones(2), 1)
-    return memory
-
-
-def observe_draws(it):
-    return attempts(size=lambda: len(it), draws=lambda: it.sample(4))
-
-
-def other_cases():
-    def on(name, make, call, look=observe_draws):
-        return Case(name, functools.partial(Subject, make=make, look=look), lambda s: call(s.it))
-
-    yield on("a tree's update", new_tree, lambda it: it.update([1, 2], [9.0, 0.0]))
-    yield on("a tree's sample", new_tree, lambda it: it.sample(3))
-    yield on("Rainbow's add", new_rainbow, lambda it: it.add([4, 0], 0, 1.0, [5, 0], True), observe_rainbow)
-    for kind in (jr.classic.ReplayMemory, jr.classic.TransitionMemory):
-        make = functools.partial(new_memory, kind)
-        yield on(f"{kind.__name__}'s widening push", make, lambda it: it.push(np.ones(2), 1, np.ones(2), 0.5))
-
-
-CASES = [*buffer_cases(), *sampler_cases(), *storage_cases(), *rollout_cases(), *other_cases()]
+CASES = [*buffer_cases(), *option_cases(), *sampler_cases(), *storage_cases()]

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import faulthandler
+import inspect
 import random
 import re
 import shutil
@@ -12,10 +13,23 @@ import threading
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tests.soak.interrupted_calls import CASES
+from tests.released import test_public
+from tests.soak import interrupted_calls, interrupted_extras
 from tests.soak.points import Run, interrupt
 
 _PATIENCE = 120  # seconds, which must cover compiling
+
+CASES = [*interrupted_calls.CASES, *interrupted_extras.CASES]
+
+_NO_STATE = (
+    r"(Audit|Batch|Candidates|CustomSampler|Readable|Writable)\..*|gae|sequence_priority|current_worker"
+    r"|.*\.(__bool__|__enter__|__len__|share)|Batches.__iter__|Mix.split|Scenarios.coverage"
+    r"|(ReplayBuffer|BufferWriter)\.(append|push|store)"
+)
+_LEFT_OUT = (
+    r"(Collector|ShardedBuffer|ShardedWriter|plots|adapters.sb3.Prioritized\w+)\..*"
+    r"|datasets\.(from|to)_minari|adapters.torchrl.ReplayBuffer.(append|insert)_transform"
+)
 
 
 @dataclass
@@ -23,6 +37,22 @@ class Outcome:
     interrupts: int = 0
     saves: int = 0
     faults: list = field(default_factory=list)
+    entered: set = field(default_factory=set)
+
+    def __add__(self, other):
+        counts = self.interrupts + other.interrupts, self.saves + other.saves
+        return Outcome(*counts, self.faults + other.faults, self.entered | other.entered)
+
+
+def missing(entered):
+    """The public functions, methods and setters that no case entered, and that aren't known to be left out."""
+    calls = {}
+    for name, value in test_public.exports().items():
+        members = test_public.members(value) if inspect.isclass(value) else {}
+        calls |= {name: value} | {f"{name}.{member}": each for member, each in members.items()}
+    functions = {name: getattr(each, "fset", getattr(each, "__func__", each)) for name, each in calls.items()}
+    unseen = (name for name, each in functions.items() if inspect.isfunction(each) and each.__code__ not in entered)
+    return sorted(name for name in unseen if not re.fullmatch(f"{_NO_STATE}|{_LEFT_OUT}", name))
 
 
 def _on_another_thread(look):
@@ -46,7 +76,7 @@ def _difference(found, allowed):
         return found
     return " and ".join(
         f"{[name for name in found | state if found.get(name) != state.get(name)]} unlike {when}"
-        for when, state in zip(("before", "after"), allowed)
+        for when, state in zip(("before", "after")[-len(allowed) :], allowed)
     )
 
 
@@ -70,7 +100,7 @@ class Sweep:
         with self._subject() as subject:
             run = Run(lambda: case.call(subject))
             assert run.error is None, run.error
-        self.points = run.count
+        self.points, self.outcome.entered = run.count, run.entered
 
     @contextlib.contextmanager
     def _subject(self):
@@ -145,7 +175,10 @@ def main():
             found = sweep(case, root, options.most, options.seed)
         print(f"{case.name}: {found.interrupts:,} interrupts, {found.saves:,} saves, {len(found.faults):,} faults")
         print(*(f"  {fault}\n" for fault in found.faults[:5]), sep="", end="", flush=True)
-        total = Outcome(total.interrupts + found.interrupts, total.saves + found.saves, total.faults + found.faults)
+        total += found
+    if not options.calls and (unseen := missing(total.entered)):
+        total.faults.append(f"no case enters {', '.join(unseen)}")
+        print(total.faults[-1])
     print(f"{len(cases)} cases: {total.interrupts:,} interrupts, {total.saves:,} saves, {len(total.faults):,} faults")
     return 1 if total.faults or not cases else 0
 

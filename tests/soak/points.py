@@ -1,7 +1,7 @@
 """Run a handler at the points of a call where CPython could: a function's entry, after a call, a loop's back edge.
 
 Those are the points in this package, and in the modules that hold its locks and finalizers. Any other Python function
-that it calls counts with its entry and its return.
+that it calls counts with its entry and its return, as do those of its own modules that only check and build values.
 """
 
 import _thread
@@ -18,9 +18,20 @@ from pathlib import Path
 
 import jitreplay
 
-_TRACED = (str(Path(jitreplay.__file__).parent), contextlib.__file__, threading.__file__, weakref.__file__)
+_PACKAGE = Path(jitreplay.__file__).parent
+_TRACED = (str(_PACKAGE), contextlib.__file__, threading.__file__, weakref.__file__)
+_STATELESS = {
+    *(_PACKAGE / f"fields/{name}.py" for name in ("casting", "declaring", "layout", "serializing", "specs")),
+    *(_PACKAGE / f"utils/{name}.py" for name in ("arrays", "checks", "messages", "nests", "ranges")),
+    *(_PACKAGE / f"kernels/{name}.py" for name in ("compiler/arguments", "warming")),
+}
 _CALLS = {"CALL", "CALL_KW", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_FUNCTION_EX", "CALL_METHOD"}
 _SIGNAL = signal.SIGTERM
+
+
+@functools.cache
+def _is_traced(file):
+    return file.startswith(_TRACED) and Path(file) not in _STATELESS
 
 
 @functools.cache
@@ -48,6 +59,7 @@ class Run:
 
     Attributes:
         count: The points that were passed.
+        entered: The code of the functions that were passed.
         where: The innermost frames at the latest of the chosen ones.
         error: What the call raised. It keeps the call's frames alive, as a notebook does.
     """
@@ -55,6 +67,7 @@ class Run:
     def __init__(self, call, handler=None, chosen=lambda number: False):
         self._handler, self._chosen = handler, chosen
         self.count, self.where, self.error, self.result = 0, "", None, None
+        self.entered = set()
         before = signal.signal(_SIGNAL, lambda *_: handler()), sys.unraisablehook, sys.gettrace()
         sys.unraisablehook = lambda _: None  # CPython drops what is raised in a finalizer
         gc.disable()
@@ -82,10 +95,11 @@ class Run:
         return True
 
     def _enter(self, frame, event, argument):
-        if not frame.f_code.co_filename.startswith(_TRACED):
-            if frame.f_back.f_code.co_filename.startswith(_TRACED) and self._is_chosen(frame):
+        if not _is_traced(frame.f_code.co_filename):
+            if _is_traced(frame.f_back.f_code.co_filename) and self._is_chosen(frame):
                 self._handler()
             return None
+        self.entered.add(frame.f_code)
         frame.f_trace_opcodes, frame.f_trace_lines = True, False
         return functools.partial(self._step, _calls_in(frame.f_code), [sys.maxsize])
 

@@ -50,8 +50,14 @@ class Returns:
         following = (phase + 1) % self._n
         step["phase"], step["next_phase"] = self._phases[phase], self._phases[following]
         step["next_rewards"] = self._rewards
-        buffer.add(step)
-        self._phase, self._latest = following, latest
+        try:
+            buffer.add(step)
+            self._phase, self._latest = following, latest
+        except Exception:
+            raise
+        except BaseException:  # the step may be in, and no return may hold its phase twice
+            buffer.end_episode()
+            raise
 
     def _bytes(self, obs: Any) -> list[bytes]:
         """It raises unless each leaf is an array of its field's dtype."""

@@ -29,6 +29,7 @@ from jitreplay.buffer.calls import reader_of
 from jitreplay.buffer.cards import Adapter
 from jitreplay.buffer.options import ADVICE
 from jitreplay.delivery.devices import is_lacking
+from jitreplay.engine import editing
 from jitreplay.fields import casting
 from jitreplay.fields.specs import Field, Frames, plain_field
 from jitreplay.samplers import Sampler
@@ -37,6 +38,7 @@ from jitreplay.utils import nests
 from jitreplay.utils.arrays import Ids, to_array
 from jitreplay.utils.assignments import NO_VALUE, WatchedOptions
 from jitreplay.utils.checks import batch_shape, check_bool, check_choice, check_int, check_names
+from jitreplay.utils.commits import HoldsBuffer
 from jitreplay.utils.extras import needed_by
 from jitreplay.utils.messages import describe
 from jitreplay.views import NStep, Sequence
@@ -49,7 +51,7 @@ class CannotSampleError(ValueError, RuntimeError):
     """TorchRL's scripts catch a `RuntimeError`, and know it by the words that its message starts with."""
 
 
-class ReplayBuffer(Adapter, WatchedOptions):
+class ReplayBuffer(Adapter, HoldsBuffer, WatchedOptions):
     """Takes TensorDicts of steps from a collector, and gives a loss TensorDicts with the same keys.
 
     Args:
@@ -117,7 +119,7 @@ class ReplayBuffer(Adapter, WatchedOptions):
         # TorchRL's collectors and trainers look here.
         device = options.get("device", "cpu")
         self.storage = self._storage = SimpleNamespace(device=device, initialized=True, max_size=self.buffer.capacity)
-        self._make, self._lock = TensorDict._new_unsafe, threading.Lock()
+        self._make, self._lock = TensorDict._new_unsafe, threading.RLock()
         self._rings = self.buffer.num_envs or 1
         self._time, self._tails = 0, [""] * self._rings
         self._axes: dict[Key, int] = {}
@@ -213,11 +215,16 @@ class ReplayBuffer(Adapter, WatchedOptions):
             if len(buffer) and any(broken):
                 _require_fit(buffer, values, count)  # a cut can't be taken back
                 buffer.end_episode(broken if buffer.num_envs else None)
-            buffer.extend(nests.map_leaves(self._by_time, values), priority=priority)
+            first = indexing.next_id(buffer)
+            own = {"_tails": links.tails, "_axes": axes, "_time": self._time + count // self._rings}
             if buffer is not self.buffer:
-                self.buffer, self._views = buffer, None
-            self._tails, self._axes = links.tails, axes
-            self._time += count // self._rings
+                own |= {"buffer": buffer, "_views": None}
+
+            def follow() -> None:
+                if indexing.next_id(buffer) != first:
+                    vars(self).update(own)
+
+            self._change(lambda: buffer.extend(nests.map_leaves(self._by_time, values), priority=priority), follow)
             return indexing.next_id(buffer) - count + np.arange(count).reshape(-1, self._rings).T.ravel()
 
     def _steps_of(self, data: Any) -> tuple[Columns, Any, dict[Key, int], Ids]:
@@ -414,8 +421,8 @@ class ReplayBuffer(Adapter, WatchedOptions):
         """Drop every step."""
         empty_write_count = check_bool("empty_write_count", empty_write_count)
         with self._lock:
-            self.buffer.clear()
-            self._time, self._tails = 0 if empty_write_count else self._time, [""] * self._rings
+            own = {"_time": 0 if empty_write_count else self._time, "_tails": [""] * self._rings}
+            editing.clear(reader_of(self.buffer), None, functools.partial(vars(self).update, own))
 
     def share(self, shared: bool = True) -> NoReturn:
         """Not offered. A collector with several processes calls it."""
@@ -427,6 +434,7 @@ class ReplayBuffer(Adapter, WatchedOptions):
     def state_dict(self) -> dict[str, Any]:
         """A checkpoint in memory, which `torch.save` can write and `torch.load` reads with its defaults."""
         with self._lock:
+            self._settle()
             own = {"time": self._time, "tails": list(self._tails), "axes": [[*key, n] for key, n in self._axes.items()]}
             if learned := transforms.state_of(self._transform):
                 own["transforms"] = learned
@@ -442,17 +450,21 @@ class ReplayBuffer(Adapter, WatchedOptions):
         if not isinstance(axes, list) or not all(isinstance(each, list) and each for each in axes):
             raise TypeError(f"the state's axes must be a list of lists, not {describe(axes)}")
         axes = {keys.as_key(tuple(key)): check_int("a count of axes", n) for *key, n in axes}
-        own = check_int("the state's time", state["time"], 0, 2**62), tails, axes
+        time = check_int("the state's time", state["time"], 0, 2**62)
         with self._lock:
-            learned = transforms.state_of(self._transform)
-            try:
+            learned, old = transforms.state_of(self._transform), core.parts_of(self.buffer)
+
+            def load() -> None:
                 transforms.load(self._transform, state.get("transforms"))
                 self.buffer.load_state_dict(state["buffer"])
-            except BaseException:
-                transforms.load(self._transform, learned)
-                raise
-            self._time, self._tails, self._axes = own
-            self._views = None
+
+            def follow() -> None:
+                is_loaded = core.parts_of(self.buffer) is not old
+                transforms.load(self._transform, state.get("transforms") if is_loaded else learned)
+                if is_loaded:
+                    vars(self).update(_time=time, _tails=tails, _axes=axes, _views=None)
+
+            self._change(load, follow)
 
     def dumps(self, path: Any) -> None:
         """Write `state_dict()` into the folder `path`, whole or not at all."""
@@ -466,10 +478,10 @@ class ReplayBuffer(Adapter, WatchedOptions):
     save, load = dumps, loads
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_lock": None, "_fit": None}  # a copy of the loss would not be the one that trains
+        return self._settle() | {"_lock": None, "_fit": None}  # a copy of the loss would not be the one that trains
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.Lock(), _views=None)
+        vars(self).update(state, _lock=threading.RLock(), _views=None)
         self._storage.max_size = self.buffer.capacity
         if is_lacking(self._storage.device):  # the buffer inside has moved, and warned
             self._storage.device, self._options = "cpu", self._options | {"device": "cpu", "transfer": "auto"}

@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-bounds test-python lint docs bench misuse soak
+.PHONY: demo test test-bounds test-python lint docs bench misuse interrupts soak
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-examples
@@ -43,7 +43,10 @@ bench: $(VENV)/.has-bench $(VENV)/.has-plots
 misuse: $(VENV)/.has-dev
 	$(BIN)/python -m tests.soak.misuse
 
-soak: misuse
+interrupts: $(VENV)/.has-dev
+	$(BIN)/python -m tests.soak.interrupts
+
+soak: misuse interrupts
 	$(BIN)/python -m tests.soak $(ARGS)
 
 $(BIN)/python:

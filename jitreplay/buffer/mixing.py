@@ -29,6 +29,7 @@ from jitreplay.samplers import Sampler
 from jitreplay.utils.arrays import Floats, Ids, to_int_array
 from jitreplay.utils.assignments import NO_VALUE, WatchedOptions
 from jitreplay.utils.checks import batch_shape, check_float, check_int, check_names, first_rng_state
+from jitreplay.utils.commits import commit, set_attributes
 from jitreplay.utils.memory import require_memory
 from jitreplay.utils.messages import describe
 from jitreplay.utils.priorities import check_errors, to_update_arrays
@@ -250,7 +251,7 @@ class Mix(LoopCalls, WatchedOptions):
         owed = [check_float("each of the state's owed", rows, -MAX_SOURCES, MAX_SOURCES) for rows in state["owed"]]
         rng = check_int("the state's rng", state["rng"], -(2**63), 2**63 - 1)
         with self._lock:
-            vars(self).update(_joiners={}, _shares=shares, _owed=owed, _rng=rng)
+            commit(set_attributes(self, _joiners={}, _shares=shares, _owed=owed, _rng=rng))
 
     def __getstate__(self) -> dict[str, Any]:
         with self._lock:

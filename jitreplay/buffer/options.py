@@ -9,7 +9,7 @@ from jitreplay.engine.reader import Reader
 from jitreplay.samplers import Prioritized, Sampler
 from jitreplay.utils.assignments import NO_VALUE
 from jitreplay.utils.checks import check_float
-from jitreplay.utils.commits import Change, set_attribute
+from jitreplay.utils.commits import Change, set_attributes
 from jitreplay.utils.messages import warn_caller
 from jitreplay.views import NStep, View
 
@@ -60,7 +60,7 @@ class HasBeta:
             self._assigned_beta = value
             warn_caller("assigning `beta` has no effect unless it is a finite number of at least 0")
         else:
-            self._put_in_force(beta, set_attribute(self, "_assigned_beta", beta))
+            self._put_in_force(beta, set_attributes(self, _assigned_beta=beta))
 
     @beta.deleter
     def beta(self) -> None:

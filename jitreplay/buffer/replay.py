@@ -23,7 +23,7 @@ from jitreplay.samplers import Sampler, Uniform
 from jitreplay.storage import Heap, Storage
 from jitreplay.storage.disk import as_path
 from jitreplay.utils.checks import check_instance
-from jitreplay.utils.commits import finish, with_cleanup
+from jitreplay.utils.commits import commit, finish, set_attributes, with_cleanup
 from jitreplay.utils.memory import format_bytes
 from jitreplay.utils.progress import Progress
 from jitreplay.views import View
@@ -194,7 +194,7 @@ class ReplayBuffer(ReadCalls, WriteCalls):
     def _close(self) -> None:
         if self._parts is not CLOSED:
             self._parts.close()
-        vars(self).update(_parts=CLOSED, _table=CLOSED, _reader=CLOSED, _writer=CLOSED)
+        commit(set_attributes(self, _parts=CLOSED, _table=CLOSED, _reader=CLOSED, _writer=CLOSED))
 
     def __repr__(self) -> str:
         if self._table is CLOSED:

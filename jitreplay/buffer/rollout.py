@@ -3,7 +3,6 @@
 import math
 import threading
 from collections.abc import Iterator, Mapping
-from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -27,7 +26,7 @@ from jitreplay.table.table import Table
 from jitreplay.utils.arrays import Floats, Ids, to_array, to_float_array
 from jitreplay.utils.assignments import NO_VALUE, WatchedOptions
 from jitreplay.utils.checks import check_bool, check_int, check_names
-from jitreplay.utils.commits import HoldsBuffer
+from jitreplay.utils.commits import HoldsBuffer, set_attributes
 from jitreplay.utils.messages import describe
 from jitreplay.views import Sequence
 from jitreplay.views.base import check_flags, require_real
@@ -171,8 +170,8 @@ class RolloutBuffer(HasCard, HoldsBuffer, WatchedOptions):
             self._restart(None, True)
 
     def _restart(self, floors: Ids | None, in_step: bool) -> None:
-        flags = {"_finished": False, "_in_step": in_step, "_pass": self._pass + 1}
-        editing.clear(self._parts.reader, floors, partial(vars(self).update, flags))
+        flags = set_attributes(self, _finished=False, _in_step=in_step, _pass=self._pass + 1)
+        editing.clear(self._parts.reader, floors, flags)
 
     def _reward_shape(self) -> tuple[int, ...]:
         return self._table.nest["reward"].shape

@@ -14,7 +14,7 @@ from jitreplay.utils import nests
 from jitreplay.utils.arrays import is_tensor, to_float_array
 from jitreplay.utils.assignments import NO_VALUE, WatchedOptions
 from jitreplay.utils.checks import check_int
-from jitreplay.utils.commits import HoldsBuffer, set_attribute
+from jitreplay.utils.commits import HoldsBuffer, set_attributes
 from jitreplay.utils.priorities import check_priorities
 
 
@@ -132,7 +132,7 @@ class SumTree(HoldsBuffer, WatchedOptions):
         return float(priority)
 
     def _set(self, slot: int, priority: float) -> None:
-        changes = [set_attribute(self, "_max", None)]
+        changes = [set_attributes(self, _max=None)]
         if self._heap is not None:
             changes.append(bind(set_heap_leaf, self._heap, slot + self.capacity - 1, priority))
         self._tree._set_leaves(np.array([slot], np.int64), np.array([priority]), *changes)

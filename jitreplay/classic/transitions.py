@@ -14,6 +14,7 @@ from jitreplay.samplers import Uniform
 from jitreplay.utils.arrays import is_tensor, to_array
 from jitreplay.utils.assignments import WatchedOptions
 from jitreplay.utils.checks import check_int
+from jitreplay.utils.commits import commit, set_attributes
 
 
 class Transition(NamedTuple):
@@ -96,7 +97,8 @@ class TransitionMemory(WatchedOptions):
             numbers.append(self._number_of(_form_of(item, array)))
         tuples = self._with_blanks(blanks, first_values) if first_values else self._tuples
         tuples.add((*(False if array is None else array for array in arrays), np.array(numbers, np.int16)))
-        vars(self).update(_tuples=tuples, _blanks=blanks)
+        if first_values or not self._blanks:
+            commit(set_attributes(self, _tuples=tuples, _blanks=blanks))
 
     def _number_of(self, form: _Form) -> int:
         if form not in self._forms:

@@ -12,6 +12,7 @@ from jitreplay.fields import casting
 from jitreplay.fields.specs import Field
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import to_array
+from jitreplay.utils.commits import commit, set_attributes
 from jitreplay.utils.messages import describe
 from jitreplay.utils.nests import Path
 
@@ -96,7 +97,7 @@ class Tuples:
         for start in range(0, len(ids), 1024):
             buffer.extend(self.buffer.get(ids[start : start + 1024]))
         buffer.add(values)
-        self.buffer, self._fields, self.names = buffer, fields, names
+        commit(set_attributes(self, buffer=buffer, _fields=fields, names=names))
 
     def position(self) -> tuple[ReplayBuffer, int]:
         """Something that every add changes."""

@@ -15,7 +15,7 @@ from jitreplay.kernels.warming import lines_of
 from jitreplay.kernels.writing import AddJob, AppendJob, Flags, append
 from jitreplay.table.table import Table
 from jitreplay.utils.arrays import Floats, Ids
-from jitreplay.utils.commits import Change, set_attribute
+from jitreplay.utils.commits import Change, set_attributes
 
 
 class StepSink(Protocol):
@@ -77,7 +77,7 @@ class Appender:
         def writing() -> list[Change]:
             self._require_room(sources, steps, lanes)  # once the rings are claimed, so that nobody else uses it up
             write = bind(append, self._job(), sources, steps, lanes, priorities)
-            return [set_attribute(table, "layout", table.prepared), write]
+            return [set_attributes(table, layout=table.prepared), write]
 
         if steps and (table.layout is None or not self._lease.is_ready):
             has_ids = self._lease.write(lanes, sources, writing)[-1]

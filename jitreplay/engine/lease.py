@@ -14,7 +14,7 @@ from jitreplay.table.plan import read_steps
 from jitreplay.table.ring import oldest_ids
 from jitreplay.table.table import HANDLES, Table
 from jitreplay.utils.arrays import Ids, Mask
-from jitreplay.utils.commits import Change, commit, finish, set_attribute, set_items, with_cleanup
+from jitreplay.utils.commits import Change, commit, finish, set_attributes, set_items, with_cleanup
 from jitreplay.utils.comparing import differ
 
 
@@ -67,9 +67,9 @@ class RingLease:
         return [
             *([bind(cut_episodes, table.ring, cuts)] if len(settled) else []),
             set_items(table.unverified, settled, 0),
-            set_attribute(self, "_held", held),
+            set_attributes(self, _held=held),
             set_items(self.ready_envs, ..., ready),
-            set_attribute(self, "is_ready", bool(ready[self.envs].all())),
+            set_attributes(self, is_ready=bool(ready[self.envs].all())),
         ]
 
     def _claim(self, new: Ids) -> Ids:

@@ -7,7 +7,7 @@ from jitreplay.table.plan import Plan
 from jitreplay.table.snapshot import Snapshot
 from jitreplay.table.table import Table
 from jitreplay.utils.arrays import Ids
-from jitreplay.utils.commits import Change, set_attribute
+from jitreplay.utils.commits import Change, set_attributes
 from jitreplay.views import View, ViewState
 
 Shape = tuple[int, ...]
@@ -52,9 +52,9 @@ class Planner:
             return None
         changed = [new for old, new in zip(self.views, views, strict=True) if new != old]
         if not changed:
-            return [set_attribute(self, "views", views)]
+            return [set_attributes(self, views=views)]
         change = self.states[type(changed[0])].retuning(changed[0]) if len(changed) == 1 else None
-        return None if change is None else [change, set_attribute(self, "views", views)]
+        return None if change is None else [change, set_attributes(self, views=views)]
 
     def states_for(self, views: tuple[View, ...]) -> dict[type, ViewState] | None:
         """The states that other views can go on with, or None if what follows the rings has to start again."""

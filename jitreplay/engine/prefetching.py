@@ -19,7 +19,7 @@ from jitreplay.engine.reader import Reader
 from jitreplay.utils.assignments import WatchedOptions
 from jitreplay.utils.background import BackgroundThread
 from jitreplay.utils.checks import batch_shape, check_int
-from jitreplay.utils.commits import Change, commit, finalize_now, finish, set_attribute, with_cleanup
+from jitreplay.utils.commits import Change, commit, finalize_now, finish, set_attributes, with_cleanup
 from jitreplay.utils.priorities import check_beta
 
 MAX_PREFETCH = 64
@@ -86,7 +86,7 @@ class Batches(WatchedOptions):
                 batch: Batch = self._source().sample(self._size, self.beta)
                 vars(self)["_left"] -= 1  # past `__setattr__`
             else:
-                counted = set_attribute(self, "_left", self._left - 1)
+                counted = set_attributes(self, _left=self._left - 1)
                 batch = prefetcher.hand_out(self._source(), self.beta, self._left, counted)
             if not self._left:
                 self.close()
@@ -174,7 +174,7 @@ class _Prefetcher:
         begun, stream = threading.Lock(), reader.delivery.stream()
         begun.acquire()
         ask = partial(self._jobs.put, (reader, self._size, beta, stream, self._queue, begun))
-        changes = ask, partial(self._streams.append, stream), set_attribute(self, "_begun", begun)
+        changes = ask, partial(self._streams.append, stream), set_attributes(self, _begun=begun)
         with_cleanup(partial(commit, *changes), self._wait_until_begun)
 
     def _wait_until_begun(self) -> None:

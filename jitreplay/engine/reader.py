@@ -36,7 +36,7 @@ from jitreplay.table.snapshot import Snapshot
 from jitreplay.table.table import Table
 from jitreplay.utils.arrays import Floats, Ids
 from jitreplay.utils.checks import batch_shape, check_int, first_rng_state
-from jitreplay.utils.commits import Change, T, commit, set_attribute, set_items, with_cleanup
+from jitreplay.utils.commits import Change, T, commit, set_attributes, set_items, with_cleanup
 from jitreplay.utils.messages import describe
 from jitreplay.utils.priorities import check_beta_of_sample, check_errors, to_update_arrays
 from jitreplay.utils.stored import check_stored
@@ -248,15 +248,15 @@ class Reader:
         kept = self.planner.states_for(views)
         snapshot = self.snapshot.ungated() if kept is None else self.snapshot
         planner = Planner(self.table, snapshot, self.delivery, views, self._rng, kept or {})
-        changes = [set_attribute(self, "planner", planner), *self._dropping_loaded_queue()]
+        changes = [set_attributes(self, planner=planner), *self._dropping_loaded_queue()]
         if kept is None:
             for follower in planner.followers:
                 follower()
             state = self.state.copy_for(snapshot)
-            changes += [*state.taking_over(), set_attribute(self, "state", state)]
+            changes += [*state.taking_over(), set_attributes(self, state=state)]
         if views:
             changes.append(admitting_views(self.table))
-        commit(*changes, set_attribute(self, "snapshot", snapshot))
+        commit(*changes, set_attributes(self, snapshot=snapshot))
 
     def _take_snapshot(self) -> None:
         self.snapshot.refresh()

@@ -4,7 +4,7 @@ import _thread
 from collections.abc import Callable
 from functools import partial
 
-from jitreplay.utils.commits import commit, set_attribute
+from jitreplay.utils.commits import commit, set_attributes
 
 
 class BackgroundThread:
@@ -24,7 +24,7 @@ class BackgroundThread:
         running.acquire()
         begin = partial(_thread.start_new_thread, _run, (job, running, self._errors))
         try:
-            commit(begin, set_attribute(self, "_running", running))
+            commit(begin, set_attributes(self, _running=running))
         except RuntimeError:
             job()
 

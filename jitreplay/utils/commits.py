@@ -8,7 +8,7 @@ import operator
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from numpy.typing import NDArray
 
@@ -22,8 +22,11 @@ def set_items(target: Any, index: Any, value: Any) -> Change:
     return partial(operator.setitem, target, index, value)
 
 
-def set_attribute(target: object, name: str, value: Any) -> Change:
-    return partial(object.__setattr__, target, name, value)  # past a `__setattr__` in Python
+def set_attributes(target: object, **values: Any) -> Change:
+    """It goes past a `__setattr__`, and keeps the old values alive, since their finalizers may be in Python too."""
+    change: Any = partial(list, map(partial(object.__setattr__, target), values, values.values()))
+    change.old = [getattr(target, name, None) for name in values]
+    return cast(Change, change)
 
 
 def commit(*changes: Change) -> list[Any]:

@@ -1,9 +1,11 @@
 """Interrupt every public call at each point in turn, and save from a handler at each. All must stay whole."""
 
 import argparse
+import collections
 import contextlib
 import faulthandler
 import inspect
+import itertools
 import random
 import re
 import shutil
@@ -100,7 +102,13 @@ class Sweep:
         with self._subject() as subject:
             run = Run(lambda: case.call(subject))
             assert run.error is None, run.error
-        self.points, self.outcome.entered = run.count, run.entered
+        self.places, self.outcome.entered = run.places, run.entered
+
+    def points(self, seed):
+        """All of them, shuffled. Each place in the code has one turn before any has a second."""
+        points, visits = list(range(len(self.places))), collections.defaultdict(itertools.count)
+        random.Random(seed).shuffle(points)
+        return sorted(points, key=lambda point: next(visits[self.places[point]]))
 
     @contextlib.contextmanager
     def _subject(self):
@@ -117,7 +125,8 @@ class Sweep:
     def interrupt_at(self, point):
         with self._subject() as subject:
             run = Run(lambda: self._case.call(subject), interrupt, point.__eq__)
-            self.outcome.interrupts += run.count > point
+            subject.result = run.result  # CPython drops an interrupt that lands in a finalizer, and the call goes on
+            self.outcome.interrupts += len(run.places) > point
             if not isinstance(run.error, KeyboardInterrupt | None):
                 self._require(f"it raised {run.error!r}", [], "an interrupt", run)
             if extra := subject.claims() - self._claims:
@@ -156,8 +165,7 @@ class Sweep:
 def sweep(case, root, most=None, seed=0):
     """Play a case at all of its points, or at `most` that the seed chooses."""
     each = Sweep(case, root)
-    points = range(each.points)
-    return each.play(points if most is None else random.Random(seed).sample(points, min(most, each.points)))
+    return each.play(each.points(seed)[:most])
 
 
 def main():

@@ -58,7 +58,7 @@ class Run:
     """One traced call, in which `handler` runs at the points for whose numbers `chosen` is true.
 
     Attributes:
-        count: The points that were passed.
+        places: For each point that was passed, where its frame and the calling one stood.
         entered: The code of the functions that were passed.
         where: The innermost frames at the latest of the chosen ones.
         error: What the call raised. It keeps the call's frames alive, as a notebook does.
@@ -66,7 +66,7 @@ class Run:
 
     def __init__(self, call, handler=None, chosen=lambda number: False):
         self._handler, self._chosen = handler, chosen
-        self.count, self.where, self.error, self.result = 0, "", None, None
+        self.places, self.where, self.error, self.result = [], "", None, None
         self.entered = set()
         before = signal.signal(_SIGNAL, lambda *_: handler()), sys.unraisablehook, sys.gettrace()
         sys.unraisablehook = lambda _: None  # CPython drops what is raised in a finalizer
@@ -84,8 +84,8 @@ class Run:
             sys.unraisablehook = before[1]
 
     def _is_chosen(self, frame):
-        self.count += 1
-        if not self._chosen(self.count - 1):
+        self.places.append((frame.f_code, frame.f_lasti, frame.f_back.f_code, frame.f_back.f_lasti))
+        if not self._chosen(len(self.places) - 1):
             return False
         places = []
         while frame is not None and frame.f_code.co_filename != __file__ and len(places) < 5:

@@ -38,7 +38,7 @@ from jitreplay.utils import nests
 from jitreplay.utils.arrays import Ids, to_array
 from jitreplay.utils.assignments import NO_VALUE, WatchedOptions
 from jitreplay.utils.checks import batch_shape, check_bool, check_choice, check_int, check_names
-from jitreplay.utils.commits import HoldsBuffer
+from jitreplay.utils.commits import HoldsBuffer, set_attributes
 from jitreplay.utils.extras import needed_by
 from jitreplay.utils.messages import describe
 from jitreplay.views import NStep, Sequence
@@ -421,8 +421,8 @@ class ReplayBuffer(Adapter, HoldsBuffer, WatchedOptions):
         """Drop every step."""
         empty_write_count = check_bool("empty_write_count", empty_write_count)
         with self._lock:
-            own = {"_time": 0 if empty_write_count else self._time, "_tails": [""] * self._rings}
-            editing.clear(reader_of(self.buffer), None, functools.partial(vars(self).update, own))
+            own = set_attributes(self, _time=0 if empty_write_count else self._time, _tails=[""] * self._rings)
+            editing.clear(reader_of(self.buffer), None, own)
 
     def share(self, shared: bool = True) -> NoReturn:
         """Not offered. A collector with several processes calls it."""

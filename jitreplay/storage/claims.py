@@ -29,6 +29,8 @@ if sys.platform != "win32":
 # found locked has a writer, and not just someone who is checking for one.
 OWNER, ALIVE, EDITS, READERS, LEARNERS, WRITERS, _TURN, _RINGS = range(0, 16, 2)
 
+_NO_LOCKS = errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP
+
 _ALL_CLAIMS: "weakref.WeakSet[Claims]" = weakref.WeakSet()
 _OPEN: "weakref.WeakValueDictionary[tuple[int, int], FileClaims]" = weakref.WeakValueDictionary()
 _DESCRIPTORS: dict[tuple[int, int], int] = {}
@@ -106,7 +108,7 @@ class Claims:
 
     def _release(self, envs: list[int], holder: int) -> None:
         for env in envs:
-            if self._rings.get(env) == holder:
+            if env in self._rings and self._rings[env] == holder:
                 del self._rings[env]
         self._unlock_unclaimed(envs)
 
@@ -208,7 +210,7 @@ class FileClaims(Claims):
             except OSError as error:
                 if error.errno in (errno.EACCES, errno.EAGAIN):
                     return False
-                if error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                if error.errno in _NO_LOCKS:
                     raise io.UnsupportedOperation(
                         f"Mapped and Shared need file locks to keep writers apart, but the file system of "
                         f"{self._folder} gives none ({error.strerror}). Use a folder on a local disk, or Heap() and "
@@ -219,7 +221,11 @@ class FileClaims(Claims):
             time.sleep(1e-3)  # the system takes a process's threads for one, and so sees deadlocks that are none
 
     def _unlock(self, start: int, count: int = 1) -> None:
-        fcntl.lockf(self._descriptor, fcntl.LOCK_UN, count, start)
+        try:
+            fcntl.lockf(self._descriptor, fcntl.LOCK_UN, count, start)
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:  # where `_lock` has already said so
+                raise
 
 
 def open_claims(path: Path, *, create: bool = False) -> FileClaims:

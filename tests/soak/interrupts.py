@@ -168,6 +168,10 @@ def sweep(case, root, most=None, seed=0):
     return each.play(each.points(seed)[:most])
 
 
+def scratch_folder():
+    return tempfile.TemporaryDirectory(dir="/dev/shm" if Path("/dev/shm").is_dir() else None)  # a sync is free there
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.soak.interrupts", description=__doc__)
     parser.add_argument("--calls", default="", help="a regular expression that chooses cases by name")
@@ -176,10 +180,9 @@ def main():
     options = parser.parse_args()
     faulthandler.enable()
     cases, total = [case for case in CASES if re.search(options.calls, case.name)], Outcome()
-    in_memory = "/dev/shm" if Path("/dev/shm").is_dir() else None  # where a sync takes no time
     for case in cases:
         faulthandler.dump_traceback_later(30 * _PATIENCE, exit=True)
-        with tempfile.TemporaryDirectory(dir=in_memory) as root:
+        with scratch_folder() as root:
             found = sweep(case, root, options.most, options.seed)
         print(f"{case.name}: {found.interrupts:,} interrupts, {found.saves:,} saves, {len(found.faults):,} faults")
         print(*(f"  {fault}\n" for fault in found.faults[:5]), sep="", end="", flush=True)

@@ -2,12 +2,14 @@
 
 import dataclasses
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from jitreplay.engine.reader import Reader
 from jitreplay.samplers import Prioritized, Sampler
 from jitreplay.utils.assignments import NO_VALUE
 from jitreplay.utils.checks import check_float
+from jitreplay.utils.commits import Change, set_attributes
 from jitreplay.utils.messages import warn_caller
 from jitreplay.views import NStep, View
 
@@ -58,30 +60,29 @@ class HasBeta:
             self._assigned_beta = value
             warn_caller("assigning `beta` has no effect unless it is a finite number of at least 0")
         else:
-            self._put_in_force(beta)
-            self._assigned_beta = beta
+            self._put_in_force(beta, set_attributes(self, _assigned_beta=beta))
 
     @beta.deleter
     def beta(self) -> None:
-        self._put_in_force(None)
-        vars(self).pop("_assigned_beta", None)
+        self._put_in_force(None, partial(vars(self).pop, "_assigned_beta", None))
 
-    def _put_in_force(self, beta: float | None) -> None:
-        try:  # noqa: SIM105 (it runs at every step of an annealing)
-            self._reader.assign_beta(beta)
+    def _put_in_force(self, beta: float | None, note: Change) -> None:
+        try:
+            self._reader.assign_beta(beta, note)
         except (AttributeError, ValueError):  # there is no reader yet, or none any more
-            pass
+            note()
 
-    def _share_beta(self) -> None:
-        """Take the exponent that a new reader brings, or else give it the one that was assigned here."""
-        brought, own = self._reader.assigned_beta, _as_beta(self._assigned_beta)
+    def _share_beta(self, reader: Reader) -> dict[str, float]:
+        """Give a new reader the exponent that was assigned here, or return the attributes for one that it brings."""
+        brought, own = reader.assigned_beta, _as_beta(self._assigned_beta)
         if brought is None:
-            self._reader.assign_beta(own)
+            reader.assign_beta(own)
         elif own is not None or self._assigned_beta is NO_VALUE:
-            self._assigned_beta = brought
+            return {"_assigned_beta": brought}
+        return {}
 
     def _adopt_pickled_beta(self) -> None:
         """In a pickle of version 0.1.0, `beta` is an attribute of the user's own."""
         if "beta" in vars(self) and type(self).beta is HasBeta.beta:
             self._assigned_beta = vars(self).pop("beta")
-            self._share_beta()
+            vars(self).update(self._share_beta(self._reader))

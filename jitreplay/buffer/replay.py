@@ -23,6 +23,7 @@ from jitreplay.samplers import Sampler, Uniform
 from jitreplay.storage import Heap, Storage
 from jitreplay.storage.disk import as_path
 from jitreplay.utils.checks import check_instance
+from jitreplay.utils.commits import commit, finish, set_attributes, with_cleanup
 from jitreplay.utils.memory import format_bytes
 from jitreplay.utils.progress import Progress
 from jitreplay.views import View
@@ -52,6 +53,8 @@ class ReplayBuffer(ReadCalls, WriteCalls):
         track_coverage: Count how often each step is sampled, for `sample_counts` and `stats`.
         rate_limit: Holds samples and adds, from all threads and processes, to a ratio.
     """
+
+    _parts: Parts
 
     def __init__(
         self,
@@ -85,12 +88,16 @@ class ReplayBuffer(ReadCalls, WriteCalls):
             track_coverage,
             rate_limit,
         )
-        self._wire(open_parts(config))
+        parts = open_parts(config)
+        try:
+            self._wire(parts)
+        except BaseException:  # its traceback would keep a folder in use
+            parts.close()
+            raise
 
     def _wire(self, parts: Parts) -> None:
-        self._parts, self._config = parts, parts.config
-        self._table, self._reader, self._writer = parts.table, parts.reader, parts.writer
-        self._share_beta()
+        wires = parts, parts.config, parts.table, parts.reader, parts.writer
+        vars(self).update(zip(_WIRES, wires, strict=True), **self._share_beta(parts.reader))
 
     @classmethod
     def from_env(
@@ -108,9 +115,15 @@ class ReplayBuffer(ReadCalls, WriteCalls):
     def assign(self, ids: Any, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
         """Overwrite fields of these steps, skipping -1 and ids that have left. Among equal ids the last wins."""
         reader = self._reader
-        with reader.lock, reader.table.lock:
-            if reader.assign_at_once(ids, values, named):
-                return
+        with reader.lock:
+            try:
+                reader.awaits_table = True  # as in `Reader.with_table`
+                with reader.table.lock:
+                    reader.awaits_table = False
+                    if reader.assign_at_once(ids, values, named):
+                        return
+            finally:
+                reader.awaits_table = False
         editing.assign(reader, ids, named if values is None else merge_values("assign", values, named))
 
     def clear(self) -> None:
@@ -156,11 +169,23 @@ class ReplayBuffer(ReadCalls, WriteCalls):
 
     def load_state_dict(self, state: Mapping[str, Any], *, open_episodes: str = "continue") -> None:
         """Replace the steps, the priorities and the random stream. The buffer keeps its own arguments."""
-        try:
-            self._wire(checkpoint.replace_content(self._parts, checkpoint.StateDictSource(state), open_episodes))
-        finally:
-            if self._parts.closed:  # a mapped folder was emptied, and then couldn't be filled
+        old, source = self._parts, checkpoint.StateDictSource(state)
+
+        def replace() -> None:
+            new = checkpoint.replace_content(old, source, open_episodes)
+            try:
+                self._wire(new)
+            finally:
+                if self._parts is not new:
+                    new.close()
+
+        def close_old() -> None:
+            if self._parts is not old:
+                old.close()
+            elif old.closed:  # a mapped folder was emptied, and then couldn't be filled
                 self.close()
+
+        with_cleanup(replace, close_old)
 
     def __getstate__(self) -> dict[str, Any]:
         code = {"fields": self.fields, "sampler": self.sampler, "views": self.views}
@@ -176,9 +201,12 @@ class ReplayBuffer(ReadCalls, WriteCalls):
 
     def close(self) -> None:
         """Free the memory. Batches stay valid, closing again does nothing, and any other use raises."""
+        finish(self._close)
+
+    def _close(self) -> None:
         if self._parts is not CLOSED:
             self._parts.close()
-        self._parts = self._table = self._reader = self._writer = CLOSED
+        commit(set_attributes(self, _parts=CLOSED, _table=CLOSED, _reader=CLOSED, _writer=CLOSED))
 
     def __repr__(self) -> str:
         if self._table is CLOSED:
@@ -224,8 +252,13 @@ def load(
         overrides: Arguments of `ReplayBuffer` to change. `storage` is `Heap()` unless it is given.
     """
     folder = as_path(path)
-    with Progress(f"Loading {path}", progress) as shown, checkpoint.open_folder(folder) as source:
-        parts = checkpoint.restore(source, overrides, shown, mmap=mmap, open_episodes=open_episodes)
-    buffer = ReplayBuffer.__new__(ReplayBuffer)
-    buffer._wire(parts)
+    buffer, parts = ReplayBuffer.__new__(ReplayBuffer), None
+    try:
+        with Progress(f"Loading {path}", progress) as shown, checkpoint.open_folder(folder) as source:
+            parts = checkpoint.restore(source, overrides, shown, mmap=mmap, open_episodes=open_episodes)
+        buffer._wire(parts)
+    except BaseException:  # its traceback would keep a folder in use
+        if parts is not None:
+            parts.close()
+        raise
     return buffer

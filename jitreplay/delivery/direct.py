@@ -103,6 +103,8 @@ def _unlock(array: Bytes, ranges: list[tuple[int, int]], device: torch.device, p
 
 
 class DirectDelivery(GatheringDelivery):
+    locks_table = True
+
     def __init__(self, table: Table, device: Any) -> None:
         if device_name(device).startswith("cuda"):
             require_host_pointers()

@@ -14,6 +14,7 @@ from jitreplay.storage.claims import ALIVE, open_claims
 from jitreplay.storage.disk import as_path
 from jitreplay.storage.files import LOCKS, FileArrays, require_posix
 from jitreplay.utils.checks import set_frozen
+from jitreplay.utils.commits import finalize_now
 from jitreplay.utils.memory import require_memory
 
 _PREFIX = "jitreplay-shared-"
@@ -47,7 +48,13 @@ class Shared(Storage):
         if not mount.is_dir():
             raise NotADirectoryError(f"Shared needs a folder that exists, such as /dev/shm, but {mount} is none")
         _reclaim(mount)
-        return _SharedArrays(Path(tempfile.mkdtemp(prefix=_PREFIX, dir=mount)))
+        folder = mount.absolute() / f"{_PREFIX}{os.urandom(8).hex()}"
+        try:
+            folder.mkdir(0o700)
+            return _SharedArrays(folder)
+        except BaseException:
+            _remove(folder, os.getpid())
+            raise
 
 
 def _reclaim(mount: Path) -> None:
@@ -86,4 +93,4 @@ class _SharedArrays(FileArrays):
         return Arrays.grant(self, what, nbytes, more)
 
     def close(self) -> None:
-        self._remove()
+        finalize_now(self._remove)

@@ -9,6 +9,7 @@ from jitreplay.fields.layout import Layout
 from jitreplay.fields.specs import float_flags
 from jitreplay.table.snapshot import Snapshot
 from jitreplay.table.table import Table
+from jitreplay.utils.commits import Change, set_items
 
 
 def check_added_flags(table: Table, layout: Layout, arrays: list[NDArray[Any]]) -> None:
@@ -23,12 +24,11 @@ def check_added_flags(table: Table, layout: Layout, arrays: list[NDArray[Any]]) 
             )
 
 
-def admit_views(table: Table) -> None:
-    """Refuse a table's first views if a held flag is NaN. Otherwise its writers refuse such flags from now on."""
-    with table.lock:
-        if table.layout is not None and not table.is_viewed[0]:
-            _check_held_flags(table, table.layout)
-        table.is_viewed[0] = True
+def admitting_views(table: Table) -> Change:
+    """Refuse a locked table's first views if a held flag is NaN. Returns what has its writers refuse such flags."""
+    if table.layout is not None and not table.is_viewed[0]:
+        _check_held_flags(table, table.layout)
+    return set_items(table.is_viewed, 0, True)
 
 
 def _check_held_flags(table: Table, layout: Layout) -> None:

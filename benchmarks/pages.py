@@ -13,6 +13,7 @@ PARTS = {
     "step": "A training step",
     "core": "The core",
     "forms": "Other ways to call",
+    "compiled": "A compiled loop",
     "atari": "Atari",
     "loop": "Other libraries in a training loop",
     "views": "Views",

@@ -39,6 +39,9 @@ def step(time):
     return {name: column[0] for name, column in steps(time, time + 1).items()}
 
 
+DECLARED = {name: jr.Field(value.shape[1:], value.dtype) for name, value in step(0).items()}
+
+
 def plain(value):
     """Something that `==` compares in full."""
     if isinstance(value, jr.Batch):
@@ -383,6 +386,20 @@ def buffer_cases():
     yield on("closing batches", lambda s: s.batches.close(), prepare=with_batches)
 
 
+def with_handle(s):
+    s.handle = s.it.compiled()
+    s.batch = s.handle.new_batch(6)
+
+
+def handle_cases():
+    on = functools.partial(on_buffer, sampler=jr.Prioritized())
+    yield on("compiled", lambda s: s.it.compiled().__exit__())
+    yield on("compiled with declared fields", lambda s: s.it.compiled(), is_empty=True, fields=DECLARED)
+    yield on("a handle's new_batch", lambda s: s.handle.new_batch(4), prepare=with_handle)
+    yield on("a handle's sample", lambda s: s.handle.sample(s.batch), prepare=with_handle)
+    yield on("views under a handle", setting_views(WINDOWS), prepare=with_handle)
+
+
 def with_beta(s):
     s.it.beta = 0.9
 
@@ -411,4 +428,4 @@ def assign_alpha(s):
         s.it.alpha = 0.1
 
 
-CASES = [*buffer_cases(), *option_cases(), *sampler_cases(), *storage_cases()]
+CASES = [*buffer_cases(), *option_cases(), *handle_cases(), *sampler_cases(), *storage_cases()]

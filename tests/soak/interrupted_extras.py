@@ -138,6 +138,7 @@ def small_cases():
     yield on("update", lambda it: it.update([1, 2], [9.0, 0.0]))
     yield on("sample", lambda it: it.sample(3))
     yield on("find, max and items", lambda it: (it.find(3.0), it.max, it[2]))
+    yield on("compiled", lambda it: it.compiled().update([1, 2], [9.0, 0.0]))
     on = cases_on("Scenarios", new_scenarios, lambda it: attempts(state=it.state_dict, next=lambda: next(it)))
     yield on("next", next)
     yield on("load_state_dict", lambda it: it.load_state_dict({"count": 3, "shard": [0, 1], "seed": 5, "given": 1}))

@@ -15,7 +15,7 @@ def _integer_choice(comparison: str) -> Any:
         key = choose
 
         def generic(self, args: Any, kws: Any) -> Any:
-            if all(isinstance(each, types.Integer) and each.signed for each in args):
+            if all(isinstance(each, types.Integer) and each.signed for each in args):  # type: ignore[attr-defined]
                 return types.int64(types.int64, types.int64)
 
     infer_global(choose, types.Function(Typing))

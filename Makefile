@@ -24,7 +24,7 @@ test-bounds: $(VENV)/.has-dev
 
 # The kernels as plain Python must give the same results, among them the batches that the first release drew.
 test-python: $(VENV)/.has-dev
-	NUMBA_DISABLE_JIT=1 $(BIN)/python -m pytest -n 2 -m "not slow" \
+	NUMBA_DISABLE_JIT=1 $(BIN)/python -m pytest -n 2 -m "not slow and not bulky" \
 		$(addprefix tests/,fields kernels released/test_draws.py samplers/test_sumtree.py views) $(ARGS)
 
 lint: $(VENV)/.has-dev

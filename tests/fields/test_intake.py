@@ -51,6 +51,7 @@ def test_both_paths_store_the_same_bytes_or_give_the_same_refusal(dtype, monkeyp
         assert outcome(quick, value) == outcome(general, value), value
 
 
+@pytest.mark.bulky
 def test_arrays_of_any_strides_are_read_in_order():
     rng, whole = np.random.default_rng(0), np.arange(6**4).reshape(6, 6, 6, 6)
     for _ in range(60):

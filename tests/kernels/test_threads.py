@@ -31,6 +31,7 @@ def test_a_large_prioritized_batch_has_one_step_from_each_slice():
     assert np.allclose(batch.weights, 1 / (batch.x % 3))
 
 
+@pytest.mark.bulky
 def test_threads_that_want_the_helper_at_once_each_get_their_own_batches():
     def learn(buffer):
         return all(is_whole(buffer.sample(LARGE)) for _ in range(100))

@@ -300,7 +300,7 @@ class RolloutBuffer(HasCard, HoldsBuffer, WatchedOptions):
             with self._lock:
                 if this_pass != self._pass:
                     raise RuntimeError(
-                        "the rollout was added to or loaded, or minibatches() was called again, during this loop"
+                        "the rollout was added to, cleared or loaded, or minibatches() called again, during this loop"
                     )
                 batch = self._buffer.sample(size)
             yield batch
@@ -316,28 +316,34 @@ class RolloutBuffer(HasCard, HoldsBuffer, WatchedOptions):
         """The rollout, finished or not, and the random stream. `torch.load` reads it with its defaults."""
         with self._lock:
             self._settle()
-            return {"buffer": self._buffer.state_dict(), "finished": self._finished, "in_step": self._in_step}
+            return {
+                "buffer": self._buffer.state_dict(),
+                "steps": int(min(self.steps, self._room)),
+                "finished": self._finished,
+                "in_step": self._in_step,
+            }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from the `state_dict` of a rollout buffer with the same `steps`, `num_envs`, `ends` and fields."""
-        if not isinstance(state, Mapping) or set(state) != {"buffer", "finished", "in_step"}:
+        """Continue from the `state_dict` of one that was made with the same `steps`, `num_envs`, `ends` and fields."""
+        if not isinstance(state, Mapping) or set(state) != {"buffer", "steps", "finished", "in_step"}:
             raise ValueError(f"the state must come from a RolloutBuffer's state_dict(), but is {describe(state)}")
         finished, in_step = (check_bool(f"the state's {key}", state[key]) for key in ("finished", "in_step"))
         stored = StateDictSource(state["buffer"]).manifest.description
         if stored.complete and not stored.config.fields.keys() >= {"reward", "value", *_COMPUTED}:
             raise ValueError(f"the state holds no rollout: its fields are {describe(list(stored.config.fields))}")
-        steps, num_envs = stored.config.capacity // stored.config.envs, stored.config.num_envs
-        if (steps, num_envs) != (self.steps, self.num_envs):
+        room, num_envs = stored.config.capacity // stored.config.envs, stored.config.num_envs
+        if (room, num_envs) != (self._room, self.num_envs):
             raise ValueError(
-                f"the state is of a RolloutBuffer({steps}, {num_envs}), "
-                f"but this is a RolloutBuffer({self.steps}, {self.num_envs}). Load it into one of its own size."
+                f"the state is of a RolloutBuffer({room}, {num_envs}), "
+                f"but this is a RolloutBuffer({self._room}, {self.num_envs}). Load it into one of its own size."
             )
+        steps = check_int("the state's steps", state["steps"], 1, room)
         with self._lock:
             old = self._parts
 
             def take_flags() -> None:
                 if self._parts is not old:
-                    vars(self).update(_finished=finished, _in_step=in_step, _pass=self._pass + 1)
+                    vars(self).update(steps=steps, _finished=finished, _in_step=in_step, _pass=self._pass + 1)
 
             self._change(lambda: self._buffer.load_state_dict(state["buffer"]), take_flags)
 

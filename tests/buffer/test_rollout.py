@@ -219,6 +219,18 @@ def test_a_load_rewinds_a_rollout_and_ends_its_loop():
         rollout.finish([[1, 2]], **OPTIONS)
 
 
+def test_a_lowered_limit_of_steps_is_part_of_the_state():
+    rollout = jr.RolloutBuffer(4, 2, seed=0)
+    at_first = rollout.state_dict()
+    rollout.steps = np.int64(1)
+    add_step(rollout, 0)
+    rollout.load_state_dict(rollout.state_dict())
+    twin = through_torch(rollout)
+    assert (rollout.steps, rollout.full) == (twin.steps, twin.full) == (1, True)
+    rollout.load_state_dict(at_first)
+    assert rollout.steps == 4
+
+
 def state_of_another(steps=4, num_envs=2, **options):
     rollout = jr.RolloutBuffer(steps, num_envs, **options)
     rollout.add(dict.fromkeys(("reward", "value", "terminated", "truncated"), np.zeros(num_envs)))
@@ -241,6 +253,7 @@ def state_of_a_replay_buffer():
         (lambda _: state_of_another(ends=jr.Ends(truncated=None)), "ends="),
         (lambda _: state_of_another(), "terminated"),
         (lambda state: state | {"finished": "yes"}, "finished"),
+        (lambda state: state | {"steps": 5}, "steps"),
         (lambda state: state | {"buffer": state_of_a_replay_buffer()}, "holds no rollout"),
         (lambda state: state | {"finished": True, "buffer": state["buffer"] | {"pieces": []}}, "damaged"),
     ],

@@ -101,7 +101,11 @@ class Mix(LoopCalls, WatchedOptions):
         require_memory("a batch of this size", 16 * math.prod(shape), "Draw fewer rows at a time.")
         with self._lock:
             for name, source, share in zip(self._names, self._sources, self._shares, strict=True):
-                if share and hasattr(source, "__len__") and not len(source):
+                try:
+                    is_empty = share > 0 and hasattr(source, "__len__") and not len(source)
+                except ValueError as error:
+                    raise _from_source(name, error) from error
+                if is_empty:
                     raise ValueError(f"source {name!r} is empty: add steps to it, or set its share to 0 until then")
             counts, owed = apportion(self._shares, self._owed, math.prod(shape[:-1]), shape[-1])
             rng = np.array([self._rng], np.int64)
@@ -164,8 +168,7 @@ class Mix(LoopCalls, WatchedOptions):
         if (ids == -1).any():
             raise ValueError("the id -1 is no step")
         positions, own = SOURCE.read(ids.ravel()), SOURCE.strip(ids.ravel())
-        # With no ids, the source with the largest share says what the fields are.
-        asked = np.unique(positions).tolist() or [int(np.argmax(self._shares))]
+        asked = np.unique(positions).tolist() or [self._typical_source()]
         parts = self._alike_rows([self._get_from(position, own[positions == position]) for position in asked])
         order = np.empty(ids.size, np.int64)
         order[positions.argsort(kind="stable")] = np.arange(ids.size)
@@ -173,24 +176,29 @@ class Mix(LoopCalls, WatchedOptions):
             return join(parts, order)[0]
         return join(parts, order.reshape(ids.shape))
 
+    def _typical_source(self) -> int:
+        """The source that says what the fields are: of those that hold steps, the one with the largest share."""
+        by_share = sorted(range(len(self._names)), key=self._shares.__getitem__, reverse=True)
+        for position in by_share:
+            name, source = self._names[position], self._sources[position]
+            if not hasattr(source, "__len__") or _ask(name, source, "__len__"):
+                return position
+        return by_share[0]
+
     def _get_from(self, position: int, ids: Ids) -> Draw:
         name, source = self._names[position], self._sources[position]
-        try:
-            batch = optional_call(name, source, "get")(ids)
-        except ValueError as error:
-            raise _from_source(name, error) from error
-        draw = checked_draw(name, position, batch, ids.shape)
+        draw = checked_draw(name, position, _ask(name, source, "get", ids), ids.shape)
         if draw.rows < len(ids):
             raise ValueError(f"source {name!r} was asked for {len(ids):,} steps, but gave {draw.rows:,}")
         return draw
 
     def stats(self) -> dict[str, Any]:
         """Each source's `stats()`, under its name."""
-        return {name: optional_call(name, source, "stats")() for name, source in self.sources.items()}
+        return {name: _ask(name, source, "stats") for name, source in self.sources.items()}
 
     def __len__(self) -> int:
         """The sum over its sources, whatever their shares."""
-        return sum(optional_call(name, source, "__len__")() for name, source in self.sources.items())
+        return sum(_ask(name, source, "__len__") for name, source in self.sources.items())
 
     def __bool__(self) -> bool:
         """True even when it is empty, and when a source has no length."""
@@ -293,6 +301,14 @@ def _check_update(source: Any, ids: Ids, errors: Floats) -> None:
     sampler = getattr(source, "sampler", None)
     if isinstance(sampler, Sampler):
         check_errors(errors, sampler.largest_priority(source.capacity))
+
+
+def _ask(name: str, source: Any, call: str, *arguments: Any) -> Any:
+    """Make a call that a source may lack, and name the source in its refusal."""
+    try:
+        return optional_call(name, source, call)(*arguments)
+    except ValueError as error:
+        raise _from_source(name, error) from error
 
 
 def _from_source(name: str, error: ValueError) -> ValueError:

@@ -455,3 +455,18 @@ def test_a_mix_of_buffers_joins_in_a_kernel_and_still_refuses_unlike_rows():
     b.views = [jr.NStep(2, 0.5)]
     with pytest.raises(ValueError, match="'b' gives field 'discount', but 'a' doesn't"):
         mix.sample(8)
+
+
+def test_every_call_names_a_source_that_is_closed():
+    mixed, _, b = pair()
+    ids = mixed.sample(4).ids
+    b.close()
+    calls = [lambda: mixed.sample(4), lambda: mixed.get(ids), lambda: mixed.update_priorities(ids, np.ones(4))]
+    for call in (*calls, lambda: len(mixed), mixed.stats):
+        with pytest.raises(ValueError, match="source 'b': the buffer is closed"):
+            call()
+
+
+def test_no_ids_give_the_fields_while_a_source_is_still_empty():
+    mixed = jr.mix({"online": (jr.ReplayBuffer(8, output="numpy"), 0.75), "offline": (numbered(0), 0.25)})
+    assert {name: column.shape for name, column in mixed.get([]).items()} == {"x": (0,), "source": (0,)}

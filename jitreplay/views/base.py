@@ -47,11 +47,18 @@ class View(ABC):
 
     @abstractmethod
     def rewrites(self, layout: Layout, ends: Ends) -> set[str]:
-        """The fields whose values it changes. It refuses a layout that lacks what it needs."""
+        """The fields whose values it changes. It refuses a layout that lacks what it needs.
+
+        Another view may rewrite the same field. `Plan.read` gives the stored values, so to build on that view's, add a
+        step to `Plan.after_gather`.
+        """
 
     @abstractmethod
     def start(self, snapshot: Snapshot, rng: Ids) -> "ViewState":
-        """Make the state for one buffer. It must follow from the rings alone, and lives in `snapshot.derived`."""
+        """Make the state for one buffer. It must follow from the rings alone, and lives in `snapshot.derived`.
+
+        `rng` is the reader's random stream, which is saved, for the helpers of `kernels/random.py`.
+        """
 
 
 class ViewState(ABC):

@@ -25,7 +25,9 @@ class BackgroundThread:
         begin = partial(_thread.start_new_thread, _run, (job, running, self._errors))
         try:
             commit(begin, set_attributes(self, _running=running))
-        except RuntimeError:
+        except RuntimeError as error:
+            if self._running is running or "new thread" not in str(error):  # a signal's handler has raised it
+                raise
             job()
 
     def wait(self) -> None:

@@ -402,6 +402,24 @@ def test_compiled_code_can_catch_a_refusal_and_go_on():
     assert held(buffer) == [1, 2]
 
 
+def test_an_error_that_compiled_code_caught_keeps_no_buffer_alive():
+    @numba.njit
+    def could_sample(handle, batch):
+        try:
+            handle.sample(batch)
+        except Exception:
+            return False
+        return True
+
+    buffer = jr.ReplayBuffer(8, {"x": jr.Field()})
+    with buffer.compiled() as handle:
+        assert not could_sample(handle, handle.new_batch(2))
+    reference = weakref.ref(buffer)
+    del buffer
+    gc.collect()
+    assert reference() is None
+
+
 @pytest.mark.parametrize(("ending", "message"), [("block", "block has ended"), ("close", "the buffer is closed")])
 def test_a_handle_raises_once_its_block_or_its_buffer_has_ended(ending, message):
     buffer = new_buffer(sampler=jr.Prioritized())

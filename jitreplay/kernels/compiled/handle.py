@@ -75,6 +75,7 @@ class Handle(ABC, Generic[_Owner]):
     def __exit__(self, *_: object) -> None:
         self._owner = None
         self._drop_routes()
+        vars(_FAILURES).clear()  # an error that compiled code caught, whose traceback holds the owner's memory
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a handle can't be copied or pickled. Call compiled() where it is needed.")

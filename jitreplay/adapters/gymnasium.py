@@ -24,17 +24,19 @@ def _checked_action(env: Any, buffer: Any, action: Any, extra: dict[str, Any]) -
 class _Recording(WatchedOptions):
     _buffer: Any
     _is_behind = False  # whether the env may have moved on unseen, so that the next step's `obs` isn't known
+    _is_adding = False  # whether this call has come to its add, whose failure cuts the episode itself
+    _refusals: tuple[type[Exception], ...] = ()  # the errors that are taken to leave the env where it was
 
     def _options_in_force(self) -> dict[str, Any]:
         return {"buffer": self._buffer, "transform": NO_VALUE}
 
     def _moving_env(self, call: Callable[..., Any], *args: Any) -> Any:
+        vars(self)["_is_adding"] = False
         try:
             return call(*args)
-        except Exception:
-            raise
-        except BaseException:
-            vars(self)["_is_behind"] = True
+        except BaseException as error:
+            if not isinstance(error, Exception if self._is_adding else self._refusals):
+                vars(self)["_is_behind"] = True
             raise
 
     def _catch_up(self) -> None:
@@ -44,6 +46,8 @@ class _Recording(WatchedOptions):
 
 
 class Recorder(gymnasium.Wrapper[Any, Any, Any, Any], _Recording):
+    _refusals = AssertionError, LookupError, TypeError, ValueError, gymnasium.error.Error
+
     def __init__(self, env: gymnasium.Env[Any, Any], buffer: Any, transform: Transform) -> None:
         super().__init__(env)
         self._buffer, self._add = buffer, adder(buffer, transform)
@@ -77,6 +81,7 @@ class Recorder(gymnasium.Wrapper[Any, Any, Any, Any], _Recording):
         elif not was_reset:
             stored = False
             try:
+                vars(self)["_is_adding"] = True
                 self._add(transition(obs, taken, reward, next_obs, extra), terminated, truncated, info)
                 stored = True
             finally:
@@ -133,6 +138,7 @@ class VectorRecorder(VectorWrapper, _Recording):
             if self._is_behind:
                 self._catch_up()
             elif where is None or where.any():
+                vars(self)["_is_adding"] = True
                 self._add(transition(obs, taken, reward, next_obs, extra), terminated, truncated, info, where)
             stored = True
         finally:

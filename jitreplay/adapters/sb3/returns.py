@@ -53,7 +53,7 @@ class Returns:
         try:
             buffer.add(step)
             self._phase, self._latest = following, latest
-        except Exception:
+        except (MemoryError, TypeError, ValueError):  # a refusal changes nothing
             raise
         except BaseException:  # the step may be in, and no return may hold its phase twice
             buffer.end_episode()

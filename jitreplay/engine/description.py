@@ -140,13 +140,15 @@ def _read_options(stored: Any, base: type) -> Any:
 def _agree(stored: Any, given: Any, path: nests.Path) -> Any:
     if isinstance(given, Frames) and isinstance(stored, Frames):
         given = dataclasses.replace(given, shape=given.shape or stored.shape, dtype=given.dtype or stored.dtype)
-    if isinstance(given, dict) and isinstance(stored, dict) and given.keys() <= stored.keys():
+    what = nests.label(path) if path else "fields"
+    if isinstance(given, dict) and isinstance(stored, dict):
+        if unknown := [key for key in given if key not in stored]:
+            raise ValueError(f"{what} is stored as {describe(list(stored))}, so it can't have {describe(unknown)}")
         return {
             key: _agree(child, given[key], (*path, key)) if key in given else child for key, child in stored.items()
         }
     if isinstance(given, tuple) and isinstance(stored, tuple) and len(given) == len(stored):
         return nests.like(given, [_agree(child, given[i], (*path, i)) for i, child in enumerate(stored)])
     if nests.is_container(given) or given != stored:
-        what = nests.label(path) if path else "fields"
         raise ValueError(f"{what} is stored as {describe(stored)}, so it can't be {describe(given)}")
     return stored

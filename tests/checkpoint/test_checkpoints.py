@@ -427,7 +427,7 @@ def test_a_rate_limit_is_kept_unless_it_is_given(path):
         ({"num_envs": 2}, ValueError, "saved with num_envs=None"),
         ({"ends": jr.Ends("done", None)}, ValueError, "saved with ends="),
         ({"fields": {"x": jr.Field()}}, ValueError, "field 'x' is stored as Field"),
-        ({"fields": {"y": jr.Field()}}, ValueError, "fields is stored as"),
+        ({"fields": {"y": jr.Field()}}, ValueError, r"fields is stored as .*, so it can't have \['y'\]"),
         ({"capacity": 0}, ValueError, "capacity must be"),
         ({"seed": -1}, ValueError, "seed must be"),
         ({"sampler": "ranked"}, TypeError, "sampler must be"),

@@ -3,6 +3,13 @@
 import sys
 import tracemalloc
 
+import pytest
+import torch
+
+needs_tensors_in_kernels = pytest.mark.skipif(
+    not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"), reason="this torch has no C API for reading a tensor"
+)
+
 
 def peak_bytes(call):
     """The most memory that Python and numpy held for the call at one time."""

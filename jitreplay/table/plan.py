@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -122,6 +123,12 @@ class Plan(BlockLayout):
         self.deferred: dict[Path, Part] = {}
         self.nest = dict(layout.nest)
         self.extra: Any = None  # for the delivery
+
+    def part(self, shape: tuple[int, ...], dtype: DTypeLike) -> Part:
+        part = super().part(shape, dtype)
+        if self.nbytes > sys.maxsize:  # no kernel could be told where the next part lies
+            self._require_memory()
+        return part
 
     def show(self, path: Path, part: Part) -> Part:
         """Make a part a field of the batch, in place of any stored one."""

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import jitreplay as jr
-from tests.costs import python_functions
+from tests.costs import needs_tensors_in_kernels, python_functions
 from tests.helpers import SAMPLERS, all_masses, counting, plain, refused, run_python
 
 
@@ -447,6 +447,7 @@ def test_the_kernel_joins_what_python_would(output, sampler):
         torch.testing.assert_close(*({**b, "ids": b.ids, "w": b.weights} for b in (quick, general)), rtol=0, atol=0)
 
 
+@needs_tensors_in_kernels
 def test_a_mix_of_buffers_joins_in_a_kernel_and_still_refuses_unlike_rows():
     a, b = nested("torch", 0), nested("torch", 1)
     mix = halves(a, b)

@@ -184,7 +184,7 @@ def history():
 def through_torch(rollout):
     torch.save(rollout.state_dict(), file := io.BytesIO())
     twin = jr.RolloutBuffer(4, 2, seed=99)
-    twin.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    twin.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
     return twin
 
 

@@ -10,9 +10,12 @@ import torch
 import jitreplay as jr
 from jitreplay.kernels.compiler.decorators import IS_CHECKED, IS_COMPILED
 from jitreplay.table.plan import Block
-from tests.costs import python_functions
+from tests.costs import needs_tensors_in_kernels, python_functions
 
-pytestmark = pytest.mark.skipif(IS_CHECKED or not IS_COMPILED, reason="Python stands around each kernel, or is it")
+pytestmark = [
+    pytest.mark.skipif(IS_CHECKED or not IS_COMPILED, reason="Python stands around each kernel, or is it"),
+    needs_tensors_in_kernels,
+]
 
 Pair = collections.namedtuple("Pair", "left right")
 

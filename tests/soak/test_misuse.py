@@ -142,6 +142,7 @@ REFUSALS = {
     "an index must be a plain": lambda: calls.buffer().sample(2)[torch.tensor([0], device="meta")],
     "takes names": lambda: calls.buffer().sample(2).unpack(["obs", "action"]),
     "a batch of this size": lambda: jr.mix({"a": (calls.buffer(), 1)}).sample(wrong("huge pair")),
+    "a batch of shape": lambda: calls.buffer(views=[jr.Sequence(4, edges="pad")]).sample(wrong("huge pair")),
     "field 'obs.obs.obs' nests": lambda: jr.datasets.from_arrays(wrong("dict in itself")),
     "opened as an HDF5 file": lambda: jr.datasets.from_d4rl(__file__),
     "nests over 64 deep": lambda: jr.plots.ages(calls.buffer(), wrong("list in itself")),

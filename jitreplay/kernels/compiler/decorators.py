@@ -53,8 +53,9 @@ def emit_call(context: Any, builder: Any, callee: Any, signature: Any, args: Any
     return result
 
 
-def _callable_type(key: object, signature: Any, find_symbol: Callable[[Any], str]) -> Any:
-    """The type under which compiled code calls `key`. Its arguments are cast to the signature's."""
+def _callable_type(name: str, signature: Any, find_symbol: Callable[[Any], str]) -> Any:
+    """The type under which compiled code calls a function. Its arguments are cast to the signature's."""
+    key = object()  # Numba keeps it on a class, where Python 3.13 warns of a `Kernel` and 3.14 binds one
 
     @lower_builtin(key, types.VarArg(types.Any))
     def lower(context: Any, builder: Any, _: Any, args: Any) -> Any:
@@ -62,7 +63,7 @@ def _callable_type(key: object, signature: Any, find_symbol: Callable[[Any], str
         callee = cgutils.get_or_insert_function(builder.module, kind, find_symbol(context))
         return emit_call(context, builder, callee, signature, args)
 
-    return types.Function(make_concrete_template(repr(key), key, [signature]))
+    return types.Function(make_concrete_template(name, key, [signature]))
 
 
 class Helper:
@@ -80,7 +81,7 @@ class Helper:
             context.add_linking_libs([compiled.library])
             return str(compiled.fndesc.llvm_func_name)
 
-        return _callable_type(self, signature, link)
+        return _callable_type(self.function.__name__, signature, link)
 
 
 class Kernel(functools.partial):  # type: ignore[type-arg]
@@ -122,7 +123,7 @@ class Kernel(functools.partial):  # type: ignore[type-arg]
 
     @functools.cached_property
     def _numba_type_(self) -> Any:
-        return _callable_type(self, _signature(self.function), lambda context: self._symbol)
+        return _callable_type(self._symbol, _signature(self.function), lambda context: self._symbol)
 
     def _link(self) -> Any:
         for callee in _kernels_called_by(self.function):

@@ -10,7 +10,7 @@ from jitreplay.kernels.intrinsics.primitives import (
     float64s_at,
     int64s_at,
     prefetch,
-    prefetch_once,
+    prefetch_row,
     slice_of,
     start_of,
 )
@@ -79,7 +79,7 @@ def sum_returns(job: ReturnsJob, block: int, start: int, stop: int) -> int:
             slot = slot_of(ring, firsts[i + _AHEAD])
             prefetch(ring.marks, slot)
             for k in range(min(n, _AHEAD)):
-                prefetch_once(rows.data, (slot + k * ring.envs) * rows.width + field.offset)
+                prefetch_row(rows.data, (slot + k * ring.envs) * rows.width + field.offset)
         for item in range(field.count if i >= start else 0):
             step, total, weight = firsts[i], 0.0, 0.0
             if step >= 0:

@@ -11,7 +11,7 @@ from jitreplay.kernels.intrinsics.primitives import (
     int64s_at,
     load_acquire,
     local_ints,
-    prefetch_once,
+    prefetch_row,
     select,
     slice_of,
 )
@@ -72,9 +72,9 @@ def gather(job: GatherJob, block: int, start: int, stop: int) -> int:
             )
             at = 0
             while at < reach:
-                prefetch_once(rows.data, row + columns.start + at)
+                prefetch_row(rows.data, row + columns.start + at)
                 at += _LINE
-            prefetch_once(rows.data, row + columns.start + reach - 1)
+            prefetch_row(rows.data, row + columns.start + reach - 1)
         if first >= start:
             group = slice_of(starts, (first - start) & (LOCAL - 1), min(_GROUP, stop - first))
             for c in range(len(columns.sizes)):

@@ -148,8 +148,8 @@ def prefetch(array: Any, index: int) -> None:
     """Start loading the cache line of `array[index]`. The index may be out of bounds."""
 
 
-def prefetch_once(array: Any, index: int) -> None:
-    """The same, for a line that will be read once, and so shouldn't push a sum tree out of the caches."""
+def prefetch_row(array: Any, index: int) -> None:
+    """The same, as far as the second-level cache. The non-temporal hint makes a gather of 256 rows a third slower."""
 
 
 def _emit_prefetch(locality: int) -> Emitter:
@@ -163,7 +163,7 @@ def _emit_prefetch(locality: int) -> Emitter:
 
 
 emits(prefetch)(_emit_prefetch(3))
-emits(prefetch_once)(_emit_prefetch(0))
+emits(prefetch_row)(_emit_prefetch(2))
 
 
 def equal_bytes(a: ByteArray, b: ByteArray, count: int) -> bool:

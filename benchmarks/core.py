@@ -9,7 +9,7 @@ import torch
 
 import jitreplay as jr
 from benchmarks import workload
-from benchmarks.harness import Call, bare_copy, best_ways, floor_of, in_new_process, race
+from benchmarks.harness import Call, bare_copy, best_ways, floor_of, in_new_process, race, read_every_page
 from benchmarks.peers.core import OURS, OVERWRITING, PACKAGES, PEERS, Numpy, NumpyOverwriting, NumpyReusing, Torch, step
 from benchmarks.report import FLOOR, US, Cell, Report, reporting
 from benchmarks.workload import SIZES, sized
@@ -34,6 +34,9 @@ def against_peers(report: Report) -> None:
     def cell(label: str, calls: dict[str, Call], floor: Call | None = None) -> Cell:
         return Cell(label, best_ways(race({FLOOR: floor or floor_of(calls[US]()), **calls})), [OVERWRITING])
 
+    for method in ("sample", "draw"):
+        for _, each in offering(method):
+            read_every_page(getattr(each, method))
     cells = [cell(f"uniform {n}", {name: partial(each.sample, n) for name, each in offering("sample")}) for n in SIZES]
     for n in SIZES:
         errors = torch.randn(n)

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import from_numpy
 
-from benchmarks.workload import sized
+from benchmarks.workload import SIZES, STEPS, sized
 
 K = TypeVar("K")
 Call = Callable[[], object]
@@ -44,6 +44,12 @@ def frozen_heap() -> Iterator[None]:
         yield
     finally:
         gc.unfreeze()
+
+
+def read_every_page(draw: Callable[[int], object]) -> None:
+    """Draw a quarter of the standard steps. On a virtual machine, a page's first read can take microseconds."""
+    for _ in range(STEPS // 4 // max(SIZES)):
+        draw(max(SIZES))
 
 
 def _seconds(call: Call, repeats: int) -> float:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import jitreplay as jr
 from benchmarks import workload
-from benchmarks.harness import best_ways, frozen_heap
+from benchmarks.harness import best_ways, frozen_heap, read_every_page
 from benchmarks.learners import Critic
 from benchmarks.peers.core import Numpy, NumpyPacked, RustSumTree
 from benchmarks.report import US, Cell, Report, reporting
@@ -109,6 +109,8 @@ def measure(report: Report) -> None:
     data, rows = workload.columns(workload.STEPS), []
     contenders = {kind.__name__: report.build(kind(data)) for kind in (uniform, prioritized)}
     for (setting, kind), targets in TARGETS.items():
+        for calls in contenders[kind].values():
+            read_every_page(calls.draw)
         for n, target in targets.items():
             cell = Cell(f"{setting}, {kind} {n}", race_steps(contenders[kind], n, setting))
             rows.append([cell.label, cell.times[US], cell.times.get(PEER), report.judge(cell, target)])

@@ -108,10 +108,15 @@ class Batch(Mapping[str, Any]):
 
     def unpack(self, *names: str) -> tuple[Any, ...]:
         """The named fields in that order, or all of them. `"ids"` and `"weights"` may be among the names."""
-        for name in names:
+        fields, values = self.__dict__, []
+        for name in names or fields:
             if not isinstance(name, str):
                 raise TypeError(f"unpack() takes names, as in unpack('obs', 'action'), not {describe(name)}")
-        return tuple(getattr(self, name) if name in ("ids", "weights") else self[name] for name in names or self)
+            if name in ("ids", "weights"):
+                values.append(getattr(self, name))
+            else:
+                values.append(fields[name] if name in fields else self[name])
+        return tuple(values)
 
     def numpy(self) -> "Batch":
         """The same batch as numpy arrays, which share the memory of tensors on the CPU."""

@@ -101,11 +101,7 @@ class Mix(LoopCalls, WatchedOptions):
         require_memory("a batch of this size", 16 * math.prod(shape), "Draw fewer rows at a time.")
         with self._lock:
             for name, source, share in zip(self._names, self._sources, self._shares, strict=True):
-                try:
-                    is_empty = share > 0 and hasattr(source, "__len__") and not len(source)
-                except ValueError as error:
-                    raise _from_source(name, error) from error
-                if is_empty:
+                if share > 0 and _is_empty(name, source):
                     raise ValueError(f"source {name!r} is empty: add steps to it, or set its share to 0 until then")
             counts, owed = apportion(self._shares, self._owed, math.prod(shape[:-1]), shape[-1])
             rng = np.array([self._rng], np.int64)
@@ -180,8 +176,7 @@ class Mix(LoopCalls, WatchedOptions):
         """The source that says what the fields are: of those that hold steps, the one with the largest share."""
         by_share = sorted(range(len(self._names)), key=self._shares.__getitem__, reverse=True)
         for position in by_share:
-            name, source = self._names[position], self._sources[position]
-            if not hasattr(source, "__len__") or _ask(name, source, "__len__"):
+            if not _is_empty(self._names[position], self._sources[position]):
                 return position
         return by_share[0]
 
@@ -301,6 +296,14 @@ def _check_update(source: Any, ids: Ids, errors: Floats) -> None:
     sampler = getattr(source, "sampler", None)
     if isinstance(sampler, Sampler):
         check_errors(errors, sampler.largest_priority(source.capacity))
+
+
+def _is_empty(name: str, source: Any) -> bool:
+    """A source with no length is taken to hold steps."""
+    try:
+        return hasattr(source, "__len__") and not len(source)
+    except ValueError as error:
+        raise _from_source(name, error) from error
 
 
 def _ask(name: str, source: Any, call: str, *arguments: Any) -> Any:

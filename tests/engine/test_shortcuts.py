@@ -12,10 +12,7 @@ from jitreplay.kernels.compiler.decorators import IS_CHECKED, IS_COMPILED
 from jitreplay.table.plan import Block
 from tests.costs import needs_tensors_in_kernels, python_functions
 
-pytestmark = [
-    pytest.mark.skipif(IS_CHECKED or not IS_COMPILED, reason="Python stands around each kernel, or is it"),
-    needs_tensors_in_kernels,
-]
+pytestmark = pytest.mark.skipif(IS_CHECKED or not IS_COMPILED, reason="Python stands around each kernel, or is it")
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -55,6 +52,7 @@ def entered_once_warm(call):
 
 @pytest.mark.parametrize("sampler", [jr.Uniform(), jr.Prioritized()], ids=str)
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
+@needs_tensors_in_kernels
 def test_a_plain_script_enters_one_function_a_call(sampler, options):
     buffer = jr.ReplayBuffer(48, sampler=sampler, seed=0, **options)
     steps, errors = [step_at(t, buffer.num_envs) for t in range(400)], torch.rand(8)
@@ -83,6 +81,7 @@ def test_a_plain_script_enters_one_function_a_call(sampler, options):
         lambda buffer, folder: (buffer.save(folder), jr.load(folder))[1],
     ],
 )
+@needs_tensors_in_kernels
 def test_the_shortcuts_come_back_after_any_change(change, tmp_path):
     buffer, step, errors = filled(), step_at(0), np.ones(4)
 
@@ -106,6 +105,7 @@ def test_the_shortcuts_come_back_after_any_change(change, tmp_path):
         lambda value: np.asfortranarray(value),
     ],
 )
+@needs_tensors_in_kernels
 def test_an_add_takes_tensors_and_lists_in_its_kernel(convert):
     buffer, value = jr.ReplayBuffer(8, output="numpy"), np.arange(6, dtype="f4").reshape(2, 3)
     buffer.add(x={"a": value, "b": Pair(value[0], 1.5)})
@@ -126,11 +126,13 @@ def test_an_add_takes_tensors_and_lists_in_its_kernel(convert):
         (3, {"priority": 2}),
     ],
 )
+@needs_tensors_in_kernels
 def test_an_add_chooses_its_envs_in_its_kernel(rows, options):
     buffer, step = filled(num_envs=3), step_at(0, rows)
     assert entered_once_warm(lambda: buffer.add(**step, **options)) == ["add"]
 
 
+@needs_tensors_in_kernels
 def test_extend_get_assign_and_len_enter_one_function():
     buffer, steps, rewards = filled(), step_at(0, 8), torch.ones(8)
     ids = buffer.ids()[-8:]
@@ -152,6 +154,7 @@ def test_extend_get_assign_and_len_enter_one_function():
         [2, 2.0, -2, 2],
     ],
 )
+@needs_tensors_in_kernels
 def test_an_update_takes_errors_of_any_form_in_its_kernel(errors):
     buffer = filled(sampler=jr.Prioritized(alpha=1, eps=0))
     ids = buffer.ids()[:4]
@@ -162,6 +165,7 @@ def test_an_update_takes_errors_of_any_form_in_its_kernel(errors):
 @pytest.mark.parametrize(
     ("n", "beta"), [(8, 0.5), (np.int64(8), np.float64(0.5)), (8, np.float32(0.5)), ((2, 8), 1), (8, torch.tensor(0.5))]
 )
+@needs_tensors_in_kernels
 def test_a_sample_takes_its_arguments_in_its_kernel(n, beta):
     buffer = filled()
     assert entered_once_warm(lambda: buffer.sample(n, beta)) == ["sample"]

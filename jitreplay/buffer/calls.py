@@ -10,7 +10,9 @@ from jitreplay.buffer.cards import HasCard, buffer_card, closed_card
 from jitreplay.buffer.looping import LoopCalls
 from jitreplay.buffer.options import ADVICE, HasBeta, options_of
 from jitreplay.delivery.batch import Batch
+from jitreplay.engine import lookups
 from jitreplay.engine.config import Config
+from jitreplay.engine.moments import moments_of
 from jitreplay.engine.prefetching import Batches
 from jitreplay.engine.reader import Reader
 from jitreplay.engine.writer import Writer, merge_values
@@ -178,14 +180,33 @@ class ReadCalls(CommonCalls, LoopCalls, HasCard, HasBeta):
 
     def ids(self, grid: bool = False) -> NDArray[np.int64]:
         """The held ids, env by env and oldest first; or with `grid`, shaped (T, num_envs), if all envs hold T."""
-        return self._reader.ids(check_bool("grid", grid))
+        return lookups.held_ids(self._reader, check_bool("grid", grid))
 
-    def get(self, ids: Any) -> Batch:
-        """The steps with these ids, of any shape, as they were added. All must still be held."""
+    def newest(self, k: int = 1, env: int | None = None) -> NDArray[np.int64]:
+        """The ids of the `k` steps that an env added last, oldest first. With several envs, `env` says which."""
+        return lookups.newest(self._reader, k, env)
+
+    def get(self, ids: Any, fields: str | Sequence[str] | None = None, views: bool = False) -> Batch:
+        """The steps with these ids, of any shape, as they were added. All must still be held.
+
+        Args:
+            fields: The top-level names to return, by default all.
+            views: Show the rows as a sample would. The views must be able to serve each id.
+        """
         reader = self._reader
-        with reader.lock:
-            batch: Batch | None = reader.get_at_once(ids)
-        return reader.get(ids) if batch is None else batch
+        if fields is None and views is False:
+            with reader.lock:
+                batch: Batch | None = reader.get_at_once(ids)
+            if batch is not None:
+                return batch
+        return lookups.get(reader, ids, fields, views)
+
+    def moments(self, field: str | tuple[str | int, ...]) -> Any:
+        """The `Moments` of a field over the held steps, or for a dict or a tuple of fields, the same nest of them.
+
+        `field` is a top-level name, or a path such as `("obs", "position")`.
+        """
+        return moments_of(self._reader, field)
 
     def episodes(self) -> NDArray[Any]:
         """A structured array with a row for each held episode, env by env and oldest first.
@@ -193,11 +214,11 @@ class ReadCalls(CommonCalls, LoopCalls, HasCard, HasBeta):
         Its columns are `env`, `length` and `return` (of the held steps), `end` (`"terminated"`, `"truncated"`,
         `"cut"` or `"open"`), `whole` (whether its first step is still held) and `first_id`.
         """
-        return self._reader.episodes()
+        return lookups.episodes(self._reader)
 
     def episode(self, i: int) -> Batch:
         """The held steps of row `i` of `episodes()`, in order and without views."""
-        return self._reader.episode(i)
+        return lookups.episode(self._reader, i)
 
     def sample_counts(self, ids: Any) -> NDArray[np.int64]:
         """How often samples have shown each step, or 0 if it has left. It needs `track_coverage=True`."""

@@ -1,11 +1,13 @@
 """Handles on a buffer's steps, for other threads and processes: writers of some rings, and further readers."""
 
+import gc
+import weakref
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from jitreplay.buffer.calls import CLOSED, ReadCalls, WriteCalls
+from jitreplay.buffer.calls import CLOSED, CommonCalls, ReadCalls, WriteCalls
 from jitreplay.delivery.devices import unpickled_overrides
 from jitreplay.engine.config import Config
 from jitreplay.engine.lease import RingLease
@@ -24,6 +26,9 @@ from jitreplay.utils.memory import require_memory
 
 _READER_OPTIONS = ("sampler", "views", "device", "transfer", "output", "track_coverage", "seed")
 
+_HANDLES: "weakref.WeakKeyDictionary[Table, weakref.WeakSet[CommonCalls]]" = weakref.WeakKeyDictionary()
+_PICKLED: "weakref.WeakSet[Table]" = weakref.WeakSet()  # those of which a handle was
+
 
 class BufferWriter(WriteCalls):
     """Adds to some rings of a buffer, as the buffer itself would. `buffer.writer(...)` makes one.
@@ -36,6 +41,7 @@ class BufferWriter(WriteCalls):
         self._config, self._table, self._envs = config, table, envs
         lease = RingLease(table, envs.ravel(), is_own=False)
         self._writer = new_writer(config, lease, envs.ndim == 1, own_reader if table.layout is None else None)
+        _note_handle(self)
 
     @property
     def envs(self) -> tuple[int, ...]:
@@ -80,6 +86,7 @@ class BufferReader(ReadCalls):
             if self._reader.views:
                 with table.lock:
                     commit(admitting_views(table))
+            _note_handle(self)
         except BaseException:
             self._reader.close()
             raise
@@ -118,10 +125,35 @@ def lend_reader(parts: Parts, options: dict[str, Any]) -> BufferReader:
     return BufferReader(replace(owner, **options), parts.table, owner, beta)
 
 
+def _note_handle(handle: CommonCalls) -> None:
+    with handle._table.lock:
+        _HANDLES.setdefault(handle._table, weakref.WeakSet()).add(handle)
+
+
+def _count_open_handles(table: Table) -> int:
+    return sum(handle._table is table for handle in _HANDLES.get(table, ()))
+
+
+def require_no_handles(call: str, table: Table) -> None:
+    """Refuse a call that replaces the table, whose lock is held."""
+    if table in _PICKLED:
+        raise ValueError(
+            f"{call} is refused once a writer or a reader has been pickled, since its copies would be left behind. "
+            "Save the buffer, and load it with capacity=."
+        )
+    if _count_open_handles(table):
+        gc.collect()  # only a cycle may be keeping them
+    if count := _count_open_handles(table):
+        raise ValueError(
+            f"{call} would leave this buffer's writers and readers behind. Close them first: {count} open."
+        )
+
+
 def _for_other_processes(config: Config, table: Table) -> Config:
     """What another process needs to reach the table. The buffer's views stay behind, since they may not pickle."""
     if (storage := table.arrays.for_other_processes()) is None:
         raise TypeError("a buffer on the heap can't be reached from another process: make it with storage=Shared()")
+    _PICKLED.add(table)
     return replace(config, storage=storage, views=(), device="cpu")
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -9,7 +10,8 @@ import numpy as np
 
 from jitreplay import checkpoint
 from jitreplay.buffer.calls import CLOSED, ReadCalls, WriteCalls
-from jitreplay.buffer.handles import BufferReader, BufferWriter, lend_reader, lend_writer
+from jitreplay.buffer.handles import BufferReader, BufferWriter, lend_reader, lend_writer, require_no_handles
+from jitreplay.checkpoint.resizing import resize
 from jitreplay.delivery.batch import describe_leaves
 from jitreplay.delivery.devices import unpickled_overrides
 from jitreplay.engine import editing
@@ -23,7 +25,7 @@ from jitreplay.samplers import Sampler, Uniform
 from jitreplay.storage import Heap, Storage
 from jitreplay.storage.disk import as_path
 from jitreplay.utils.checks import check_instance
-from jitreplay.utils.commits import commit, finish, set_attributes, with_cleanup
+from jitreplay.utils.commits import Change, commit, finish, set_attributes, with_cleanup
 from jitreplay.utils.memory import format_bytes
 from jitreplay.utils.progress import Progress
 from jitreplay.views import View
@@ -96,8 +98,11 @@ class ReplayBuffer(ReadCalls, WriteCalls):
             raise
 
     def _wire(self, parts: Parts) -> None:
+        commit(self._wiring(parts))
+
+    def _wiring(self, parts: Parts) -> Change:
         wires = parts, parts.config, parts.table, parts.reader, parts.writer
-        vars(self).update(zip(_WIRES, wires, strict=True), **self._share_beta(parts.reader))
+        return partial(vars(self).update, zip(_WIRES, wires, strict=True), **self._share_beta(parts.reader))
 
     @classmethod
     def from_env(
@@ -113,7 +118,10 @@ class ReplayBuffer(ReadCalls, WriteCalls):
         return cls(capacity, fields_of(env, fields, ends), **options)
 
     def assign(self, ids: Any, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
-        """Overwrite fields of these steps, skipping -1 and ids that have left. Among equal ids the last wins."""
+        """Overwrite fields of these steps, skipping -1 and ids that have left. Among equal ids the last wins.
+
+        Each value has the ids' shape before its field's, or is one step's value, which goes to every id.
+        """
         reader = self._reader
         with reader.lock:
             try:
@@ -130,19 +138,36 @@ class ReplayBuffer(ReadCalls, WriteCalls):
         """Drop every step. The fields stay, and no id is ever issued again."""
         editing.clear(self._reader)
 
+    def resize(self, capacity: int | float) -> None:
+        """Change the capacity, as a load with that capacity does: each env keeps its newest steps, with their ids.
+
+        It needs room for both the old steps and the new, and is refused while the buffer has writers or readers.
+        """
+        reader = self._reader
+        if reader.lock._is_owned() or reader.table.lock._is_owned():
+            raise RuntimeError("resize() can't run inside another call of this buffer, as in a signal's handler")
+
+        def replace() -> None:
+            require_no_handles("resize()", self._parts.table)
+            resize(self._parts, capacity, self._wiring)
+
+        reader.with_table(replace)
+
     def writer(self, envs: Any = None) -> BufferWriter:
         """A handle that adds to one env's ring, to a list of them, or to all. It pickles, unless the storage is `Heap`.
 
         For one env's number its values have no env axis, and for a list they have one of that length.
         """
-        return lend_writer(self._parts, envs)
+        with self._table.lock:  # so that no resize comes in between
+            return lend_writer(self._parts, envs)
 
     def reader(self, *, seed: int | None = None, **overrides: Any) -> BufferReader:
         """A second learner on the same steps, with its own priorities. It pickles, unless the storage is `Heap`.
 
         It takes `sampler`, `views`, `device`, `transfer`, `output` and `track_coverage`, which default to the buffer's.
         """
-        return lend_reader(self._parts, overrides | {"seed": seed})
+        with self._table.lock:
+            return lend_reader(self._parts, overrides | {"seed": seed})
 
     def compiled(self) -> "CompiledBuffer":
         """A handle that `@njit` functions can add to, sample from and update, until its `with` block ends.

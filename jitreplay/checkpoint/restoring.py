@@ -83,7 +83,7 @@ def replace_content(parts: Parts, source: CheckpointSource, open_episodes: str) 
             "load_state_dict() would leave this buffer's writers and readers behind, so call it before them"
         )
     own = vars(parts.config) | {"fields": parts.table.nest, "views": parts.reader.views, "seed": None}
-    storage = Heap() if isinstance(parts.config.storage, _Borrowed) else parts.config.storage
+    storage = storage_to_replace(parts)
 
     def into(storage: Storage) -> Parts:
         return restore(source, own | {"storage": storage}, Progress(), mmap=False, open_episodes=open_episodes)
@@ -98,8 +98,15 @@ def replace_content(parts: Parts, source: CheckpointSource, open_episodes: str) 
     if isinstance(storage, Mapped):  # its folder has room for one buffer only
         into(Heap())
         finish(erase)
-        storage = Mapped(storage.path)
     return into(storage)
+
+
+def storage_to_replace(parts: Parts) -> Storage:
+    """Where the parts that replace these are made."""
+    storage = parts.config.storage
+    if isinstance(storage, Mapped):
+        return Mapped(storage.path)
+    return Heap() if isinstance(storage, _Borrowed) else storage
 
 
 def peek(source: CheckpointSource, like: Config | None, progress: Progress, *, check_all: bool) -> Parts:

@@ -4,24 +4,32 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from jitreplay.engine.reader import Reader
 from jitreplay.engine.shortcuts import decline
 from jitreplay.fields import casting
 from jitreplay.fields.intake import notice_torch
+from jitreplay.fields.layout import Leaf
 from jitreplay.kernels.compiler.decorators import bind
 from jitreplay.kernels.ring import atomic_add
-from jitreplay.utils.arrays import Ids
+from jitreplay.utils.arrays import Ids, Mask, shape_of
 from jitreplay.utils.commits import Change, commit, set_items
 from jitreplay.utils.nests import label
 
 
 def assign(reader: Reader, ids: Any, values: dict[str, Any]) -> None:
-    _alone(reader, "assign()", lambda: _assign(reader, ids, values))
+    _alone(reader, "assign()", lambda latest: _assign(latest, ids, values))
 
 
-def _alone(reader: Reader, call: str, edit: Callable[[], None]) -> None:
-    reader.with_table(lambda: reader.table.arrays.claims.alone(call, reader.table.ring.envs, edit))
+def _alone(reader: Reader, call: str, edit: Callable[[Reader], None]) -> None:
+    """`edit` is given the reader that is in place once the locks are held."""
+
+    def claim() -> None:
+        latest = reader.latest()
+        latest.table.arrays.claims.alone(call, latest.table.ring.envs, lambda: edit(latest))
+
+    reader.with_table(claim)
 
 
 def _assign(reader: Reader, ids: Any, values: dict[str, Any]) -> None:
@@ -39,11 +47,10 @@ def _assign(reader: Reader, ids: Any, values: dict[str, Any]) -> None:
     for path, _ in found:
         if leaves[path].frames:
             raise ValueError(f"{label(path)} is Frames, whose frames other steps share, so it can't be assigned")
-    arrays = [casting.cast(path, leaves[path].field, value, ids.shape, held) for path, value in found]
-    slots, last = np.unique(table.ring.slots_of(ids[held][::-1]), return_index=True)
+    slots, from_the_end = np.unique(table.ring.slots_of(ids[held][::-1]), return_index=True)
     writes = [
-        set_items(table.column(leaves[path]), slots, array[::-1][last])
-        for (path, _), array in zip(found, arrays, strict=True)
+        set_items(table.column(leaves[path]), slots, _values_for(leaves[path], value, held, -1 - from_the_end))
+        for path, value in found
     ]
     commit(*table.editing(slots, writes))
     notice_torch()
@@ -51,11 +58,24 @@ def _assign(reader: Reader, ids: Any, values: dict[str, Any]) -> None:
         reader.assign_at_once = binder.bind_assign(table, flags)
 
 
+def _values_for(leaf: Leaf, value: Any, held: Mask, chosen: Ids) -> NDArray[Any]:
+    """The values for the `chosen` among the held ids, or one for all of them. `held` is shaped like the ids."""
+    own, given = leaf.field.shape, shape_of(label(leaf.path), value)
+    if given == held.shape + own or not held.ndim:
+        return casting.cast(leaf.path, leaf.field, value, held.shape, held)[chosen]
+    if given != own:
+        raise ValueError(
+            f"{label(leaf.path)} has shape {own}, so this call needs shape {held.shape + own} with a value for each "
+            f"id, or {own} with one for all, but the value has shape {given}."
+        )
+    return casting.cast(leaf.path, leaf.field, value, ())[None]
+
+
 def clear(reader: Reader, floors: Ids | None = None, *also: Change) -> None:
     """Drop every step, or those before each env's id in `floors`, in one step with some other changes."""
-    ring = reader.table.ring
 
-    def drop() -> None:
+    def drop(reader: Reader) -> None:
+        ring = reader.table.ring
         firsts = ring.ends if floors is None else floors
         moves = set_items(ring.floors, ..., firsts), set_items(ring.origins, ..., firsts)
         commit(*moves, bind(atomic_add, ring.version, 0, 1), *reader.clearing(), *also)

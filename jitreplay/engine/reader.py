@@ -8,14 +8,13 @@ from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
-from numpy.typing import NDArray
 
 from jitreplay.delivery import BlockPool, Delivery
 from jitreplay.delivery.batch import Batch
 from jitreplay.delivery.fetching import to_host
 from jitreplay.delivery.forking import WITHHELD, is_withheld
 from jitreplay.engine.coverage import Coverage
-from jitreplay.engine.pacing import UNLIMITED, Pace
+from jitreplay.engine.pacing import UNLIMITED, Pace, RateLimitError
 from jitreplay.engine.planning import Planner, Shape
 from jitreplay.engine.redrawing import move_to_host, redraw
 from jitreplay.engine.shortcuts import Binder, Shortcut, decline
@@ -29,24 +28,20 @@ from jitreplay.kernels.ring import finished_edits
 from jitreplay.samplers import Sampler
 from jitreplay.storage import Arrays
 from jitreplay.storage.claims import READERS
-from jitreplay.table.episodes import EpisodeIndex, episode_table
+from jitreplay.table.episodes import EpisodeIndex
 from jitreplay.table.flags import admitting_views
-from jitreplay.table.plan import Block, Plan
 from jitreplay.table.snapshot import Snapshot
 from jitreplay.table.table import Table
 from jitreplay.utils.arrays import Floats, Ids
-from jitreplay.utils.checks import batch_shape, check_int, first_rng_state
+from jitreplay.utils.checks import batch_shape, first_rng_state
 from jitreplay.utils.commits import Change, T, commit, set_attributes, set_items, with_cleanup
-from jitreplay.utils.messages import describe
 from jitreplay.utils.priorities import check_beta_of_sample, check_errors, to_update_arrays
 from jitreplay.utils.stored import check_stored
 from jitreplay.views import View, check_views
 from jitreplay.views.base import as_views
 
 _MOST_UPDATED = 2**16  # ids for which an update's room is kept
-_MOST_GOTTEN = 2**22  # bytes of a `get` whose block is kept
 _PATIENCE = 1e-3  # seconds between a handler's looks at who holds a lock
-_ID_BYTES = 20  # that a block takes for each id, beside the step's values
 _MAPPED = "a forked child can't use its parent's Mapped buffer. Give it buffer.reader() instead."
 
 
@@ -56,6 +51,9 @@ class Reader:
     Attributes:
         sampler_arrays: The names of the sampler's own arrays, as `coverage_arrays` has those of the coverage.
         sample_at_once: With `get_at_once`, `update_at_once` and `assign_at_once`, the shortcuts of the public calls.
+        getters: What `engine/lookups.py` keeps for each kind of `get`, for as long as the shortcuts hold.
+        successor: The reader that a resize has put in its place. It has the same locks, and takes the calls that
+            change something.
         dependents: What is called, once, when the jobs that it has given out no longer hold.
         awaits_table: Whether the holder of `lock` is about to wait for the table's, or is waiting.
         queue: The batches that were drawn ahead and not handed out yet, or the error that a draw raised.
@@ -74,6 +72,7 @@ class Reader:
     ) -> None:
         self.lock: Any = table.lock if sampler.exclusive else threading.RLock()
         self.awaits_table = False
+        self.successor: Reader | None = None
         self.table = table
         self.arrays = arrays
         self.sampler = sampler
@@ -99,7 +98,7 @@ class Reader:
         self.queue: deque[Batch | BaseException] = deque()
         self.queued_size: int | tuple[int, ...] = 0
         self.queue_is_taken = False
-        self._episodes = EpisodeIndex(self.snapshot.ungated())
+        self.episode_index = EpisodeIndex(self.snapshot.ungated())
         table.arrays.claims.watchers.add(self)
 
     def recall_jobs(self) -> None:
@@ -111,6 +110,16 @@ class Reader:
         self.recall_jobs()
         self.pace.close()
         self.table.arrays.claims.leave(READERS, self)
+
+    def latest(self) -> "Reader":
+        """Itself, or whichever has taken its place while a call waited for `lock`."""
+        return self if self.successor is None else self.successor.latest()
+
+    def giving_way(self, new: "Reader") -> list[Change]:
+        """What makes a reader that nobody uses yet its successor. Both locks are held."""
+        self._drop_shortcuts()
+        kept = {name: getattr(self, name) for name in ("lock", "queue", "queued_size", "queue_is_taken", "_is_seeded")}
+        return [set_attributes(new, **kept), set_attributes(self, successor=new)]
 
     def locked(self, work: Callable[[], T]) -> T:
         """Work with `lock`, even in a signal's handler that has interrupted a holder of the table's.
@@ -151,16 +160,22 @@ class Reader:
     def _drop_shortcuts(self) -> None:
         self.recall_jobs()
         self._binder: Binder | None = None
+        self.getters: dict[Any, Any] = {}
         self._draw_at_once: Shortcut = decline
         self.sample_at_once = self.get_at_once = self.update_at_once = self.assign_at_once = self._draw_at_once
 
     def binder(self) -> Binder | None:
-        """None if the sampler needs Python. It must have caught up."""
-        if self._binder is None and AVAILABLE and (tasks := self.state.tasks()) is not None:
-            followers = (*self._view_followers(), *tasks.catch_up)
-            following = Followers(cursors=self.snapshot.cursors, version=self._followed, tasks=followers)
-            self._binder = Binder(following, tasks, self.coverage)
+        if self._binder is None:
+            self._binder = self.new_binder()
         return self._binder
+
+    def new_binder(self) -> Binder | None:
+        """None if the sampler needs Python. It must have caught up."""
+        if not AVAILABLE or (tasks := self.state.tasks()) is None:
+            return None
+        followers = (*self._view_followers(), *tasks.catch_up)
+        following = Followers(cursors=self.snapshot.cursors, version=self._followed, tasks=followers)
+        return Binder(following, tasks, self.coverage)
 
     def sample_job(self, pool: BlockPool) -> SampleJob | None:
         """What a kernel needs to draw into a block of this pool, if one can. `lock` is held, as for `update_job`."""
@@ -219,7 +234,7 @@ class Reader:
 
     def assign_beta(self, beta: float | None, *also: Change) -> None:
         with self.lock:  # a draw that was asked for keeps the old one
-            commit(set_items(self.state.assigned_beta, 0, math.nan if beta is None else beta), *also)
+            commit(set_items(self.latest().state.assigned_beta, 0, math.nan if beta is None else beta), *also)
 
     def inherit_priorities(self, old: "Reader") -> None:
         """Take the priorities of the steps that are held from another reader, whose table has the same ids."""
@@ -242,6 +257,16 @@ class Reader:
         if seed is not None:
             self._rng[0] = first_rng_state(seed)
 
+    def keeping_the_stream(self, work: Callable[[], T]) -> T:
+        """Do work that may draw random numbers, and leave the stream as it was."""
+        put_back = set_items(self._rng, ..., self._rng.copy())
+
+        def noted() -> tuple[T, list[Change]]:
+            self.state.journal.note(self._rng)
+            return with_cleanup(work, put_back), []
+
+        return self.state.journal.run(noted)
+
     def _dropping_loaded_queue(self) -> list[Change]:
         """What forgets the batches that a checkpoint brought, unless an iterator has taken them over."""
         return [] if self.queue_is_taken or not self.queue else [partial(self.queue.clear)]
@@ -257,8 +282,9 @@ class Reader:
     def set_views(self, views: Any) -> None:
         views = as_views(views)
         with self.lock:
-            changes = self.planner.retuning(views)
-            if changes is None:
+            if self.successor is not None:
+                self.successor.set_views(views)
+            elif (changes := self.planner.retuning(views)) is None:
                 self._lock_table(partial(self._replan, views))
             else:
                 commit(*changes, *self._dropping_loaded_queue())
@@ -293,12 +319,19 @@ class Reader:
         self._followed[0] = version
 
     def sample(self, n: Any, beta: Any) -> Batch:
-        self.pace.before_sample()
+        try:
+            self.pace.before_sample()
+        except RateLimitError:
+            if self.successor is None:
+                raise
+            return self.successor.sample(n, beta)
         return self.draw(n, beta)
 
     def draw(self, n: Any, beta: Any) -> Batch:
         """A sample that no rate limit holds back."""
         with self.lock:
+            if self.successor is not None:
+                return self.successor.draw(n, beta)
             if self.pace is UNLIMITED:
                 return self._draw(n, beta)
             counted = self._sampled.copy()
@@ -371,6 +404,9 @@ class Reader:
         notice_torch()
         ids, errors = to_update_arrays(*to_host(ids, errors))
         with self.lock:
+            if self.successor is not None:
+                self.successor.update(ids, errors)
+                return
             if self._version[0] != self._followed[0]:
                 self.catch_up()
             update = self._update
@@ -404,68 +440,12 @@ class Reader:
             masses[servable] = self.state.masses(ids[servable])
             return masses
 
-    def ids(self, grid: bool) -> Ids:
-        with self.lock:
-            self.catch_up()
-            ids, counts = self.snapshot.ids(), np.diff(self.snapshot.cursors.before)
-        if not grid:
-            return ids
-        if counts.min() != counts.max():
-            raise ValueError(
-                f"grid=True needs every env to hold as many steps, but they hold {describe(counts.tolist())}"
-            )
-        return ids.reshape(len(counts), counts[0]).T.copy()
-
     def sample_counts(self, ids: Any) -> Ids:
         if self.coverage is None:
             raise ValueError("sample_counts() needs a buffer made with track_coverage=True")
         with self.lock:
             self.catch_up()
             return self.coverage.counts(self.snapshot.issued(ids))
-
-    def get(self, ids: Any) -> Batch:
-        notice_torch()
-        return self.unedited(partial(self._get, ids))
-
-    def _get(self, ids: Any) -> Batch:
-        self.catch_up()
-        ids = self.snapshot.issued(ids)
-        self._require_held(ids)
-        if self.table.layout is None:
-            raise self.state.too_few(0)
-        batch = self._bind_and_get(self.table.layout, ids)
-        return self._get_in_steps(self.table.layout, ids) if batch is None else batch
-
-    def _bind_and_get(self, layout: Layout, ids: Ids) -> Batch | None:
-        binder = self.binder()
-        is_small = 0 < ids.size * (int(layout.value_bytes.sum()) + _ID_BYTES) <= _MOST_GOTTEN
-        if binder is None or not self.delivery.fills_in_place or ids.ndim not in (1, 2) or not is_small:
-            return None
-        if any(pool.may_outgrow_its_mapping for pool in self.table.pools):
-            return None
-
-        def new_pool(shape: Shape) -> BlockPool:
-            return self.delivery.new_pool(Plan(self.table, layout, self.snapshot, shape, 1))
-
-        self.get_at_once = binder.bind_get(ids.shape, new_pool)
-        return self.get_at_once(ids)
-
-    def _get_in_steps(self, layout: Layout, ids: Ids) -> Batch:
-        self._require_held(ids)  # again, since a shortcut that declined has moved the snapshot
-        plan = Plan(self.table, layout, self.snapshot, ids.shape, 1).finish()
-        block = Block(plan)
-        block.ids[:] = ids.ravel()
-        if plan.fill(block):
-            self.catch_up()
-            self._require_held(ids)
-        return self.delivery.deliver(plan, block, False)
-
-    def _require_held(self, ids: Ids) -> None:
-        missing = ids[~self.snapshot.holds(ids)]
-        if len(missing) and missing[0] < 0:
-            raise ValueError("the id -1 is no step")
-        if len(missing):
-            raise ValueError(f"the step with id {missing[0]} has left the buffer")
 
     def restart_sampler(self) -> None:
         """Drop what is left of a pass."""
@@ -486,20 +466,6 @@ class Reader:
         for view in self.planner.states.values():
             stats |= view.stats()
         return stats | self.state.stats() | ({} if self.coverage is None else self.coverage.stats())
-
-    def episodes(self) -> NDArray[Any]:
-        def read() -> NDArray[Any]:
-            self.catch_up()
-            return episode_table(self.table, self.snapshot)
-
-        return self.unedited(read)
-
-    def episode(self, index: Any) -> Batch:
-        def read() -> Batch:
-            self.catch_up()
-            return self.get(self._episodes.ids_of(check_int("an episode's number", index, -(2**62), 2**62)))
-
-        return self.with_table(read)
 
 
 class _NotInAFork:

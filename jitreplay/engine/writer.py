@@ -9,7 +9,7 @@ import numpy as np
 from jitreplay.delivery.fetching import to_host
 from jitreplay.engine.appending import StepSink
 from jitreplay.engine.lease import RingLease
-from jitreplay.engine.pacing import Pace
+from jitreplay.engine.pacing import Pace, RateLimitError
 from jitreplay.engine.shortcuts import Shortcut, decline
 from jitreplay.fields import casting
 from jitreplay.fields.declaring import infer
@@ -22,7 +22,7 @@ from jitreplay.kernels.writing import AddJob, add_steps
 from jitreplay.table.flags import check_added_flags
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import Floats, Ids, Mask, shape_of, to_array, to_float_array, to_int_array
-from jitreplay.utils.commits import with_cleanup
+from jitreplay.utils.commits import Change, set_attributes, with_cleanup
 from jitreplay.utils.messages import describe
 from jitreplay.utils.priorities import check_priorities
 
@@ -45,6 +45,7 @@ class Writer:
     Attributes:
         add_at_once: With `extend_at_once`, the shortcuts of the public calls, for use with `lock` held.
         job: What they run, once they are bound.
+        successor: The writer that a resize has put in its place. It has the same lock, and takes the calls.
     """
 
     def __init__(
@@ -69,39 +70,59 @@ class Writer:
         self.job: AddJob | None = None
         self.add_at_once: Shortcut = decline
         self.extend_at_once: Shortcut = decline
+        self.successor: Writer | None = None
+
+    def giving_way(self, new: "Writer") -> Change:
+        return set_attributes(self, successor=new, add_at_once=decline, extend_at_once=decline, job=None)
+
+    def _wait_to_add(self, call: str) -> None:
+        try:
+            self.pace.before_add(call)
+        except RateLimitError:
+            if self.successor is None:
+                raise
+            self.successor._wait_to_add(call)
+
+    def _latest(self) -> "Writer":
+        """Itself, or whichever has taken its place while a call waited for `lock`."""
+        return self if self.successor is None else self.successor._latest()
 
     def add(self, values: dict[str, Any], where: Any, envs: Any, priority: Any) -> None:
-        self.pace.before_add("add")
+        self._wait_to_add("add")
         with self.lock:
-            intake = self._intake
-            if intake is not None and take_steps(intake, False, None, values, where, envs, priority):
-                lanes, priorities = intake.lanes[: intake.counts[LANES]], intake.priorities[: intake.counts[PRIORITIES]]
-                self._sink.append(intake.forms.sources, 1, lanes, priorities)
-                return
-            values, where, envs, priority = to_host(values, where, envs, priority)
-            lanes, lead = self.choose(envs, where)
-            priorities = self._priorities(priority, lead, None if where is None else lanes >= 0)
-            self._cast_and_append(values, 1, lanes, lead, priorities)
+            self._latest()._add(values, where, envs, priority)
+
+    def _add(self, values: dict[str, Any], where: Any, envs: Any, priority: Any) -> None:
+        intake = self._intake
+        if intake is not None and take_steps(intake, False, None, values, where, envs, priority):
+            lanes, priorities = intake.lanes[: intake.counts[LANES]], intake.priorities[: intake.counts[PRIORITIES]]
+            self._sink.append(intake.forms.sources, 1, lanes, priorities)
+            return
+        values, where, envs, priority = to_host(values, where, envs, priority)
+        lanes, lead = self.choose(envs, where)
+        priorities = self._priorities(priority, lead, None if where is None else lanes >= 0)
+        self._cast_and_append(values, 1, lanes, lead, priorities)
 
     def extend(self, columns: dict[str, Any], envs: Any, priority: Any) -> None:
-        self.pace.before_add("extend")
+        self._wait_to_add("extend")
         self.extend_now(columns, envs, priority)
 
     def extend_now(self, columns: dict[str, Any], envs: Any, priority: Any) -> None:
         """An `extend` that no rate limit holds back."""
         columns, envs, priority = to_host(columns, envs, priority)
         with self.lock:
-            lanes, lead = self._choose(envs)
-            steps = self._count_steps(columns)
-            self._cast_and_append(
-                columns, steps, lanes, (steps, *lead), self._priorities(priority, (steps, *lead), None)
-            )
+            self._latest()._extend(columns, envs, priority)
+
+    def _extend(self, columns: dict[str, Any], envs: Any, priority: Any) -> None:
+        lanes, lead = self._choose(envs)
+        steps = self._count_steps(columns)
+        self._cast_and_append(columns, steps, lanes, (steps, *lead), self._priorities(priority, (steps, *lead), None))
 
     def end_episode(self, envs: Any) -> None:
         with self.lock:
             if envs is not None and self._lead and to_array("envs", envs).dtype == bool:
                 envs = np.flatnonzero(self._mask(envs, None))  # type: ignore[arg-type]
-            self._sink.cut(self._choose(envs)[0])
+            self._latest()._sink.cut(self._choose(envs)[0])
 
     def _cast_and_append(
         self, values: dict[str, Any], steps: int, lanes: Ids, lead: tuple[int, ...], priorities: Floats

@@ -15,13 +15,16 @@ from jitreplay.collecting.scenarios import Scenarios
 from jitreplay.delivery.batch import Batch
 from jitreplay.diagnostics.auditing import audit
 from jitreplay.diagnostics.findings import Audit, Finding
+from jitreplay.engine.moments import Moments
 from jitreplay.engine.pacing import RateLimit, RateLimitError
 from jitreplay.engine.prefetching import Batches
 from jitreplay.fields.specs import Ends, Field, Frames
-from jitreplay.samplers import Candidates, CustomSampler, Epochs, Prioritized, Ranked, Uniform
+from jitreplay.samplers import Candidates, CustomSampler, Epochs, Fifo, Prioritized, Ranked, Uniform
+from jitreplay.samplers.expiry import Expire
 from jitreplay.samplers.sumtree import SumTree
 from jitreplay.sharding import ShardedBuffer, ShardedWriter
 from jitreplay.storage import Heap, Mapped, Shared
+from jitreplay.table.keeping import Best, Newest, Reservoir
 from jitreplay.utils.stored import CheckpointError
 from jitreplay.views import Hindsight, NStep, Sequence, sequence_priority
 
@@ -34,6 +37,7 @@ __all__ = [
     "Audit",
     "Batch",
     "Batches",
+    "Best",
     "BufferReader",
     "BufferWriter",
     "Candidates",
@@ -42,20 +46,25 @@ __all__ = [
     "CustomSampler",
     "Ends",
     "Epochs",
+    "Expire",
     "Field",
+    "Fifo",
     "Finding",
     "Frames",
     "Heap",
     "Hindsight",
     "Mapped",
     "Mix",
+    "Moments",
     "NStep",
+    "Newest",
     "Prioritized",
     "Ranked",
     "RateLimit",
     "RateLimitError",
     "Readable",
     "ReplayBuffer",
+    "Reservoir",
     "RolloutBuffer",
     "Scenarios",
     "Sequence",

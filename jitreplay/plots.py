@@ -83,6 +83,7 @@ def ages(buffer: ReadCalls | Adapter, samples: Any = None, *, ax: "Axes | None" 
             masses imply.
     """
     buffer = _checked_buffer("ages", buffer)
+    reader_of(buffer).table.keep.require_order("ages()")
     ids = buffer.ids()
     if samples is None:
         drawn, weights = ids, _masses("ages", buffer, ids)

@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -63,3 +64,12 @@ def run_python(code, *args, cwd=ROOT, **environment):
     done = subprocess.run(command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
+
+
+def assert_frequencies(drawn, masses):
+    from scipy.stats import chisquare  # which takes long to import, and child processes import this module
+
+    counts = Counter(np.ravel(drawn).tolist())
+    assert counts.keys() <= masses.keys()
+    expected = np.array(list(masses.values())) * counts.total() / sum(masses.values())
+    assert chisquare([counts[key] for key in masses], expected).pvalue > 1e-4

@@ -10,7 +10,7 @@ from jitreplay.buffer.cards import HasCard, buffer_card, closed_card
 from jitreplay.buffer.looping import LoopCalls
 from jitreplay.buffer.options import ADVICE, HasBeta, options_of
 from jitreplay.delivery.batch import Batch
-from jitreplay.engine import lookups
+from jitreplay.engine import gating, lookups
 from jitreplay.engine.config import Config
 from jitreplay.engine.moments import moments_of
 from jitreplay.engine.prefetching import Batches
@@ -202,11 +202,26 @@ class ReadCalls(CommonCalls, LoopCalls, HasCard, HasBeta):
         return lookups.get(reader, ids, fields, views)
 
     def moments(self, field: str | tuple[str | int, ...]) -> Any:
-        """The `Moments` of a field over the held steps, or for a dict or a tuple of fields, the same nest of them.
+        """The `Moments` of a field over the steps that are held and not excluded, or a nest of them for a nest.
 
         `field` is a top-level name, or a path such as `("obs", "position")`.
         """
         return moments_of(self._reader, field)
+
+    def exclude(self, ids: Any) -> None:
+        """Never draw these steps, until they are included. They stay stored, and views may read them around others.
+
+        -1 is skipped, and so are ids that have left the buffer.
+        """
+        gating.exclude(self._reader, ids)
+
+    def include(self, ids: Any) -> None:
+        """Undo `exclude` for these steps, which have kept their priorities. An expired step stays expired."""
+        gating.include(self._reader, ids)
+
+    def advance(self, version: int | float) -> None:
+        """Under `Expire(field=, lag=)`, expire the steps whose field is below `version - lag`. Versions only rise."""
+        gating.advance(self._reader, version)
 
     def episodes(self) -> NDArray[Any]:
         """A structured array with a row for each held episode, env by env and oldest first.
@@ -250,7 +265,16 @@ class ReadCalls(CommonCalls, LoopCalls, HasCard, HasBeta):
     def nbytes(self) -> int:
         """The memory that the steps written so far take, with the sampler's share."""
         reader, filled = self._reader, filled_share(self._table.ring)
-        return self._table.nbytes(filled) + reader.arrays.nbytes(filled) + reader.snapshot.derived.nbytes(filled)
+        return (
+            self._table.nbytes(filled)
+            + reader.arrays.nbytes(filled)
+            + reader.snapshot.derived.nbytes(filled)
+            + len(reader.snapshot.own)
+        )
+
+
+def config_of(buffer: CommonCalls) -> Config:
+    return buffer._config
 
 
 def reader_of(buffer: ReadCalls) -> Reader:

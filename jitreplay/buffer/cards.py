@@ -1,16 +1,18 @@
-"""What a buffer shows in a notebook. It reads the rings alone, so it draws nothing and never waits for a sample."""
+"""What a buffer shows in a notebook. It draws nothing, and unless there are gates, never waits for a sample."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from jitreplay.engine import gating
 from jitreplay.engine.config import Config
 from jitreplay.engine.reader import Reader
 from jitreplay.fields.specs import Field, Frames
 from jitreplay.table.episodes import episode_table
+from jitreplay.table.halves import Half, HalfSnapshot
 from jitreplay.table.ring import steps_added
-from jitreplay.table.snapshot import Snapshot
 from jitreplay.table.table import Table
 from jitreplay.utils import markup
 from jitreplay.utils.memory import format_bytes
@@ -52,8 +54,12 @@ def buffer_card(title: str, buffer: Any, reader: Reader, config: Config) -> str:
         ("sampler", str(buffer.sampler)),
         *(("view", str(view)) for view in buffer.views),
     ]
-    if size:
-        rows += _episodes(table, size)
+    rows += [(name, str(option)) for name, option in config.choices.items()]
+    if reader.is_gated:
+        stats = reader.locked(partial(gating.stats_of, reader))
+        rows += [("servable", count_of(stats["servable"], "step")), ("not drawn", describe_gates(stats))]
+    if size and table.keep.keeps_order:
+        rows += _episodes(table, size, reader.half)
     if not table.nest:
         rows.append(("fields", "set by the first add"))
     return markup.card(
@@ -65,8 +71,16 @@ def buffer_card(title: str, buffer: Any, reader: Reader, config: Config) -> str:
     )
 
 
-def _episodes(table: Table, size: int) -> list[tuple[str, str]]:
-    snapshot, reward = Snapshot(table.ring), table.nest.get("reward")
+def describe_gates(stats: dict[str, Any]) -> str:
+    version = "" if stats.get("version") is None else f", at version {stats['version']:,}"
+    return f"{stats['excluded']:,} excluded, {stats['expired']:,} expired{version}"
+
+
+def _episodes(table: Table, size: int, half: Half | None) -> list[tuple[str, str]]:
+    snapshot, reward = (
+        table.new_snapshot() if half is None else HalfSnapshot(table.ring, half),
+        table.nest.get("reward"),
+    )
     rewards = max(math.prod(reward.shape), 1) if isinstance(reward, Field) else 1
     with table.lock, np.errstate(all="ignore"):
         snapshot.refresh()

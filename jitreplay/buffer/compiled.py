@@ -21,7 +21,7 @@ from jitreplay.kernels.compiled import buffer as routes
 from jitreplay.kernels.compiled.handle import Handle
 from jitreplay.kernels.extension.buffer import BufferType
 from jitreplay.kernels.reading import SampleJob
-from jitreplay.samplers import Prioritized, Uniform
+from jitreplay.samplers import Fifo, Prioritized, Uniform
 from jitreplay.table.plan import Part, Plan
 from jitreplay.utils import nests
 from jitreplay.utils.checks import batch_shape, check_int
@@ -178,9 +178,9 @@ class CompiledBuffer(Handle[Any]):
 def _require_kernels(parts: Parts) -> None:
     """Refuse what would need Python at every call."""
     sampler = parts.config.sampler
-    if not isinstance(sampler, Uniform | Prioritized):
+    if not isinstance(sampler, Uniform | Prioritized | Fifo):
         raise ValueError(
-            f"compiled() serves Uniform and Prioritized, but not {type(sampler).__name__}: it needs Python"
+            f"compiled() serves Uniform, Prioritized and Fifo, but not {type(sampler).__name__}: it needs Python"
         )
     for view in parts.reader.views:
         if not isinstance(view, NStep | SequenceView):

@@ -15,6 +15,7 @@ from jitreplay.buffer.calls import ReadCalls, reader_of
 from jitreplay.buffer.handles import BufferReader
 from jitreplay.buffer.mixing import Mix
 from jitreplay.buffer.replay import ReplayBuffer, parts_of
+from jitreplay.buffer.sources import uses_steps_up
 from jitreplay.delivery.batch import Batch, register_pytree_of
 from jitreplay.samplers import Epochs
 from jitreplay.utils.assignments import WatchedOptions
@@ -79,6 +80,8 @@ class BufferDataset(IterableDataset[Batch], WatchedOptions):
     def __getstate__(self) -> dict[str, Any]:
         if get_spawning_popen() is None:
             return vars(self)
+        for source in _sources_of(self._buffer):
+            _refuse_using_up(source)
         sources = [
             source.reader(device="cpu", transfer="auto") if _is_shared(source) else source
             for source in _sources_of(self._buffer)
@@ -124,6 +127,14 @@ def _is_shared(source: Any) -> bool:
     return isinstance(source, ReplayBuffer) and reader_of(source).table.arrays.outlives_process
 
 
+def _refuse_using_up(source: Any) -> None:
+    if uses_steps_up(source):
+        raise ValueError(
+            "each of a DataLoader's workers would count draws for itself, so Fifo and Expire(uses=) refuse them. "
+            "Use num_workers=0, or buffer.batches(size, prefetch=2)."
+        )
+
+
 def _shares_passes(owner: Any) -> bool:
     """Whether all workers follow one order, and take turns in it."""
     return isinstance(owner, ReadCalls) and isinstance(owner.sampler, Epochs)
@@ -146,6 +157,7 @@ def _for_worker(owner: Any, worker: Any) -> Any:
 
 
 def _reader_for_worker(source: Any, seed: int) -> BufferReader:
+    _refuse_using_up(source)
     if isinstance(source, ReplayBuffer):
         reader = source.reader(seed=seed, device="cpu", transfer="auto")
         if not reader_of(source).arrays.outlives_process:  # otherwise its state is still the parent's

@@ -9,22 +9,25 @@ import numpy as np
 
 from jitreplay.buffer.calls import CLOSED, CommonCalls, ReadCalls, WriteCalls
 from jitreplay.delivery.devices import unpickled_overrides
+from jitreplay.engine import gating
 from jitreplay.engine.config import Config
-from jitreplay.engine.lease import RingLease
-from jitreplay.engine.parts import Parts, new_reader, new_table, new_writer
+from jitreplay.engine.parts import Parts, new_reader, new_table, new_writer, reader_bytes
 from jitreplay.engine.reader import Reader
 from jitreplay.engine.writer import env_numbers
 from jitreplay.fields.layout import Layout
+from jitreplay.samplers.bans import Handover
+from jitreplay.samplers.fifo import blocks
 from jitreplay.storage import Arrays
 from jitreplay.storage.claims import READERS
 from jitreplay.table.flags import admitting_views
+from jitreplay.table.halves import Half
 from jitreplay.table.table import Table
 from jitreplay.utils.arrays import Ids
 from jitreplay.utils.checks import check_choice
 from jitreplay.utils.commits import commit, finish
 from jitreplay.utils.memory import require_memory
 
-_READER_OPTIONS = ("sampler", "views", "device", "transfer", "output", "track_coverage", "seed")
+_READER_OPTIONS = ("sampler", "views", "device", "transfer", "output", "track_coverage", "seed", "expire")
 
 _HANDLES: "weakref.WeakKeyDictionary[Table, weakref.WeakSet[CommonCalls]]" = weakref.WeakKeyDictionary()
 _PICKLED: "weakref.WeakSet[Table]" = weakref.WeakSet()  # those of which a handle was
@@ -39,8 +42,8 @@ class BufferWriter(WriteCalls):
 
     def __init__(self, config: Config, table: Table, envs: Ids, own_reader: Reader | None = None) -> None:
         self._config, self._table, self._envs = config, table, envs
-        lease = RingLease(table, envs.ravel(), is_own=False)
-        self._writer = new_writer(config, lease, envs.ndim == 1, own_reader if table.layout is None else None)
+        needs_reader = table.layout is None or blocks(config.sampler)
+        self._writer = new_writer(config, table, envs, own_reader if needs_reader else None, is_own=False)
         _note_handle(self)
 
     @property
@@ -73,23 +76,51 @@ class BufferWriter(WriteCalls):
 class BufferReader(ReadCalls):
     """Samples a buffer's steps, with priorities and a random stream of its own. `buffer.reader(...)` makes one.
 
-    A pickled copy starts afresh, from the same seed.
+    A pickled copy starts afresh, from the same seed, and from its exclusions and version.
     """
 
-    def __init__(self, config: Config, table: Table, owner: Config, beta: float | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        table: Table,
+        owner: Config,
+        beta: float | None = None,
+        handover: Handover | None = None,
+        half: Half | None = None,
+    ) -> None:
         self._config, self._table, self._owner = config, table, owner
-        require_memory("a reader", table.ring.slots * config.sampler.step_bytes, "Use sampler=Uniform().")
-        self._reader = new_reader(config, table, Arrays())
+        if blocks(config.sampler):
+            raise ValueError(
+                "writers wait for the buffer's own reader alone, so no other can have Fifo(block=True). "
+                "Pass another sampler, as in reader(sampler=Fifo())."
+            )
+        require_memory("a reader", table.ring.slots * reader_bytes(config), "Use sampler=Uniform().")
+        self._reader = new_reader(config, table, Arrays(), half)
         self._reader.assign_beta(beta)
         try:
             table.arrays.claims.join(READERS, self._reader)
             if self._reader.views:
                 with table.lock:
                     commit(admitting_views(table))
+            if handover is not None:
+                gating.start_from(self._reader, handover)
             _note_handle(self)
         except BaseException:
             self._reader.close()
             raise
+
+    def __len__(self) -> int:
+        reader = self._reader
+        if reader.half is None:
+            return super().__len__()
+        with reader.lock:
+            reader.catch_up()
+            return len(reader.snapshot)
+
+    def split(self, fraction: float, *, seed: int | None = None) -> tuple["BufferReader", "BufferReader"]:
+        """As `ReplayBuffer.split`, over its own steps."""
+        config = replace(self._config, views=self.views)
+        return self._reader.with_table(lambda: _halves_of(self._reader, config, self._owner, fraction, seed))
 
     def close(self) -> None:
         finish(self._close)
@@ -101,15 +132,16 @@ class BufferReader(ReadCalls):
 
     def __reduce__(self) -> Any:
         options = {name: getattr(self._config, name) for name in _READER_OPTIONS} | {"views": self.views}
-        return _reopen_reader, (_for_other_processes(self._owner, self._table), options, self._reader.assigned_beta)
+        owner, reader = _for_other_processes(self._owner, self._table), self._reader
+        return _reopen_reader, (owner, options, reader.assigned_beta, gating.handover_of(reader), reader.half)
 
     def __repr__(self) -> str:
-        return f"<BufferReader of {self.capacity:,} steps, with {self.sampler}>"
+        half = "" if self._reader is CLOSED or self._reader.half is None else "a half of "
+        return f"<BufferReader of {half}{self.capacity:,} steps, with {self.sampler}>"
 
 
 def lend_writer(parts: Parts, envs: Any) -> BufferWriter:
-    count, every = parts.config.envs, np.arange(parts.config.envs, dtype=np.int64)
-    chosen = env_numbers(envs, count) if envs is not None else every if parts.config.num_envs else every.reshape(())
+    chosen = parts.config.every_env if envs is None else env_numbers(envs, parts.config.envs)
     if not chosen.size:
         raise ValueError("a writer needs at least one env")
     return BufferWriter(parts.lend(chosen.ravel()), parts.table, chosen, parts.reader)
@@ -122,7 +154,27 @@ def lend_reader(parts: Parts, options: dict[str, Any]) -> BufferReader:
         options = {"device": "cpu", "transfer": "auto"} | options
     owner = parts.lend()
     beta = None if "sampler" in options else parts.reader.assigned_beta
-    return BufferReader(replace(owner, **options), parts.table, owner, beta)
+    return BufferReader(replace(owner, **options), parts.table, owner, beta, gating.handover_of(parts.reader))
+
+
+def lend_halves(parts: Parts, fraction: Any, seed: Any) -> tuple[BufferReader, BufferReader]:
+    config = replace(parts.config, fields=parts.table.nest, views=parts.reader.views)
+    halves = _halves_of(parts.reader, config, config, fraction, seed)
+    parts.lend()
+    return halves
+
+
+def _halves_of(
+    reader: Reader, config: Config, owner: Config, fraction: Any, seed: Any
+) -> tuple[BufferReader, BufferReader]:
+    """Their random streams follow from the split's seed."""
+    halves, handover = gating.split(reader, fraction, seed), gating.handover_of(reader)
+    seeds = [None, None] if seed is None else np.random.SeedSequence(int(seed)).generate_state(2).tolist()
+    first, second = (
+        BufferReader(replace(config, seed=its_seed), reader.table, owner, reader.assigned_beta, handover, half)
+        for half, its_seed in zip(halves, seeds, strict=True)
+    )
+    return first, second
 
 
 def _note_handle(handle: CommonCalls) -> None:
@@ -167,6 +219,6 @@ def _reopen_writer(config: Config, envs: Ids) -> BufferWriter:
     return BufferWriter(config, _visit(config), envs)
 
 
-def _reopen_reader(owner: Config, options: dict[str, Any], beta: float | None = None) -> BufferReader:
+def _reopen_reader(owner: Config, options: dict[str, Any], *state: Any) -> BufferReader:
     options = options | unpickled_overrides(options["device"])
-    return BufferReader(replace(owner, **options), _visit(owner), owner, beta)
+    return BufferReader(replace(owner, **options), _visit(owner), owner, *state)

@@ -17,8 +17,11 @@ from jitreplay.buffer.sources import (
     checked_draw,
     is_plain_buffer,
     optional_call,
+    rehearse,
     require_alike,
     rows_of,
+    uses_steps_up,
+    waits_for_steps,
 )
 from jitreplay.delivery.batch import Batch
 from jitreplay.delivery.joiner import MOST_ROWS, Joiner, can_join_like
@@ -32,7 +35,7 @@ from jitreplay.utils.checks import batch_shape, check_float, check_int, check_na
 from jitreplay.utils.commits import commit, set_attributes
 from jitreplay.utils.memory import require_memory
 from jitreplay.utils.messages import describe
-from jitreplay.utils.priorities import check_errors, to_update_arrays
+from jitreplay.utils.priorities import check_beta_of_sample, check_errors, to_update_arrays
 
 MAX_SOURCES = SOURCE.limit
 
@@ -40,6 +43,7 @@ MAX_SOURCES = SOURCE.limit
 class Mix(LoopCalls, WatchedOptions):
     """Draws from several sources as from one buffer. Make one with `mix`. Any call is safe from any thread."""
 
+    _uses_steps_up = False  # whether a source does, so that none may draw unless all can
     _advice = dict.fromkeys(("beta", "views"), "Assign it to the sources.")
 
     def __init__(self, sources: Mapping[str, tuple[Any, float]], *, seed: int | None = None) -> None:
@@ -49,6 +53,7 @@ class Mix(LoopCalls, WatchedOptions):
             raise ValueError(f"a mix takes from 1 to {MAX_SOURCES} sources, not {len(sources):,}")
         self._names = tuple(sources)
         self._sources = tuple(_checked_source(name, entry) for name, entry in sources.items())
+        self._uses_steps_up = any(map(uses_steps_up, self._sources))
         self._shares = self._checked_shares({name: entry[1] for name, entry in sources.items()})
         self._owed = [0.0] * len(sources)  # the rows that each source's shares came to, less those it was given
         self._rng = first_rng_state(seed)
@@ -101,13 +106,23 @@ class Mix(LoopCalls, WatchedOptions):
         require_memory("a batch of this size", 16 * math.prod(shape), "Draw fewer rows at a time.")
         with self._lock:
             for name, source, share in zip(self._names, self._sources, self._shares, strict=True):
-                if share > 0 and _is_empty(name, source):
+                if share > 0 and _is_empty(name, source) and not waits_for_steps(source):
                     raise ValueError(f"source {name!r} is empty: add steps to it, or set its share to 0 until then")
             counts, owed = apportion(self._shares, self._owed, math.prod(shape[:-1]), shape[-1])
+            if self._uses_steps_up:
+                self._rehearse(counts, beta)
             rng = np.array([self._rng], np.int64)
             batch = self._draw_one(counts[0], beta, rng) if len(shape) == 1 else self._draw_many(counts, beta, rng)
             vars(self).update(_rng=rng.item(), _owed=owed)  # past `__setattr__`
             return batch
+
+    def _rehearse(self, counts: list[list[int]], beta: Any) -> None:
+        check_beta_of_sample(beta)
+        for name, source, column in zip(self._names, self._sources, zip(*counts, strict=True), strict=True):
+            try:
+                rehearse(source, list(column))
+            except ValueError as error:
+                raise _from_source(name, error) from error
 
     def _draw_one(self, counts: list[int], beta: Any, rng: Ids) -> Batch:
         draws = []

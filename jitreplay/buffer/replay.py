@@ -10,7 +10,14 @@ import numpy as np
 
 from jitreplay import checkpoint
 from jitreplay.buffer.calls import CLOSED, ReadCalls, WriteCalls
-from jitreplay.buffer.handles import BufferReader, BufferWriter, lend_reader, lend_writer, require_no_handles
+from jitreplay.buffer.handles import (
+    BufferReader,
+    BufferWriter,
+    lend_halves,
+    lend_reader,
+    lend_writer,
+    require_no_handles,
+)
 from jitreplay.checkpoint.resizing import resize
 from jitreplay.delivery.batch import describe_leaves
 from jitreplay.delivery.devices import unpickled_overrides
@@ -22,8 +29,10 @@ from jitreplay.engine.writer import merge_values
 from jitreplay.fields.spaces import env_count, fields_of
 from jitreplay.fields.specs import Ends
 from jitreplay.samplers import Sampler, Uniform
+from jitreplay.samplers.expiry import Expire
 from jitreplay.storage import Heap, Storage
 from jitreplay.storage.disk import as_path
+from jitreplay.table.keeping import Keep, Newest
 from jitreplay.utils.checks import check_instance
 from jitreplay.utils.commits import Change, commit, finish, set_attributes, with_cleanup
 from jitreplay.utils.memory import format_bytes
@@ -38,7 +47,7 @@ _WIRES = ("_parts", "_config", "_table", "_reader", "_writer")
 
 
 class ReplayBuffer(ReadCalls, WriteCalls):
-    """A store of the latest `capacity` steps. Any call is safe from any thread, and a refused call changes nothing.
+    """A store of `capacity` steps. Any call is safe from any thread, and a refused call changes nothing.
 
     Args:
         capacity: Steps over all envs, rounded up to a multiple of `num_envs`.
@@ -54,6 +63,8 @@ class ReplayBuffer(ReadCalls, WriteCalls):
         seed: Repeats a run, given the same calls in the same order.
         track_coverage: Count how often each step is sampled, for `sample_counts` and `stats`.
         rate_limit: Holds samples and adds, from all threads and processes, to a ratio.
+        expire: Limits how often a step is drawn, and how stale it may be.
+        keep: Which steps stay once it is full: by default, the latest.
     """
 
     _parts: Parts
@@ -74,6 +85,8 @@ class ReplayBuffer(ReadCalls, WriteCalls):
         seed: int | None = None,
         track_coverage: bool = False,
         rate_limit: RateLimit | None = None,
+        expire: Expire | None = None,
+        keep: Keep = Newest(),
     ) -> None:
         config = Config(
             capacity,
@@ -89,6 +102,8 @@ class ReplayBuffer(ReadCalls, WriteCalls):
             seed,
             track_coverage,
             rate_limit,
+            expire,
+            keep,
         )
         parts = open_parts(config)
         try:
@@ -164,10 +179,18 @@ class ReplayBuffer(ReadCalls, WriteCalls):
     def reader(self, *, seed: int | None = None, **overrides: Any) -> BufferReader:
         """A second learner on the same steps, with its own priorities. It pickles, unless the storage is `Heap`.
 
-        It takes `sampler`, `views`, `device`, `transfer`, `output` and `track_coverage`, which default to the buffer's.
+        It takes `sampler`, `views`, `expire`, `device`, `transfer`, `output` and `track_coverage`, which default to the
+        buffer's, and starts from the buffer's exclusions and version.
         """
         with self._table.lock:
             return lend_reader(self._parts, overrides | {"seed": seed})
+
+    def split(self, fraction: float, *, seed: int | None = None) -> tuple[BufferReader, BufferReader]:
+        """Two readers that share no episode. The second gets that fraction of those held, and each at least one.
+
+        An open episode's later steps follow it, and episodes that begin later go to the first.
+        """
+        return self._reader.with_table(lambda: lend_halves(self._parts, fraction, seed))
 
     def compiled(self) -> "CompiledBuffer":
         """A handle that `@njit` functions can add to, sample from and update, until its `with` block ends.
@@ -239,6 +262,7 @@ class ReplayBuffer(ReadCalls, WriteCalls):
         envs = "" if self.num_envs is None else f" in {self.num_envs:,} envs"
         lines = [f"<ReplayBuffer: {len(self):,} of {self.capacity:,} steps{envs}, {format_bytes(self.nbytes)}"]
         lines += [f"sampler: {self.sampler}", *(f"view: {view}" for view in self.views)]
+        lines += [f"{name}: {option}" for name, option in self._config.choices.items()]
         lines += [f"fields: {', '.join(describe_leaves(self.fields)) or 'set by the first add'}"]
         return "\n  ".join(lines) + ">"
 

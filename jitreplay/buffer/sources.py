@@ -4,10 +4,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitreplay.buffer.calls import ReadCalls
+from jitreplay.buffer.calls import ReadCalls, config_of, reader_of
 from jitreplay.delivery.batch import Batch, host_ids
 from jitreplay.delivery.joining import WEIGHTS, SourceRows, device_of
 from jitreplay.delivery.tags import SOURCE, tag_step_ids
+from jitreplay.engine import gating
+from jitreplay.samplers.fifo import blocks
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import shape_of, to_int_array
 from jitreplay.utils.messages import describe
@@ -39,6 +41,20 @@ def is_plain_buffer(source: Any) -> bool:
     """Whether its batches are known to have ids in range, no gradients, and no `step_ids` but a view's."""
     sample = source.sample
     return getattr(sample, "__func__", None) is ReadCalls.sample and "step_ids" not in sample.__self__.fields
+
+
+def uses_steps_up(source: Any) -> bool:
+    return isinstance(source, ReadCalls) and gating.uses_steps_up(source.sampler, config_of(source).expire)
+
+
+def waits_for_steps(source: Any) -> bool:
+    return isinstance(source, ReadCalls) and blocks(source.sampler)
+
+
+def rehearse(source: Any, counts: list[int]) -> None:
+    """Raise what batches of these sizes would, as far as the source can be asked."""
+    if isinstance(source, ReadCalls) and any(counts):
+        gating.rehearse(reader_of(source), counts)
 
 
 class Draw(NamedTuple):

@@ -16,7 +16,6 @@ from jitreplay.checkpoint.queue import QUEUE, pack_queue
 from jitreplay.engine.parts import Parts
 from jitreplay.kernels.digest import digest_blocks
 from jitreplay.kernels.ring import finished_edits
-from jitreplay.table.snapshot import Snapshot
 from jitreplay.utils.arrays import Bytes, Ids
 from jitreplay.utils.commits import T
 from jitreplay.utils.progress import Progress
@@ -75,7 +74,10 @@ def while_frozen(parts: Parts, save: Callable[[], T]) -> T:
         reader.state.before_save()
         return save()
 
-    return reader.unedited(lambda: reader.state.journal.as_before(prepare_and_save))
+    def frozen() -> T:
+        return parts.table.arrays.claims.unedited(lambda: reader.state.journal.as_before(prepare_and_save))
+
+    return reader.with_table(lambda: parts.table.while_saving(frozen))
 
 
 class Changes:
@@ -89,14 +91,12 @@ class Changes:
             parts.check_source(progress)
             parts.check_source = None
         self._parts, table = parts, parts.table
-        self._snapshot = Snapshot(table.ring)
+        self._snapshot = table.new_snapshot()
         self._snapshot.refresh()
         cursors = self._snapshot.cursors
         self.mark = save_point_of(parts, cursors.ends)
-        if since is None:
-            self._ranges = table.ranges_to_save(self._snapshot, cursors.oldest, None)
-        else:
-            self._ranges = table.ranges_to_save(self._snapshot, np.maximum(cursors.oldest, since.ends), since.edits)
+        ends, edits = (None, 0) if since is None else (since.ends, since.edits)
+        self._ranges = table.ranges_to_save(self._snapshot, ends, edits)
         self._last = [name for name in table.kept if name not in self._ranges]
         for name in parts.reader.arrays.kept:
             self._add_blocks(name, since)

@@ -70,10 +70,13 @@ def write_manifest(parts: Parts, files: list[File], queue: Any) -> dict[str, Any
     if queued:
         shapes[QUEUE] = "|u1", max(queued)
     content: dict[str, Any] = {
-        "buffer": write_description(parts.config, parts.table, parts.table.layout, parts.reader.views),
+        "buffer": write_description(
+            parts.config, parts.table, parts.table.layout, parts.reader.views, parts.reader.is_gated
+        ),
         "arrays": {name: {"dtype": dtype, "bytes": size} for name, (dtype, size) in shapes.items()},
         "files": [{"name": file.name, "pieces": file.pieces} for file in files],
     }
+    content["format"] = content["buffer"].pop("format", 1)
     if parts.reader.assigned_beta is not None:
         content["buffer"]["beta"] = parts.reader.assigned_beta
     if queue is not None:
@@ -101,7 +104,7 @@ def read_manifest(content: dict[str, Any], name: object) -> Manifest:
 
 def _require_sizes(stored: Description, arrays: dict[str, tuple[str, int]]) -> None:
     """Check the capacity and the fields against the arrays, before any memory is asked for on their word."""
-    slots = stored.config.capacity + stored.config.envs
+    slots = stored.config.capacity + stored.config.rings
     for name, size in required_sizes(slots, Layout(stored.config.fields) if stored.complete else None).items():
         if size and arrays[name][1] != size:
             raise ValueError(f"the array {name!r} must have {size:,} bytes, not {arrays[name][1]:,}")

@@ -12,6 +12,7 @@ from jitreplay.fields.declaring import declare
 from jitreplay.fields.layout import Layout
 from jitreplay.fields.serializing import read_nest, write_nest
 from jitreplay.fields.specs import Field
+from jitreplay.samplers.base import TooFewError
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import Bytes
 from jitreplay.utils.checks import batch_shape
@@ -26,6 +27,8 @@ def pack_queue(reader: Reader) -> tuple[dict[str, Any] | None, Bytes]:
     if reader.queue:
         reader.delivery.finish()
     for batch in reader.queue.copy():
+        if isinstance(batch, TooFewError):
+            continue
         if not isinstance(batch, Batch):  # the error that a draw raised
             break
         host = batch.numpy()

@@ -22,6 +22,7 @@ def resize(old: Parts, capacity: Any, wiring: Callable[[Parts], Change]) -> None
     The new parts take over those locks, and the old ones pass on each call that was waiting for them.
     """
     table = old.table
+    table.keep.require_order("resize()")
     config = replace(
         old.config, capacity=capacity, fields=table.nest, views=old.reader.views, storage=storage_to_replace(old)
     )
@@ -40,7 +41,7 @@ def _replace(old: Parts, config: Config, wiring: Callable[[Parts], Change]) -> N
 
     def build(arrays: Arrays) -> Parts:
         arrays.claims.lock = old.table.lock
-        made.append(Parts(config, arrays, is_complete=old.table.layout is not None))
+        made.append(Parts(config, arrays, is_complete=old.table.layout is not None, is_gated=old.reader.is_gated))
         return _fill(old, made[0])
 
     def move() -> None:

@@ -19,6 +19,7 @@ from jitreplay.samplers import Sampler, Uniform
 from jitreplay.samplers.custom import Candidates, CustomSampler
 from jitreplay.storage import Arrays, Heap, Mapped, Storage, aligned_zeros
 from jitreplay.storage.files import require_posix
+from jitreplay.table.keeping import Keep
 from jitreplay.table.ring import drop_unkept_priorities
 from jitreplay.utils.arrays import Ids
 from jitreplay.utils.checks import check_bool, check_choice
@@ -58,7 +59,7 @@ def restore(
         config = replace(config, storage=_Borrowed())
 
     def build(arrays: Arrays) -> Parts:
-        parts = Parts(config, arrays, is_complete=stored.complete)
+        parts = Parts(config, arrays, is_complete=stored.complete, is_gated=stored.is_gated)
         if config.capacity != stored.config.capacity:
             work = sum(file.size for file in source.manifest.files)
             progress.expect(work)
@@ -116,7 +117,7 @@ def peek(source: CheckpointSource, like: Config | None, progress: Progress, *, c
     mapped = sys.platform != "win32"
     plain = {"views": (), "device": "cpu", "transfer": "auto", "output": "numpy", "rate_limit": None}
     config = replace(stored.config, sampler=sampler, storage=_Borrowed() if mapped else Heap(), **plain)  # type: ignore[arg-type]
-    parts = Parts(config, config.storage.open(), is_complete=stored.complete)
+    parts = Parts(config, config.storage.open(), is_complete=stored.complete, is_gated=stored.is_gated)
     _fill(source, parts, progress, mapped=mapped, check_all=check_all)
     return parts.begin()
 
@@ -150,10 +151,10 @@ def _overridden(stored: Description, overrides: dict[str, Any]) -> Config:
         raise TypeError(
             f"load() has no argument {unknown[0]!r}. It takes mmap, open_episodes, progress and {', '.join(names)}."
         )
-    for name in ("num_envs", "ends"):
+    for name in ("num_envs", "ends", "keep"):
         saved = getattr(stored.config, name)
         value = overrides.get(name, saved)
-        if not isinstance(value, Ends | Real | None) or value != saved:
+        if not isinstance(value, Ends | Keep | Real | None) or value != saved:
             raise ValueError(f"the buffer was saved with {name}={saved!r}, which can't be changed to {describe(value)}")
     if "views" not in overrides and any(isinstance(view, CodeStandIn) for view in stored.config.views):
         views = ", ".join(map(repr, stored.config.views))
@@ -163,6 +164,8 @@ def _overridden(stored: Description, overrides: dict[str, Any]) -> Config:
     if "output" in overrides and check_choice("output", overrides["output"], "torch", "numpy") == "numpy":
         overrides = {"device": "cpu", "transfer": "auto"} | overrides
     config = replace(replace(stored.config, **overrides), fields=nest)
+    if config.capacity != stored.config.capacity:
+        config.keep.require_order("a load with another capacity")
     if isinstance(config.storage, Mapped) and config.storage.mode == "open":
         raise ValueError("a checkpoint is loaded into new storage, so Mapped needs mode='create'")
     return config

@@ -78,7 +78,7 @@ class MirrorDelivery(GatheringDelivery):
                 room = max(_GROWTH * used, _SPARE_FRAMES * ring.slots / ring.envs) + 4 * pool.memory.stack
                 self._allocate(pool.name, ring.envs * min(math.ceil(room), pool.memory.chunks), pool.memory.size)
         rows = table.rows.data[: ring.slots * width].reshape(ring.slots, width)
-        for ids in id_slices(np.maximum(self._taken, cursors.oldest), cursors.ends, 2**16):
+        for ids in snapshot.slices_since(self._taken, 2**16):
             slots = ring.slots_of(ids)
             self._send("rows", rows, slots, slots)
             for pool in pools:

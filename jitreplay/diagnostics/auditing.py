@@ -1,4 +1,4 @@
-"""A scan of a buffer's steps for the usual mistakes in collecting them. It uses a buffer's public calls alone."""
+"""A scan of a buffer's steps for the usual mistakes in collecting them."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from jitreplay.buffer.calls import ReadCalls, reader_of
 from jitreplay.diagnostics.findings import WORDS, Audit, Finding
+from jitreplay.engine import gating
 from jitreplay.fields.specs import is_flag, plain_field, twin_of
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import Ids, Mask
@@ -29,6 +31,7 @@ _OF_NO_STEP = ("unlike", "broadcasts", "no_flag")  # findings about a field itse
 def audit(buffer: Any) -> Audit:
     """Look through the held steps for NaNs, infinities, broken `next_*` fields, unset flags and constant fields.
 
+    Excluded steps are left out, unless a view may read them.
     It reads a chunk at a time, draws nothing and changes nothing. Writers may go on meanwhile.
     """
     if not all(hasattr(buffer, name) for name in ("ids", "get", "episodes", "fields", "ends")):
@@ -37,7 +40,7 @@ def audit(buffer: Any) -> Audit:
     ids = buffer.ids()
     if not len(ids):
         return Audit(0, 0, ())
-    starts = np.flatnonzero(np.isin(ids, buffer.episodes()["first_id"]))
+    ids, starts, banned = _steps_to_scan(buffer, ids)
     fields, ends = buffer.fields, buffer.ends
     step_bytes = sum(field.nbytes for _, spec in nests.leaves(fields) if (field := plain_field(spec)))
     size = max(1, min(_CHUNK_STEPS, _CHUNK_BYTES // max(step_bytes, 1)))
@@ -56,7 +59,23 @@ def audit(buffer: Any) -> Audit:
         for path, shapes in rewards_unlike_discount(fields):
             findings.append(scan.finding("broadcasts", path, scan.all, False, shapes))
     findings.sort(key=lambda finding: (not finding.fault, list(WORDS).index(finding.kind)))
-    return Audit(scan.all.count, len(ids) - scan.all.count, tuple(findings))
+    return Audit(scan.all.count, len(ids) - scan.all.count, tuple(findings), **banned)
+
+
+def _steps_to_scan(buffer: Any, ids: Ids) -> tuple[Ids, Ids, dict[str, int]]:
+    """The ids, the places among them where a run of consecutive steps begins, and the counts of those never drawn."""
+    reader = reader_of(buffer) if isinstance(buffer, ReadCalls) else None
+    if reader is not None and not reader.table.keep.keeps_order:
+        is_start = np.ones(len(ids), bool)
+    else:
+        is_start = np.isin(ids, buffer.episodes()["first_id"])
+    if reader is None or not reader.is_gated:
+        return ids, np.flatnonzero(is_start), {}
+    with reader.lock:
+        stats = gating.stats_of(reader)
+        is_read = ~reader.state.is_excluded(ids) | any(view.needs_order for view in reader.views)
+    is_start[1:] |= ~is_read[:-1]
+    return ids[is_read], np.flatnonzero(is_start[is_read]), {name: stats[name] for name in ("excluded", "expired")}
 
 
 @dataclass

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from jitreplay import checkpoint
+from jitreplay.buffer.cards import describe_gates
 from jitreplay.checkpoint.folders import Folder
 from jitreplay.kernels.ring import count_held
 from jitreplay.storage.disk import as_path
-from jitreplay.table.ring import id_slices, oldest_ids, steps_added
+from jitreplay.table.ring import steps_added
 from jitreplay.utils import nests
 from jitreplay.utils.memory import format_bytes
 from jitreplay.utils.messages import count_of, printable
@@ -24,11 +25,12 @@ def _size(source: Folder) -> str:
 
 
 def _info(source: Folder) -> list[str]:
-    """Say what a checkpoint holds, without reading its steps."""
+    """Say what a checkpoint holds, without reading all of its steps."""
     parts, config = checkpoint.peek(source, None, Progress(), check_all=False), source.manifest.description.config
     ring = parts.table.ring
-    slices = id_slices(oldest_ids(ring), ring.ends, 2**20)
-    ended = sum(np.count_nonzero(ring.are_last(ids)) for ids in slices)
+    snapshot = parts.table.new_snapshot()
+    snapshot.refresh()
+    ended = sum(np.count_nonzero(ring.are_last(ids)) for ids in snapshot.slices())
     envs = "" if config.num_envs is None else f", in {config.num_envs:,} envs"
     facts: dict[str, Any] = {
         "checkpoint": source.path,
@@ -43,6 +45,11 @@ def _info(source: Folder) -> list[str]:
         "ends": config.ends,
         "output": f"{config.output} on {config.device}",
     }
+    facts |= config.choices
+    if not config.keep.keeps_order:
+        del facts["episodes"]
+    if parts.reader.is_gated:
+        facts["not drawn"] = describe_gates(parts.reader.stats())
     if config.track_coverage:
         stats = parts.reader.stats()
         facts["coverage"] = f"{stats['never_sampled']:.1%} never sampled, {stats['evicted_unseen']:.1%} evicted unseen"

@@ -91,11 +91,14 @@ class Audit:
     Attributes:
         steps: The steps that were read.
         skipped: The steps that left the buffer before their turn.
+        excluded: The held steps that are excluded, as `expired` counts those that have expired.
     """
 
     steps: int
     skipped: int
     findings: tuple[Finding, ...]
+    excluded: int = 0
+    expired: int = 0
 
     @property
     def faults(self) -> tuple[Finding, ...]:
@@ -115,5 +118,7 @@ class Audit:
 
     def __repr__(self) -> str:
         skipped = f" ({self.skipped:,} more left the buffer meanwhile)" if self.skipped else ""
+        if self.excluded or self.expired:
+            skipped += f" (the buffer has {self.excluded:,} excluded and {self.expired:,} expired)"
         found = f"{count_of(len(self.faults), 'fault')}, {count_of(len(self.notes), 'note')}"
         return "\n".join([f"Audit of {count_of(self.steps, 'step')}{skipped}: {found}", *map(str, self.findings)])

@@ -5,14 +5,17 @@ from typing import Protocol
 import numpy as np
 
 from jitreplay.engine.lease import RingLease
+from jitreplay.engine.pacing import NoRoomError
 from jitreplay.fields.intake import int64s
 from jitreplay.fields.layout import Layout
 from jitreplay.fields.specs import is_flag
 from jitreplay.kernels import ring
 from jitreplay.kernels.compiler.decorators import bind
+from jitreplay.kernels.compiler.tasks import Task, new_task
 from jitreplay.kernels.intake import Intake
+from jitreplay.kernels.rows import Rows
 from jitreplay.kernels.warming import lines_of
-from jitreplay.kernels.writing import AddJob, AppendJob, Flags, append
+from jitreplay.kernels.writing import AddJob, AppendJob, Flags
 from jitreplay.table.table import Table
 from jitreplay.utils.arrays import Floats, Ids
 from jitreplay.utils.commits import Change, set_attributes
@@ -36,12 +39,12 @@ class Appender:
 
     def __init__(self, lease: RingLease) -> None:
         self._lease, self._table = lease, lease.table
-        self._last_job: AppendJob | None = None
+        self._bound: tuple[Rows, Task] | None = None
 
-    def _job(self) -> AppendJob:
-        if self._last_job is None or self._last_job.rows is not self._table.rows:  # a first add may have been undone
-            self._last_job = self._new_job()
-        return self._last_job
+    def _task(self) -> Task:
+        if self._bound is None or self._bound[0] is not self._table.rows:  # a first add may have been undone
+            self._bound = self._table.rows, self._table.append_task(self._new_job())
+        return self._bound[1]
 
     def _new_job(self) -> AppendJob:
         table, layout = self._table, self._table.prepared
@@ -56,13 +59,16 @@ class Appender:
 
     def add_job(self, intake: Intake) -> AddJob:
         """What a kernel needs to do all of this too, whenever there is nothing to prepare."""
+        table = self._table
+        doubts = tuple(pool.doubt_task() for pool in table.pools)
         return AddJob(
-            lines=lines_of(intake, self._job(), self._lease.ready_envs),
+            lines=lines_of(intake, self._task(), self._lease.ready_envs),
             intake=intake,
-            target=self._job(),
+            ring=table.ring,
+            append=self._task(),
             is_ready=self._lease.ready_envs,
-            device_reads=self._table.reads,
-            doubts=tuple(pool.doubt_task() for pool in self._table.pools),
+            device_reads=table.reads,
+            doubts=(*doubts, new_task(ring.lacks_room, table.ring)) if len(table.ring.fronts) else doubts,
         )
 
     def cut(self, lanes: Ids) -> None:
@@ -76,21 +82,29 @@ class Appender:
 
         def writing() -> list[Change]:
             self._require_room(sources, steps, lanes)  # once the rings are claimed, so that nobody else uses it up
-            write = bind(append, self._job(), sources, steps, lanes, priorities)
+            write = self._task().bound(sources, steps, lanes, priorities)
             return [set_attributes(table, layout=table.prepared), write]
 
         if steps and (table.layout is None or not self._lease.is_ready):
             has_ids = self._lease.write(lanes, sources, writing)[-1]
         else:
             self._require_room(sources, steps, lanes)
-            has_ids = append(self._job(), sources, steps, lanes, priorities)
+            has_ids = self._task()(sources, steps, lanes, priorities)
         if not has_ids:
             raise OverflowError(f"this buffer has run out of ids: it can issue {ring.ID_LIMIT:,}")
         for pool in table.pools:
             pool.warn_once_if_nothing_overlaps()
 
     def _require_room(self, sources: Ids, steps: int, lanes: Ids) -> None:
-        for pool in self._table.pools:
+        table = self._table
+        if len(table.ring.fronts) and ring.lacks_room(table.ring, steps, lanes):
+            if steps > (most := table.capacity // table.ring.envs):
+                raise ValueError(
+                    f"a queue that blocks has room for {most:,} steps of an env, so it can't take {steps:,} at once. "
+                    "Extend it with fewer at a time."
+                )
+            raise NoRoomError(steps, lanes.copy())
+        for pool in table.pools:
             pool.require_room(sources, steps, lanes)
 
 

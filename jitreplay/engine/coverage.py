@@ -14,7 +14,9 @@ from jitreplay.kernels.coverage import (
     CountJob,
     CoverageCounts,
     count_shown,
+    count_shown_in_bag,
     zero_arrivals,
+    zero_slots,
 )
 from jitreplay.kernels.ring import count_held
 from jitreplay.kernels.rows import Fill
@@ -22,6 +24,7 @@ from jitreplay.storage import Arrays
 from jitreplay.table.plan import Block, Plan
 from jitreplay.table.ring import check_cursors, steps_added
 from jitreplay.table.snapshot import Snapshot
+from jitreplay.table.trails import follower_of, new_trail
 from jitreplay.utils.arrays import Ids
 from jitreplay.utils.commits import Change
 from jitreplay.utils.stored import check_stored
@@ -40,7 +43,12 @@ class Coverage:
             totals=arrays.new("coverage.totals", TOTALS, np.float64),
             slots=np.empty(256, np.int64),
         )
-        self.followers = (new_task(zero_arrivals, self.state),)
+        if snapshot.ring.is_bag:
+            follower = follower_of(new_trail(snapshot.cursors, zero_slots, self.state, taken=self.state.zeroed))
+        else:
+            follower = new_task(zero_arrivals, self.state)
+        self.followers = (follower,)
+        self._count = count_shown_in_bag if snapshot.ring.is_bag else count_shown
         self._whole = CountJob(state=self.state, ids_at=0)
 
     def begin_late(self) -> None:
@@ -64,12 +72,12 @@ class Coverage:
 
     def counting(self, plan: Plan, block: Block) -> Change:
         shown = len(block.flat[plan.positions.number])
-        return bind(count_shown, self._whole, block.address + plan.positions.offset, 0, shown)
+        return bind(self._count, self._whole, block.address + plan.positions.offset, 0, shown)
 
     def counter(self, plan: Plan) -> Fill:
         """`counting`, for a kernel."""
         job = CountJob(state=self.state, ids_at=plan.positions.offset)
-        return plan.fill_of(new_task(count_shown, job), plan.positions)
+        return plan.fill_of(new_task(self._count, job), plan.positions)
 
     def counts(self, ids: Ids) -> NDArray[np.int64]:
         return np.where(self._snapshot.holds(ids), self.state.counts[self._snapshot.ring.slots_of(ids)], 0).astype(
@@ -83,9 +91,10 @@ class Coverage:
             counts = self.state.counts[ring.slots_of(ids)].astype(np.float64)
             seen, total, squares = seen + np.count_nonzero(counts), total + counts.sum(), squares + (counts**2).sum()
         added = int((self._snapshot.cursors.ends // ring.envs).sum() - self._missed[0])
+        gone = added - int(self._snapshot.cursors.before[-1])
         return {
             "never_sampled": _share(held - seen, held),
-            "evicted_unseen": _share(added - held - (totals[SEEN] - seen), added - held),
+            "evicted_unseen": _share(gone - (totals[SEEN] - seen), gone),
             "replay_ratio": _share(totals[SHOWN], added),
             "mean_sample_age": _share(totals[AGES], totals[SHOWN]),
             "effective_sample_size": _share(total**2, squares),

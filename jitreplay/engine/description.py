@@ -10,7 +10,9 @@ from jitreplay.fields.layout import Layout
 from jitreplay.fields.serializing import read_nest, write_nest
 from jitreplay.fields.specs import Ends, Frames
 from jitreplay.samplers import Sampler
+from jitreplay.samplers.expiry import Expire
 from jitreplay.storage import Heap
+from jitreplay.table.keeping import Best, Keep, Newest, Reservoir
 from jitreplay.table.ring import MAX_CAPACITY
 from jitreplay.table.table import Table
 from jitreplay.utils import nests
@@ -19,6 +21,8 @@ from jitreplay.utils.messages import describe
 from jitreplay.utils.priorities import check_beta
 from jitreplay.utils.stored import check_list, check_short_name
 from jitreplay.views import View
+
+_UNSAID = ("over", "steps")  # so that format 1 can describe a plain `Uniform`
 
 
 @dataclass(frozen=True)
@@ -43,11 +47,13 @@ class Description:
 
     Attributes:
         beta: The exponent that was assigned to it, if any was.
+        is_gated: Whether its reader has the arrays of `Bans`.
     """
 
     config: Config
     complete: bool
     beta: float | None = None
+    is_gated: bool = False
 
     def beta_under(self, sampler: Sampler) -> float | None:
         """The assigned exponent, unless this sampler brings another `beta` than the stored one had."""
@@ -72,8 +78,17 @@ class Description:
         return _agree(self.config.fields, given, ())
 
 
-def write_description(config: Config, table: Table, layout: Layout | None, views: tuple[View, ...]) -> dict[str, Any]:
-    return {
+def write_description(
+    config: Config, table: Table, layout: Layout | None, views: tuple[View, ...], is_gated: bool
+) -> dict[str, Any]:
+    """It has a `format` if it needs a later one than the first."""
+    later: dict[str, Any] = {"gated": True} if is_gated else {}
+    if config.expire is not None:
+        later["expire"] = dataclasses.asdict(config.expire)
+    if config.keep != Newest():
+        later["keep"] = _options(config.keep)
+    needs_more = later or "over" in (_options(config.sampler)["options"] or ())
+    return (later | {"format": 2} if needs_more else {}) | {
         "capacity": config.capacity,
         "num_envs": config.num_envs,
         "fields": write_nest(table.declared if layout is None else layout.nest),
@@ -104,24 +119,34 @@ def read_description(stored: Any) -> Description:
         seed=None,
         track_coverage=stored["track_coverage"],
         rate_limit=None if stored["rate_limit"] is None else RateLimit(**stored["rate_limit"]),
+        expire=Expire(**stored["expire"]) if "expire" in stored else None,
+        keep=_read_keep(stored["keep"]) if "keep" in stored else Newest(),
     )
     layout, complete = Layout(config.fields), check_bool("complete", stored["complete"])
     if config.capacity != stored["capacity"]:
         raise ValueError("its capacity is no multiple of num_envs")
     if complete and not 0 < len(layout.leaves) == len(list(nests.leaves(config.fields))):
         raise ValueError("its fields are incomplete")
-    return Description(config, complete, check_beta(stored.get("beta")))
+    return Description(
+        config, complete, check_beta(stored.get("beta")), check_bool("gated", stored.get("gated", False))
+    )
+
+
+def _read_keep(stored: Any) -> Keep:
+    kind = check_choice("kind", stored["kind"], "Reservoir", "Best")
+    return Best(**stored["options"]) if kind == "Best" else Reservoir(**stored["options"])
 
 
 def _is_storable(kind: Any) -> bool:
     """Whether a class is one of the package's own samplers or views, and its options are plain values."""
-    is_ours = kind.__module__.startswith(("jitreplay.samplers.", "jitreplay.views."))
+    is_ours = kind.__module__.startswith(("jitreplay.samplers.", "jitreplay.views.", "jitreplay.table.keeping"))
     return is_ours and dataclasses.is_dataclass(kind) and not getattr(kind, "holds_code", False)
 
 
 def _options(value: Any) -> dict[str, Any]:
     if _is_storable(type(value)):
-        return {"kind": type(value).__name__, "options": dataclasses.asdict(value)}
+        options = {name: option for name, option in dataclasses.asdict(value).items() if (name, option) != _UNSAID}
+        return {"kind": type(value).__name__, "options": options}
     if not isinstance(value, CodeStandIn):
         value = CodeStandIn(type(value).__name__, isinstance(value, Sampler) and value.prioritized)
     return {"kind": value.kind, "options": None} | ({"prioritized": True} if value.had_priorities else {})

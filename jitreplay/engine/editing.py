@@ -13,6 +13,7 @@ from jitreplay.fields.intake import notice_torch
 from jitreplay.fields.layout import Leaf
 from jitreplay.kernels.compiler.decorators import bind
 from jitreplay.kernels.ring import atomic_add
+from jitreplay.table.flags import refuse_watched_nan
 from jitreplay.utils.arrays import Ids, Mask, shape_of
 from jitreplay.utils.commits import Change, commit, set_items
 from jitreplay.utils.nests import label
@@ -42,20 +43,23 @@ def _assign(reader: Reader, ids: Any, values: dict[str, Any]) -> None:
     for name in flags:
         if name in values and name in table.layout.nest:
             raise ValueError(f"field {name!r} is an episode flag, which can't be assigned. See end_episode().")
+    for name in table.keep.fixed:
+        if name in values:
+            raise ValueError(f"field {name!r} can't be assigned, since {table.keep} has chosen the steps by it")
     held, leaves = np.asarray(reader.snapshot.holds(ids)), table.layout.leaves
     found = casting.match(table.layout.nest, values, partial=True)
     for path, _ in found:
         if leaves[path].frames:
             raise ValueError(f"{label(path)} is Frames, whose frames other steps share, so it can't be assigned")
     slots, from_the_end = np.unique(table.ring.slots_of(ids[held][::-1]), return_index=True)
-    writes = [
-        set_items(table.column(leaves[path]), slots, _values_for(leaves[path], value, held, -1 - from_the_end))
-        for path, value in found
-    ]
-    commit(*table.editing(slots, writes))
+    arrays = {path: _values_for(leaves[path], value, held, -1 - from_the_end) for path, value in found}
+    refuse_watched_nan(table, arrays)
+    writes = [set_items(table.column(leaves[path]), slots, array) for path, array in arrays.items()]
+    is_watched = any(watched and path in arrays for path, watched in zip(leaves, table.is_watched, strict=True))
+    commit(*table.editing(slots, writes), *(table.announcing(slots) if is_watched else ()))
     notice_torch()
     if reader.assign_at_once is decline and not table.arrays.outlives_process and (binder := reader.binder()):
-        reader.assign_at_once = binder.bind_assign(table, flags)
+        reader.assign_at_once = binder.bind_assign(table, (*flags, *table.keep.fixed))
 
 
 def _values_for(leaf: Leaf, value: Any, held: Mask, chosen: Ids) -> NDArray[Any]:
@@ -76,8 +80,7 @@ def clear(reader: Reader, floors: Ids | None = None, *also: Change) -> None:
 
     def drop(reader: Reader) -> None:
         ring = reader.table.ring
-        firsts = ring.ends if floors is None else floors
-        moves = set_items(ring.floors, ..., firsts), set_items(ring.origins, ..., firsts)
+        moves = reader.table.clearing(ring.ends if floors is None else floors)
         commit(*moves, bind(atomic_add, ring.version, 0, 1), *reader.clearing(), *also)
 
     _alone(reader, "clear()", drop)

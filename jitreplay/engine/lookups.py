@@ -30,31 +30,37 @@ _ID_BYTES = 20  # that a block takes for each id, beside the step's values
 
 
 def held_ids(reader: Reader, grid: bool) -> Ids:
+    if grid:
+        reader.table.keep.require_order("grid=True")
     with reader.lock:
         reader.catch_up()
-        ids, counts = reader.snapshot.ids(), np.diff(reader.snapshot.cursors.before)
+        ids = reader.snapshot.ids()
     if not grid:
         return ids
+    counts = np.bincount(ids % reader.table.ring.envs, minlength=reader.table.ring.envs)
     if counts.min() != counts.max():
         raise ValueError(f"grid=True needs every env to hold as many steps, but they hold {describe(counts.tolist())}")
     return ids.reshape(len(counts), counts[0]).T.copy()
 
 
 def newest(reader: Reader, k: Any, env: Any) -> Ids:
+    reader.table.keep.require_order("newest()")
     k, envs = check_int("k", k, 0, 2**62), reader.table.ring.envs
     if env is None and envs > 1:
         raise ValueError(f"this buffer has {envs:,} envs, so say whose steps you want, as in newest({k}, env=0)")
     env = 0 if env is None else check_int("env", env, 0, envs - 1)
     with reader.lock:
         reader.catch_up()
-        oldest, end = reader.snapshot.cursors.oldest.item(env), reader.snapshot.cursors.ends.item(env)
-    if k > (held := (end - oldest) // envs):
+        ids = reader.snapshot.newest(k, env)
+    if k > (held := len(ids)):
         whose = f"env {env}" if envs > 1 else "the buffer"
         raise ValueError(f"newest() was asked for {k:,} steps, but {whose} holds {held:,}")
-    return np.arange(end - k * envs, end, envs, dtype=np.int64)
+    return ids
 
 
 def episodes(reader: Reader) -> NDArray[Any]:
+    reader.table.keep.require_order("episodes()")
+
     def read() -> NDArray[Any]:
         reader.catch_up()
         return episode_table(reader.table, reader.snapshot)
@@ -63,6 +69,8 @@ def episodes(reader: Reader) -> NDArray[Any]:
 
 
 def episode(reader: Reader, index: Any) -> Batch:
+    reader.table.keep.require_order("episode()")
+
     def read() -> Batch:
         reader.catch_up()
         return get(reader, reader.episode_index.ids_of(check_int("an episode's number", index, -(2**62), 2**62)))
@@ -109,7 +117,7 @@ class _Getter:
 
     def __init__(self, reader: Reader, layout: Layout, names: Names, views: bool) -> None:
         self._layout, self._names, self._views = layout, names, views
-        self._binder = None if views or names == () else reader.new_binder()
+        self._binder = None if views or names == () or reader.half is not None else reader.new_binder()
         self._pools = BlockPools()
         self._step_bytes = sum(
             leaf.field.nbytes for path, leaf in layout.leaves.items() if names is None or path[0] in names
@@ -165,7 +173,8 @@ def _require_held(snapshot: Snapshot, ids: Ids) -> None:
     if len(missing) and missing[0] < 0:
         raise ValueError("the id -1 is no step")
     if len(missing):
-        raise ValueError(f"the step with id {missing[0]} has left the buffer")
+        elsewhere = ", or belongs to the other half" if len(snapshot.own) else ""
+        raise ValueError(f"the step with id {missing[0]} has left the buffer{elsewhere}")
 
 
 def _require_servable(reader: Reader, of_views: Snapshot, ids: Ids) -> None:

@@ -16,8 +16,6 @@ from jitreplay.fields.layout import Leaf
 from jitreplay.kernels.intrinsics.numbers import code_of
 from jitreplay.kernels.moments import Sums, sum_rows
 from jitreplay.table.plan import Block, Plan
-from jitreplay.table.snapshot import Snapshot
-from jitreplay.table.table import Table
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import Bytes, Floats, Ids, Mask
 from jitreplay.utils.messages import describe
@@ -58,11 +56,11 @@ def _moments_of(reader: Reader, path: Path) -> Any:
             raise ValueError("moments() needs at least one step, but the buffer is empty")
         nest = _nest_at(layout.nest, path)
         totals = [_Total(layout.leaves[each]) for each, _ in nests.leaves(nest, path)]
-        counted, lost = _Pass(reader.table, reader.snapshot, totals).run()
+        counted, lost = _Pass(reader, totals).run()
         if counted:
             return nests.fill(nest, (total.moments() for total in totals))
         if not lost:
-            raise ValueError("moments() needs at least one step, but the buffer holds none that counts")
+            raise ValueError("moments() needs at least one step, but every step held is excluded")
     raise RuntimeError(f"writers overwrote every step {MAX_REDRAWS} times in a row. Use a larger capacity.")
 
 
@@ -122,9 +120,9 @@ class _Total:
 class _Pass:
     """Takes a snapshot's steps into some totals, but for those that another process overwrites meanwhile."""
 
-    def __init__(self, table: Table, snapshot: Snapshot, totals: list[_Total]) -> None:
-        self._table, self._snapshot, self._totals = table, snapshot, totals
-        self._now = Snapshot(table.ring)  # since refreshing the other would move its slices
+    def __init__(self, reader: Reader, totals: list[_Total]) -> None:
+        self._table, self._snapshot, self._state, self._totals = reader.table, reader.snapshot, reader.state, totals
+        self._now = reader.table.new_snapshot()  # since refreshing the other would move its slices
         self._count = 0
 
     def run(self) -> tuple[int, int]:
@@ -139,7 +137,7 @@ class _Pass:
 
     def _slices(self) -> Iterator[Ids]:
         """The ids to count. No slice is empty."""
-        return self._snapshot.slices(_SLICE)
+        return filter(len, map(self._state.without_excluded, self._snapshot.slices(_SLICE)))
 
     def _still_held(self, ids: Ids) -> Mask:
         """A step that is held now was whole when it was read."""

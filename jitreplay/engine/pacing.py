@@ -1,16 +1,19 @@
-"""Hold samples and adds to a ratio, across threads and processes."""
+"""Hold samples and adds back, across threads and processes: to a ratio, or so that a queue loses nothing."""
 
 import math
 import time
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any
 
 from jitreplay.engine.lease import RingLease
 from jitreplay.kernels.compiler.decorators import bind
-from jitreplay.kernels.ring import atomic_add, count_added
+from jitreplay.kernels.ring import atomic_add, count_added, lacks_room
+from jitreplay.samplers import Fifo
 from jitreplay.storage.claims import LEARNERS, READERS, WRITERS
 from jitreplay.table.table import HANDLES, LEARNING, SAMPLED, Table
+from jitreplay.utils.arrays import Ids
 from jitreplay.utils.checks import check_float, check_int, set_frozen
 from jitreplay.utils.commits import Change, set_items
 
@@ -53,13 +56,22 @@ class RateLimitError(TimeoutError):
         self.peer_gone = peer_gone
 
 
+class NoRoomError(Exception):
+    """An add of so many steps to these envs must wait for a queue's reader. Nothing has changed."""
+
+    def __init__(self, steps: int, lanes: Ids) -> None:
+        self.steps, self.lanes = steps, lanes
+
+
 def writers_lead(limit: RateLimit, added: int, sampled: int) -> float:
     """By how many sampled rows the writers are ahead."""
     over = added - limit.min_size
     return over * limit.samples_per_insert - sampled if over >= 0 else -math.inf
 
 
-def hold_back(call: str, peer: str, limit: RateLimit, is_free: Callable[[], bool], pauses: tuple[float, float]) -> None:
+def hold_back(
+    call: str, peer: str, limit: RateLimit | Fifo, is_free: Callable[[], bool], pauses: tuple[float, float]
+) -> None:
     """Wait until `is_free()`, which raises if it never will be. Pauses double, between the two given."""
     began, (pause, longest) = time.monotonic(), pauses
     while not is_free():
@@ -69,22 +81,30 @@ def hold_back(call: str, peer: str, limit: RateLimit, is_free: Callable[[], bool
         pause = min(2 * pause, longest)
 
 
-def peer_gone_error(call: str, limit: RateLimit, peer: str | None = None) -> RateLimitError:
+def peer_gone_error(call: str, limit: RateLimit | Fifo, peer: str | None = None) -> RateLimitError:
     """The error for a held call once every `peer` is gone, or with None, once its own side is closed."""
     why = "it was closed" if peer is None else f"every {peer} has closed or died"
     return RateLimitError(f"{call}() is held back by {limit}, and {why}", True)
 
 
 class Pace:
-    """What holds a reader or a writer back. As it stands, nothing does."""
+    """What holds a reader or a writer back. As it stands, nothing does.
 
-    def before_add(self, call: str) -> None:
-        """Wait until `call` may add."""
+    A reader's methods take `has_rows`, which says whether the sample could be drawn now.
+    """
 
-    def before_sample(self) -> None:
+    #: Whether each call must go through it. Otherwise a shortcut declines those that must wait.
+    needs_python = False
+    waits_for_rows = False
+
+    def add(self, call: str, write: Callable[[], None]) -> None:
+        """Write, once `call` may."""
+        write()
+
+    def before_sample(self, has_rows: Callable[[], bool]) -> None:
         """Wait until a sample may be drawn."""
 
-    def may_sample_after(self, lock: Any) -> bool:
+    def may_sample_after(self, lock: Any, has_rows: Callable[[], bool]) -> bool:
         """Whether a sample may follow the one that holds `lock`, if any does, without waiting."""
         return True
 
@@ -103,45 +123,73 @@ class Pace:
 UNLIMITED = Pace()
 
 
-class LimitedPace(Pace):
-    """One reader's or writer's part in the rate limit of a table, whose `pace` holds the counts that all share."""
+class _WaitingPace(Pace):
+    """A call waits until it may go on, its time is up, or its own side or the other is gone."""
 
-    def __init__(self, table: Table, limit: RateLimit, lease: RingLease | None = None) -> None:
-        self._table, self._limit, self._lease = table, limit, lease
+    _limit: RateLimit | Fifo
+
+    def __init__(self, table: Table, lease: RingLease | None) -> None:
+        self._table, self._lease = table, lease
         self._claims = table.arrays.claims
         self._words = table.pace.data
         self._closed = False
+
+    def close(self) -> None:
+        self._closed = True
+        self._claims.leave(LEARNERS, self)
+
+    def _register_writer(self) -> None:
+        if self._lease is not None and not self._lease.is_ready:
+            self._lease.register_alive()
+
+    def _has_writer(self) -> bool:
+        return not self._words[HANDLES] or self._claims.anyone(WRITERS)
+
+    def _wait(self, call: str, peer: str, is_free: Callable[[], bool], peer_lives: Callable[[], bool]) -> None:
+        def check() -> bool:
+            is_gone = self._closed or not peer_lives()  # first, since a peer's last call may free this side
+            if not (free := is_free()) and is_gone:
+                raise peer_gone_error(call, self._limit, None if self._closed else peer)
+            return free
+
+        if not is_free():
+            hold_back(call, peer, self._limit, check, _PAUSES)
+
+
+class LimitedPace(_WaitingPace):
+    """One reader's or writer's part in the rate limit of a table, whose `pace` holds the counts that all share."""
+
+    needs_python = True
+    _limit: RateLimit
+
+    def __init__(self, table: Table, limit: RateLimit, lease: RingLease | None = None) -> None:
+        super().__init__(table, lease)
+        self._limit = limit
         self._is_learner = False
         self._claims.watchers.add(self)
 
     def after_fork(self) -> None:
         self._is_learner = False
 
-    def close(self) -> None:
-        self._closed = True
-        self._claims.leave(LEARNERS, self)
-
     def paying(self) -> list[Change]:
         owed = (count_added(self._table.ring) - self._limit.min_size) * self._limit.samples_per_insert
         return [set_items(self._table.pace, SAMPLED, max(math.ceil(owed), 0))]
 
-    def before_add(self, call: str) -> None:
-        if self._lease is not None and not self._lease.is_ready:
-            self._lease.register_alive()
-        if not self._may_add_now():
-            self._wait("add", "reader", self._may_add_now, self._has_reader)
+    def add(self, call: str, write: Callable[[], None]) -> None:
+        self._register_writer()
+        self._wait("add", "reader", self._may_add_now, self._has_reader)
+        write()
 
     def _may_add_now(self) -> bool:
         return writers_lead(self._limit, count_added(self._table.ring), self._words[SAMPLED]) <= self._limit.tolerance
 
-    def before_sample(self) -> None:
+    def before_sample(self, has_rows: Callable[[], bool]) -> None:
         if not self._is_learner:
             self._claims.join(LEARNERS, self)
             self._words[LEARNING], self._is_learner = 1, True
-        if not self._may_sample_now():
-            self._wait("sample", "writer", self._may_sample_now, self._has_writer)
+        self._wait("sample", "writer", self._may_sample_now, self._has_writer)
 
-    def may_sample_after(self, lock: Any) -> bool:
+    def may_sample_after(self, lock: Any, has_rows: Callable[[], bool]) -> bool:
         with lock:
             return self._may_sample_now()
 
@@ -152,17 +200,42 @@ class LimitedPace(Pace):
         """Once sampling has begun, a reader that never sampled, such as an owner that only looks on, doesn't count."""
         return self._claims.anyone(LEARNERS if self._words[LEARNING] else READERS)
 
-    def _has_writer(self) -> bool:
-        return not self._words[HANDLES] or self._claims.anyone(WRITERS)
-
     def counting(self, rows: int) -> list[Change]:
         return [bind(atomic_add, self._table.pace, SAMPLED, rows)]
 
-    def _wait(self, call: str, peer: str, is_free: Callable[[], bool], peer_lives: Callable[[], bool]) -> None:
-        def check() -> bool:
-            is_gone = self._closed or not peer_lives()  # first, since a peer's last call may free this side
-            if not (free := is_free()) and is_gone:
-                raise peer_gone_error(call, self._limit, None if self._closed else peer)
-            return free
 
-        hold_back(call, peer, self._limit, check, _PAUSES)
+class QueuePace(_WaitingPace):
+    """A writer's part in a queue that blocks, or with no lease, its one reader's.
+
+    Args:
+        look: Has the reader catch up, if it is at hand. It may find that it doesn't need some steps.
+    """
+
+    waits_for_rows = True
+
+    def __init__(
+        self, table: Table, queue: Fifo, lease: RingLease | None = None, look: Callable[[], None] = lambda: None
+    ) -> None:
+        super().__init__(table, lease)
+        self._limit, self._look = queue, look
+        if lease is None:
+            self._claims.join(LEARNERS, self)
+
+    def add(self, call: str, write: Callable[[], None]) -> None:
+        self._register_writer()
+        while True:
+            try:
+                return write()
+            except NoRoomError as error:
+                has_room = partial(self._has_room, error.steps, error.lanes)
+            self._wait(call, "reader", has_room, partial(self._claims.anyone, LEARNERS))
+
+    def _has_room(self, steps: int, lanes: Ids) -> bool:
+        self._look()
+        return not lacks_room(self._table.ring, steps, lanes)
+
+    def before_sample(self, has_rows: Callable[[], bool]) -> None:
+        self._wait("sample", "writer", has_rows, self._has_writer)
+
+    def may_sample_after(self, lock: Any, has_rows: Callable[[], bool]) -> bool:
+        return has_rows()

@@ -1,6 +1,7 @@
 """Put a buffer's parts together: a table, and the readers and writers around it."""
 
 import functools
+import os
 from collections.abc import Callable, Container
 from dataclasses import replace
 from typing import Any
@@ -13,59 +14,101 @@ from jitreplay.engine.appending import Appender
 from jitreplay.engine.config import Config
 from jitreplay.engine.description import Description, read_description, write_description
 from jitreplay.engine.lease import RingLease
-from jitreplay.engine.pacing import UNLIMITED, LimitedPace, Pace
+from jitreplay.engine.pacing import UNLIMITED, LimitedPace, Pace, QueuePace
 from jitreplay.engine.reader import Reader
 from jitreplay.engine.writer import Writer
 from jitreplay.fields.declaring import complete
 from jitreplay.fields.layout import Layout
 from jitreplay.kernels.ring import cut_episodes
+from jitreplay.samplers.fifo import Fifo, blocks
 from jitreplay.storage import Arrays
 from jitreplay.storage.claims import READERS
+from jitreplay.table.bags import BagTable
+from jitreplay.table.halves import Half
 from jitreplay.table.ring import MAX_CAPACITY
 from jitreplay.table.table import Table, step_bytes
 from jitreplay.utils.arrays import Ids
-from jitreplay.utils.checks import check_int
+from jitreplay.utils.checks import check_int, first_rng_state
 from jitreplay.utils.commits import commit
 from jitreplay.utils.progress import Progress
 from jitreplay.utils.stored import as_checkpoint_error
 
 
 def new_table(config: Config, arrays: Arrays) -> Table:
-    slots = config.capacity + config.envs
-    bookkeeping = 1 + config.sampler.step_bytes + coverage.STEP_BYTES * config.track_coverage
+    slots, expire = config.capacity + config.rings, config.expire
+    bookkeeping = 1 + config.keep.step_bytes + reader_bytes(config) + coverage.STEP_BYTES * config.track_coverage
     what = f"a buffer of {config.capacity:,} steps"
     arrays.require(what, slots * step_bytes(Layout(config.fields)), slots * bookkeeping)
     check_int("capacity", config.capacity, 1, MAX_CAPACITY)
-    priorities = config.sampler.prioritized
-    return Table(
-        arrays, config.capacity, config.envs, config.fields, config.ends, priorities=priorities, bookkeeping=bookkeeping
+    return (Table if config.keep.keeps_order else BagTable)(
+        arrays,
+        config.capacity,
+        config.rings,
+        config.fields,
+        config.ends,
+        priorities=config.sampler.prioritized,
+        bookkeeping=bookkeeping,
+        keep=config.keep,
+        watched=None if expire is None or expire.field is None else {expire.field: expire},
+        blocks=blocks(config.sampler),
     )
 
 
-def new_reader(config: Config, table: Table, arrays: Arrays) -> Reader:
+def reader_bytes(config: Config) -> int:
+    """The most that a reader takes for each step."""
+    return config.sampler.step_bytes + (0 if config.expire is None else config.expire.step_bytes)
+
+
+def new_reader(
+    config: Config, table: Table, arrays: Arrays, half: Half | None = None, *, is_gated: bool = False
+) -> Reader:
     delivery = new_delivery(table, config.output, config.device, config.transfer)
     delivery.accept(table.layout or Layout(table.declared))
     pace = _new_pace(config, table)
-    return Reader(table, arrays, config.sampler, config.views, delivery, config.seed, config.track_coverage, pace)
+    return Reader(
+        table,
+        arrays,
+        config.sampler,
+        config.views,
+        delivery,
+        config.seed,
+        config.track_coverage,
+        pace,
+        expire=config.expire,
+        half=half,
+        is_gated=is_gated,
+    )
 
 
-def new_writer(config: Config, lease: RingLease, batched: bool, reader: Reader | None) -> Writer:
-    """`reader` is the buffer's own, which has a say in the fields, if they may still be open."""
-    table = lease.table
+def new_writer(config: Config, table: Table, envs: Ids, reader: Reader | None, *, is_own: bool) -> Writer:
+    """`envs` has no axis if values have none. `reader` is the buffer's own, if it has a say in the fields or pace."""
+    rings = envs if config.keep.keeps_order else np.zeros_like(envs)
+    lease = RingLease(table, np.unique(rings), is_own=is_own)
     accept = (lambda layout: None) if reader is None else reader.accept
-    announce = functools.partial(_note_description, config, table)
+
+    def announce(layout: Layout | None) -> None:
+        _note_description(config, table, layout, is_gated=reader is not None and reader.is_gated)
+
     largest = config.sampler.largest_priority(config.capacity)
     sink = Appender(lease)
     add_job = sink.add_job if config.rate_limit is None else None
-    return Writer(lease, sink, _new_pace(config, table, lease), batched, largest, accept, announce, add_job)
+    return Writer(lease, sink, _new_pace(config, table, lease, reader), rings, largest, accept, announce, add_job)
 
 
-def _new_pace(config: Config, table: Table, lease: RingLease | None = None) -> Pace:
+def _new_pace(config: Config, table: Table, lease: RingLease | None = None, reader: Reader | None = None) -> Pace:
+    if isinstance(config.sampler, Fifo) and config.sampler.block:
+        return QueuePace(table, config.sampler, lease, functools.partial(_catch_up, reader))
     return UNLIMITED if config.rate_limit is None else LimitedPace(table, config.rate_limit, lease)
 
 
-def _note_description(config: Config, table: Table, layout: Layout | None) -> None:
-    table.arrays.note(write_description(config, table, layout, ()))
+def _catch_up(reader: Reader | None) -> None:
+    if reader is not None and reader.arrays.process == os.getpid():
+        with reader.lock:
+            reader.catch_up()
+
+
+def _note_description(config: Config, table: Table, layout: Layout | None, *, is_gated: bool) -> None:
+    table.arrays.note(write_description(config, table, layout, (), is_gated))
 
 
 class Parts:
@@ -78,14 +121,16 @@ class Parts:
         lent: Whether a handle has been made.
     """
 
-    def __init__(self, config: Config, arrays: Arrays, *, is_complete: bool) -> None:
+    def __init__(self, config: Config, arrays: Arrays, *, is_complete: bool, is_gated: bool = False) -> None:
         self.config = config
         self.table = table = new_table(config, arrays)
         if is_complete:
             table.allocate(Layout(config.fields))
-        self.reader = new_reader(config, table, arrays.for_reader())
-        lease = RingLease(table, np.arange(config.envs, dtype=np.int64), is_own=True)
-        self.writer = new_writer(config, lease, config.num_envs is not None, self.reader)
+        self.reader = new_reader(config, table, arrays.for_reader(), is_gated=is_gated)
+        self.reader.announce_gates = lambda: _note_description(config, table, table.layout, is_gated=True)
+        self.writer = new_writer(config, table, config.every_env, self.reader, is_own=True)
+        if isinstance(table, BagTable) and not arrays.reopened:
+            table.seed[0] = ~first_rng_state(config.seed)  # a stream apart from the reader's
         self.last_saves: dict[Any, Any] = {}
         self.saving: set[Any] = set()
         self.check_source: Callable[[Progress], None] | None = None
@@ -101,6 +146,8 @@ class Parts:
         fresh: set[str] = set()
         if not stored.config.track_coverage:
             fresh |= self.reader.coverage_arrays
+        if (bans := self.reader.bans) is not None:
+            fresh |= bans.names_to_start_afresh(stored.config.expire, is_gated=stored.is_gated)
         if not stored.is_continued_by(self.reader.sampler):
             fresh |= self.reader.sampler_arrays
             fresh |= {name for name in self.table.arrays.optional if name not in saved}
@@ -112,12 +159,14 @@ class Parts:
         if open_episodes == "cut":
             cut_episodes(table.ring, self.writer.lease.envs)
             table.unverified[:] = 0
-        elif open_episodes == "auto":
+        elif open_episodes == "auto" and table.keep.keeps_order:
             table.unverified[:] = table.ring.ends > table.ring.floors
         table.is_viewed[0] = bool(self.reader.views)  # only now, so that what was stored opens as it is
         self.writer.lease.resume()
         commit(*self.reader.pace.paying())
-        _note_description(self.config, table, table.layout)
+        if self.reader.pace.waits_for_rows:
+            self.reader.catch_up()  # which tells the writers how far they may go
+        _note_description(self.config, table, table.layout, is_gated=self.reader.is_gated)
         return self
 
     def fix_declared_fields(self) -> None:
@@ -139,7 +188,7 @@ class Parts:
                 self.fix_declared_fields()
             if envs is not None:
                 self.writer.lease.release()
-                table.arrays.claims.take(envs, None)
+                table.arrays.claims.take(envs % table.ring.envs, None)
             self.lent = True
             return replace(self.config, fields=table.nest, views=self.reader.views)
 
@@ -174,7 +223,7 @@ def _open_parts(config: Config, arrays: Arrays) -> Parts:
         stored = read_description(arrays.recall())
     _require_the_same(stored, config, where)
     fields = stored.fields_under(config.fields) if stored.complete else stored.config.fields | config.fields
-    parts = Parts(replace(config, fields=fields), arrays, is_complete=stored.complete)
+    parts = Parts(replace(config, fields=fields), arrays, is_complete=stored.complete, is_gated=stored.is_gated)
     with as_checkpoint_error(where):
         parts.table.restore()
         parts.reader.restore(sampler=True, exact=False)
@@ -184,7 +233,7 @@ def _open_parts(config: Config, arrays: Arrays) -> Parts:
 
 
 def _require_the_same(stored: Description, config: Config, where: object) -> None:
-    for name in ("sampler", "capacity", "num_envs", "ends", "track_coverage"):
+    for name in ("sampler", "capacity", "num_envs", "ends", "track_coverage", "expire", "keep"):
         saved, given = getattr(stored.config, name), getattr(config, name)
         is_same = stored.is_continued_by(given) if name == "sampler" else saved == given
         if not is_same:

@@ -16,6 +16,7 @@ from typing import Any
 
 from jitreplay.delivery.batch import Batch
 from jitreplay.engine.reader import Reader
+from jitreplay.samplers.base import TooFewError
 from jitreplay.utils.assignments import WatchedOptions
 from jitreplay.utils.background import BackgroundThread
 from jitreplay.utils.checks import batch_shape, check_int
@@ -151,11 +152,10 @@ class _Prefetcher:
         if reader.queue is not self._queue:
             raise RuntimeError("the buffer's content was replaced during this loop: call batches() again")
         self._wait_until_begun()
+        self._drop_early_draws(reader)
         while len(self._streams) < min(self._depth + 1, wanted) and self._may_draw(reader):
             self._ask(reader, beta)
-        if not self._queue:
-            with reader.lock:  # which the thread holds until it has queued the batch
-                pass
+        self._wait_for_front(reader)
         batch, stream, _ = commit(partial(self._queue.popleft), partial(self._streams.popleft), counted)
         if isinstance(batch, BaseException):
             self.close()
@@ -163,12 +163,25 @@ class _Prefetcher:
         reader.delivery.take_over(batch, stream)
         return batch
 
+    def _drop_early_draws(self, reader: Reader) -> None:
+        """One that found too few steps has changed nothing, and more may have come since."""
+        while self._streams:
+            self._wait_for_front(reader)
+            if not isinstance(self._queue[0], TooFewError):
+                return
+            commit(partial(self._queue.popleft), partial(self._streams.popleft))
+
+    def _wait_for_front(self, reader: Reader) -> None:
+        if not self._queue:
+            with reader.lock:  # which the thread holds until it has queued the batch
+                pass
+
     def _may_draw(self, reader: Reader) -> bool:
         """Wait for a rate limit only with no batch to hand out, and here: the thread would lock the writers out."""
         if not self._streams:
-            reader.pace.before_sample()
+            reader.wait_to_sample(self._size)
             return True
-        return reader.pace.may_sample_after(reader.lock)
+        return reader.pace.may_sample_after(reader.lock, partial(reader.has_rows, self._size))
 
     def _ask(self, reader: Reader, beta: float | None) -> None:
         begun, stream = threading.Lock(), reader.delivery.stream()

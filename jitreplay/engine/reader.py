@@ -14,7 +14,7 @@ from jitreplay.delivery.batch import Batch
 from jitreplay.delivery.fetching import to_host
 from jitreplay.delivery.forking import WITHHELD, is_withheld
 from jitreplay.engine.coverage import Coverage
-from jitreplay.engine.pacing import UNLIMITED, Pace, RateLimitError
+from jitreplay.engine.pacing import Pace, RateLimitError
 from jitreplay.engine.planning import Planner, Shape
 from jitreplay.engine.redrawing import move_to_host, redraw
 from jitreplay.engine.shortcuts import Binder, Shortcut, decline
@@ -25,11 +25,17 @@ from jitreplay.kernels.interpreter import AVAILABLE
 from jitreplay.kernels.priorities import Update, read_update
 from jitreplay.kernels.reading import Followers, SampleJob, UpdateJob
 from jitreplay.kernels.ring import finished_edits
-from jitreplay.samplers import Sampler
+from jitreplay.samplers import Fifo, Sampler, SamplerState
+from jitreplay.samplers.bans import Bans
+from jitreplay.samplers.base import TooFewError
+from jitreplay.samplers.expiry import Expire
+from jitreplay.samplers.gates import GatedState
 from jitreplay.storage import Arrays
 from jitreplay.storage.claims import READERS
+from jitreplay.table.columns import require_number
 from jitreplay.table.episodes import EpisodeIndex
 from jitreplay.table.flags import admitting_views
+from jitreplay.table.halves import Half, HalfSnapshot
 from jitreplay.table.snapshot import Snapshot
 from jitreplay.table.table import Table
 from jitreplay.utils.arrays import Floats, Ids
@@ -54,6 +60,8 @@ class Reader:
         getters: What `engine/lookups.py` keeps for each kind of `get`, for as long as the shortcuts hold.
         successor: The reader that a resize has put in its place. It has the same locks, and takes the calls that
             change something.
+        bans: What its gates save. They are made before the gates, which an interrupt may leave unmade.
+        announce_gates: Is called just before it gets gates.
         dependents: What is called, once, when the jobs that it has given out no longer hold.
         awaits_table: Whether the holder of `lock` is about to wait for the table's, or is waiting.
         queue: The batches that were drawn ahead and not handed out yet, or the error that a draw raised.
@@ -69,6 +77,10 @@ class Reader:
         seed: int | None,
         track_coverage: bool,
         pace: Pace,
+        *,
+        expire: Expire | None = None,
+        half: Half | None = None,
+        is_gated: bool = False,
     ) -> None:
         self.lock: Any = table.lock if sampler.exclusive else threading.RLock()
         self.awaits_table = False
@@ -78,7 +90,9 @@ class Reader:
         self.sampler = sampler
         self.delivery = delivery
         self.pace = pace
-        self.snapshot = Snapshot(table.ring)
+        self.expire, self.half = expire, half
+        self.snapshot = table.new_snapshot() if half is None else HalfSnapshot(table.ring, half)
+        self._check_expiry(table.nest, is_complete=table.layout is not None)
         self.largest_priority = sampler.largest_priority(table.capacity)
         self._rng = arrays.new("reader.rng", 1, fill=first_rng_state(seed))
         self._is_seeded = seed is not None
@@ -88,11 +102,15 @@ class Reader:
         with arrays.naming() as self.coverage_arrays:
             self.coverage = Coverage(self.snapshot.ungated(), arrays) if track_coverage else None
         self.planner = Planner(table, self.snapshot, delivery, check_views(views, table, table.layout), self._rng, {})
-        with arrays.naming() as self.sampler_arrays:
-            self.state = sampler.start(self.snapshot, arrays, self._rng)
+        self.bans: Bans | None = None
+        if is_gated or expire is not None or half is not None or isinstance(sampler, Fifo):
+            self.state: SamplerState = GatedState(self.snapshot, self._make_bans(), self._start_sampler)
+        else:
+            self.state = self._start_sampler(self.snapshot)
         self._weighted = sampler.prioritized
         self._version = table.ring.version.data
         self._followed = np.full(1, -1, np.int64)
+        self.announce_gates: Callable[[], None] = lambda: None
         self.dependents: set[Callable[[], None]] = set()
         self._drop_shortcuts()
         self.queue: deque[Batch | BaseException] = deque()
@@ -100,6 +118,28 @@ class Reader:
         self.queue_is_taken = False
         self.episode_index = EpisodeIndex(self.snapshot.ungated())
         table.arrays.claims.watchers.add(self)
+
+    def _start_sampler(self, snapshot: Snapshot) -> SamplerState:
+        with self.arrays.naming() as self.sampler_arrays:
+            return self.sampler.start(snapshot, self.arrays, self._rng)
+
+    def _make_bans(self) -> Bans:
+        if self.bans is None:
+            self.bans = Bans(self.table, self.arrays, self.expire, is_queue=isinstance(self.sampler, Fifo))
+        return self.bans
+
+    @property
+    def is_gated(self) -> bool:
+        return isinstance(self.state, GatedState)
+
+    def gating(self) -> tuple[GatedState, list[Change]]:
+        """Its state, or if that has no gates, one that has and what puts it in place. It has caught up."""
+        if isinstance(self.state, GatedState):
+            return self.state, []
+        state = GatedState(self.snapshot, self._make_bans(), self.state.copy_for)
+        self.announce_gates()
+        self._drop_shortcuts()
+        return state, [*state.taking_over(), set_attributes(self, state=state)]
 
     def recall_jobs(self) -> None:
         for drop in list(self.dependents):
@@ -173,7 +213,7 @@ class Reader:
         """None if the sampler needs Python. It must have caught up."""
         if not AVAILABLE or (tasks := self.state.tasks()) is None:
             return None
-        followers = (*self._view_followers(), *tasks.catch_up)
+        followers = (*self.snapshot.followers, *self._view_followers(), *tasks.catch_up)
         following = Followers(cursors=self.snapshot.cursors, version=self._followed, tasks=followers)
         return Binder(following, tasks, self.coverage)
 
@@ -214,6 +254,8 @@ class Reader:
             check_stored(name, self.arrays.kept[name], 0, 2**62)
         if self.coverage is not None:
             self.coverage.restore()
+        if self.bans is not None:
+            self.bans.restore()
         self._drop_shortcuts()
         if sampler:
             self.state.restore(exact)
@@ -242,11 +284,16 @@ class Reader:
         self.catch_up()
         if old.sampler.prioritized and self.sampler.prioritized:
             for ids in self.snapshot.slices():
-                self.state.inherit(old.state, ids, self.largest_priority)
+                self.state.inherit(old.state.inner, ids, self.largest_priority)
 
     def inherit(self, old: "Reader") -> None:
         """Go on as the reader of a table of another capacity would have."""
         self._rng[:], self._sampled[0], self._stale[:] = old._rng, old.sampled, old._stale
+        if self.bans is not None and old.bans is not None:
+            snapshot = self.table.new_snapshot()
+            snapshot.refresh()
+            self.bans.inherit(old.bans, snapshot)
+        self.state.inner.take_place_of(old.state.inner)
         self.inherit_priorities(old)
         if self.coverage is not None:
             self.coverage.inherit(old.coverage)
@@ -274,6 +321,11 @@ class Reader:
     def accept(self, layout: Layout) -> None:
         self.delivery.accept(layout)
         check_views(self.views, self.table, layout)
+        self._check_expiry(layout.nest, is_complete=True)
+
+    def _check_expiry(self, nest: dict[str, Any], *, is_complete: bool) -> None:
+        if self.expire is not None and self.expire.field is not None:
+            require_number(self.expire, self.expire.field, nest, is_complete=is_complete)
 
     @property
     def views(self) -> tuple[View, ...]:
@@ -319,20 +371,37 @@ class Reader:
         self._followed[0] = version
 
     def sample(self, n: Any, beta: Any) -> Batch:
+        check_beta_of_sample(beta)
+        while True:
+            self.latest().wait_to_sample(n)
+            try:
+                return self.draw(n, beta)
+            except TooFewError:  # another thread may have taken the rows that it waited for
+                if not self.pace.waits_for_rows:
+                    raise
+
+    def wait_to_sample(self, n: Any) -> None:
         try:
-            self.pace.before_sample()
+            self.pace.before_sample(partial(self.has_rows, n))
         except RateLimitError:
             if self.successor is None:
                 raise
-            return self.successor.sample(n, beta)
-        return self.draw(n, beta)
+            self.successor.wait_to_sample(n)
+
+    def has_rows(self, n: Any) -> bool:
+        """Whether a queue could give a sample of this size now."""
+        if (rows := math.prod(batch_shape(n))) > self.table.capacity:
+            raise ValueError(f"a queue of {self.table.capacity:,} steps can never give {rows:,} rows at once")
+        with self.lock:
+            self.catch_up()
+            return self.state.count_servable() >= rows
 
     def draw(self, n: Any, beta: Any) -> Batch:
         """A sample that no rate limit holds back."""
         with self.lock:
             if self.successor is not None:
                 return self.successor.draw(n, beta)
-            if self.pace is UNLIMITED:
+            if not self.pace.needs_python:
                 return self._draw(n, beta)
             counted = self._sampled.copy()
 
@@ -373,7 +442,7 @@ class Reader:
         if not binder.has_bound(pools) or self._draw_at_once is decline:
             self._draw_at_once = self.sample_at_once = decline  # in case what follows is interrupted
             self._draw_at_once = binder.bind_sample(pools, self._sampled)
-            self.sample_at_once = self._draw_at_once if self.pace is UNLIMITED else decline
+            self.sample_at_once = decline if self.pace.needs_python else self._draw_at_once
         return self._draw_at_once(shape if len(shape) > 1 else shape[0], beta)
 
     def _draw_in_steps(self, shape: Shape, beta: float | None) -> tuple[Batch, list[Change]]:
@@ -395,7 +464,7 @@ class Reader:
         if plan.fill(block) or self._version[1] != finished_edits(edits):
             plan, block = self.unedited(partial(redraw, self, plan, block, edits))
             self.state.weigh(block.masses, block.weights, size, beta)
-        changes = [set_items(self._sampled, 0, self.sampled + count)]
+        changes = [set_items(self._sampled, 0, self.sampled + count), *self.state.counting(block.ids)]
         if self.coverage is not None:
             changes.append(self.coverage.counting(plan, block))
         return self.delivery.deliver(plan, block, self._weighted), changes
@@ -436,7 +505,7 @@ class Reader:
         with self.lock:
             self.catch_up()
             ids = self.snapshot.issued(ids)
-            masses, servable = np.zeros(ids.shape), self.snapshot.can_serve(ids)
+            masses, servable = np.zeros(ids.shape), self.state.snapshot.can_serve(ids)
             masses[servable] = self.state.masses(ids[servable])
             return masses
 
@@ -462,7 +531,7 @@ class Reader:
     def _stats(self) -> dict[str, Any]:
         self.catch_up()
         stats = {"sampled": self.sampled, "stale_updates": int(self._stale[0])}
-        stats |= {"servable": len(self.snapshot), "unservable_steps": 0}
+        stats |= {"servable": len(self.snapshot), "unservable_steps": 0, "excluded": 0, "expired": 0}
         for view in self.planner.states.values():
             stats |= view.stats()
         return stats | self.state.stats() | ({} if self.coverage is None else self.coverage.stats())

@@ -6,7 +6,7 @@ import numpy as np
 
 from jitreplay.engine.planning import Planner
 from jitreplay.kernels.ring import finished_edits
-from jitreplay.samplers import Sampler, SamplerState
+from jitreplay.samplers import Fifo, Sampler, SamplerState
 from jitreplay.table.plan import Block, Plan
 from jitreplay.utils.arrays import Floats, Ids
 
@@ -44,12 +44,17 @@ def redraw(reader: Drawer, plan: Plan, block: Block, edits: int) -> tuple[Plan, 
     in_use = block.owner  # noqa: F841 (so that no pool hands out this block as a patch)
     reader.catch_up()
     rows = np.flatnonzero(plan.overwritten(block))
-    for _ in range(MAX_REDRAWS):
+    turns = np.arange(len(block.ids))  # in which the rows were drawn
+    for _ in range(MAX_REDRAWS * (len(block.ids) // plan.shape[-1])):
         if not len(rows):
             break
+        turns[rows] = turns.max() + 1 + np.arange(len(rows))
         rows = _patch(reader, block, rows, plan.shape[-1])
     if len(rows):
         raise RuntimeError(f"writers overwrote the drawn steps {MAX_REDRAWS} times in a row. Use a larger capacity.")
+    if isinstance(reader.sampler, Fifo):
+        for part in block.flat:
+            part.reshape(len(turns), -1)[:] = part.reshape(len(turns), -1)[turns.argsort()]
     return plan, block
 
 
@@ -72,15 +77,18 @@ def _patch(reader: Drawer, block: Block, rows: Ids, batch_size: int) -> Ids:
 
 def _replacements(reader: Drawer, drawn: Ids, rows: Ids, size: int) -> tuple[Ids, Floats]:
     """New ids and their masses for the first of `rows`, or for all of them."""
+    kept = np.delete(drawn, rows)
     if not reader.sampler.distinct:
         count = min(len(rows), size) if reader.sampler.exclusive else len(rows)
         ids, masses = np.empty(count, np.int64), np.empty(count)
-        count = reader.state.draw(ids, masses, count)
+        count = reader.state.draw_beside(kept, ids, masses, count)
         return ids[:count], masses[:count]
-    ids, masses = np.empty(size, np.int64), np.empty(size)
-    reader.state.draw(ids, masses, size)
-    found = []
-    for start in np.unique(rows // size * size):
-        here = rows[(rows >= start) & (rows < start + size)] - start
-        found.append(np.flatnonzero(~np.isin(ids, np.delete(drawn[start : start + size], here)))[: len(here)])
-    return ids[np.concatenate(found)], masses[np.concatenate(found)]
+    # One batch at a time. Of `count` distinct steps, enough are new to it.
+    start = rows[0] // size * size
+    here = rows[rows < start + size] - start
+    others = np.delete(drawn[start : start + size], here)
+    count = len(here) + int(np.count_nonzero(reader.state.could_repeat(others, kept)))
+    ids, masses = np.empty(count, np.int64), np.empty(count)
+    reader.state.draw_beside(kept, ids, masses, count)
+    found = np.flatnonzero(~np.isin(ids, others))[: len(here)]
+    return ids[found], masses[found]

@@ -18,6 +18,7 @@ from jitreplay.kernels.compiler.decorators import bind
 from jitreplay.kernels.interpreter import INTERPRETER
 from jitreplay.kernels.priorities import Update
 from jitreplay.kernels.reading import BatchJob, DrawJob, Followers, GetJob, SampleJob, UpdateJob
+from jitreplay.kernels.rows import Fill
 from jitreplay.kernels.warming import lines_of
 from jitreplay.samplers.base import SamplerTasks
 from jitreplay.table.table import Table
@@ -62,8 +63,10 @@ class Binder:
         )
 
     def draw_job(self, pool: BlockPool) -> DrawJob:
-        counts = () if self._coverage is None else (self._coverage.counter(pool.plan),)
-        return DrawJob(batch=_batch_job(pool), draw=self._sampler.new_draw(pool.plan.shape), counts=counts)
+        plan = pool.plan
+        counts: tuple[Fill, ...] = () if self._coverage is None else (self._coverage.counter(plan),)
+        counts += tuple(plan.fill_of(task, plan.ids) for task in self._sampler.new_counts(plan.ids.offset))
+        return DrawJob(batch=_batch_job(pool), draw=self._sampler.new_draw(plan.shape), counts=counts)
 
     def bind_get(self, shape: tuple[int, ...], new_pool: Callable[[tuple[int, ...]], BlockPool]) -> Shortcut:
         """The shortcut, with a free block for this shape. `new_pool` makes one without views."""
@@ -95,6 +98,7 @@ class Binder:
             followers=self._followers,
             rows=table.rows,
             offsets=int64s(-1 if leaf.frames or leaf.path[0] in fixed else leaf.offset for leaf in leaves),
+            is_watched=table.is_watched,
             stamps=table.stamps,
             group=table.stamp_group,
             device_reads=table.reads,

@@ -15,6 +15,7 @@ from jitreplay.fields import casting
 from jitreplay.fields.declaring import infer
 from jitreplay.fields.intake import address, new_intake, notice_torch
 from jitreplay.fields.layout import Layout
+from jitreplay.fields.specs import float_flags
 from jitreplay.kernels.compiler.decorators import bind, preload
 from jitreplay.kernels.intake import LANES, PRIORITIES, Intake, take_steps
 from jitreplay.kernels.interpreter import AVAILABLE
@@ -33,10 +34,10 @@ class Writer:
     """Adds to some of a table's rings.
 
     Args:
-        lease: Its hold on them. `where=` and `envs=` choose among the lease's envs, by position.
+        lease: Its hold on them.
         sink: Where the checked steps go.
         pace: What may hold an add back.
-        batched: Whether values have an axis for envs.
+        rings: For each env of its values, the ring that it goes to. It has no axis if they have none.
         largest_priority: Larger ones are refused.
         accept: Raises if the rest of the buffer can't work with the fields that the first add brings.
         announce: Is given those fields just before they are fixed, and None if they then aren't.
@@ -53,7 +54,7 @@ class Writer:
         lease: RingLease,
         sink: StepSink,
         pace: Pace,
-        batched: bool,
+        rings: Ids,
         largest_priority: float,
         accept: Callable[[Layout], None],
         announce: Callable[[Layout | None], None],
@@ -62,8 +63,8 @@ class Writer:
         self.lease, self.pace, self._sink = lease, pace, sink
         self._table = table = lease.table
         self.lock = table.lock
-        self._every_env = lease.envs
-        self._lead: tuple[int, ...] = (len(lease.envs),) if batched else ()
+        self._every_env = rings.ravel()
+        self._lead: tuple[int, ...] = rings.shape
         self._largest_priority = largest_priority
         self._accept, self._announce, self._add_job = accept, announce, add_job
         self._intake: Intake | None = None
@@ -75,22 +76,24 @@ class Writer:
     def giving_way(self, new: "Writer") -> Change:
         return set_attributes(self, successor=new, add_at_once=decline, extend_at_once=decline, job=None)
 
-    def _wait_to_add(self, call: str) -> None:
+    def _paced(self, call: str, write: Callable[[], None]) -> None:
         try:
-            self.pace.before_add(call)
+            self.pace.add(call, write)
         except RateLimitError:
             if self.successor is None:
                 raise
-            self.successor._wait_to_add(call)
+            self.successor._paced(call, write)
 
     def _latest(self) -> "Writer":
         """Itself, or whichever has taken its place while a call waited for `lock`."""
         return self if self.successor is None else self.successor._latest()
 
     def add(self, values: dict[str, Any], where: Any, envs: Any, priority: Any) -> None:
-        self._wait_to_add("add")
-        with self.lock:
-            self._latest()._add(values, where, envs, priority)
+        def write() -> None:
+            with self.lock:
+                self._latest()._add(values, where, envs, priority)
+
+        self._paced("add", write)
 
     def _add(self, values: dict[str, Any], where: Any, envs: Any, priority: Any) -> None:
         intake = self._intake
@@ -104,8 +107,7 @@ class Writer:
         self._cast_and_append(values, 1, lanes, lead, priorities)
 
     def extend(self, columns: dict[str, Any], envs: Any, priority: Any) -> None:
-        self._wait_to_add("extend")
-        self.extend_now(columns, envs, priority)
+        self._paced("extend", lambda: self.extend_now(columns, envs, priority))
 
     def extend_now(self, columns: dict[str, Any], envs: Any, priority: Any) -> None:
         """An `extend` that no rate limit holds back."""
@@ -152,6 +154,7 @@ class Writer:
         casting.match(layout.nest, values)  # a `Frames` that got no value has no leaf, so refuse that first
         if not layout.leaves:
             raise ValueError("a step needs at least one field, as in add(obs=obs, reward=reward)")
+        self._table.check_fields(layout.nest, is_complete=True)
         self._accept(layout)
         return layout
 
@@ -179,7 +182,7 @@ class Writer:
         preload(take_steps)
         intake = new_intake(
             layout,
-            self._table.ends,
+            [*float_flags(layout.nest, self._table.ends), *self._table.watched],
             self._every_env,
             is_batched=bool(self._lead),
             largest_priority=self._largest_priority,

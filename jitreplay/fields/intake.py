@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitreplay.fields.layout import Layout
-from jitreplay.fields.specs import Ends, float_flags
 from jitreplay.kernels.intake import COUNTS, FieldForms, Intake
 from jitreplay.kernels.interpreter import AVAILABLE, INTERPRETER, learn_torch
 from jitreplay.kernels.intrinsics.numbers import code_of
@@ -81,7 +80,13 @@ def forms_of(layout: Layout, envs: int) -> FieldForms:
 
 
 def new_intake(
-    layout: Layout, ends: Ends, envs: Ids, *, is_batched: bool, largest_priority: float, keeps_priorities: bool
+    layout: Layout,
+    never_nan: Iterable[str],
+    envs: Ids,
+    *,
+    is_batched: bool,
+    largest_priority: float,
+    keeps_priorities: bool,
 ) -> Intake:
     return Intake(
         forms=forms_of(layout, len(envs)),
@@ -89,7 +94,9 @@ def new_intake(
         is_batched=is_batched,
         largest_priority=largest_priority,
         keeps_priorities=keeps_priorities,
-        float_flags=int64s(list(layout.leaves).index((name,)) for name in float_flags(layout.nest, ends)),
+        float_flags=int64s(
+            list(layout.leaves).index((name,)) for name in never_nan if layout.nest[name].dtype.kind == "f"
+        ),
         named_in=np.zeros(len(envs), np.int64),
         lanes=np.zeros(len(envs), np.int64),
         priorities=np.empty(len(envs) + _SPARE_PRIORITIES),

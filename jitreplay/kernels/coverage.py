@@ -3,7 +3,7 @@
 from jitreplay.kernels.compiler.arguments import Float64Array, Int32Array, Int64Array, Struct
 from jitreplay.kernels.compiler.decorators import kernel
 from jitreplay.kernels.intrinsics.primitives import int64s_at, prefetch, select
-from jitreplay.kernels.ring import Cursors, env_of, slot_of
+from jitreplay.kernels.ring import Cursors, env_of, is_held, slot_of
 
 MOST = 2**31 - 1  # a count stays here
 
@@ -26,6 +26,14 @@ def zero_arrivals(state: CoverageCounts) -> int:
         for step in range(max(state.zeroed[env], cursors.oldest[env]), cursors.ends[env], ring.envs):
             state.counts[slot_of(ring, step)] = 0
         state.zeroed[env] = cursors.ends[env]
+    return 0
+
+
+@kernel
+def zero_slots(state: CoverageCounts, slots: Int64Array, kind: int) -> int:
+    """A bag's `zero_arrivals`, for a trail."""
+    for i in range(len(slots)):
+        state.counts[slots[i]] = 0
     return 0
 
 
@@ -62,4 +70,18 @@ def count_shown(job: CountJob, block: int, first: int, stop: int) -> int:
     state.totals[SHOWN] += shown
     state.totals[SEEN] += first_seen
     state.totals[AGES] += ages / ring.envs
+    return 0
+
+
+@kernel
+def count_shown_in_bag(job: CountJob, block: int, first: int, stop: int) -> int:
+    state, cursors, ring = job.state, job.state.cursors, job.state.cursors.ring
+    ids = int64s_at(block + job.ids_at + 8 * first, stop - first)
+    for i in range(len(ids)):
+        if is_held(cursors, ids[i]):
+            slot = slot_of(ring, ids[i])
+            state.totals[SHOWN] += 1
+            state.totals[SEEN] += state.counts[slot] == 0
+            state.totals[AGES] += max(cursors.ends[0] - ring.arrivals[slot], 0)
+            state.counts[slot] = min(state.counts[slot] + 1, MOST)
     return 0

@@ -19,6 +19,7 @@ class AssignJob(Struct):
     followers: Followers
     rows: Rows
     offsets: Int64Array  # of each leaf in a row, or -1 if it can't be assigned
+    is_watched: ByteArray  # `Table.is_watched`: Python announces edits of those leaves
     stamps: Int64Array  # as `Table.editing` keeps them, one for each `group` slots
     group: int
     device_reads: object  # `Table.reads`, which an edit must wait for
@@ -40,7 +41,7 @@ def assign(job: AssignJob, ids: object, values: object, named: object) -> bool:
     if ids_at == 0 or not read_leaves(forms, shape, rank):
         return False
     for leaf in range(len(job.offsets)):
-        if (forms.sources[leaf] != 0) & (job.offsets[leaf] < 0):
+        if (forms.sources[leaf] != 0) & ((job.offsets[leaf] < 0) | (job.is_watched[leaf] != 0)):
             return False
     catch_up(job.followers)
     for i in range(count):

@@ -32,7 +32,7 @@ class Intake(Struct):
     is_batched: bool  # whether values have an axis for envs
     largest_priority: float
     keeps_priorities: bool
-    float_flags: Int64Array  # the leaves that are episode flags, and can hold NaN
+    float_flags: Int64Array  # the leaves of one float that Python must look at if it is NaN
     named_in: Int64Array  # per env of the writer: the last call that named it
     # The results, beside the sources.
     lanes: Int64Array

@@ -17,7 +17,21 @@ from jitreplay.kernels.intrinsics.primitives import (
     start_of,
 )
 from jitreplay.kernels.power import exp2, log2
-from jitreplay.kernels.ring import HAS_PRIORITY, ID_LIMIT, Cursors, env_of, id_in, slot_of, slots_to_ids
+from jitreplay.kernels.ring import (
+    HAS_PRIORITY,
+    ID_LIMIT,
+    Cursors,
+    Ring,
+    env_of,
+    id_in,
+    is_bag,
+    is_in_bag,
+    is_still_held,
+    slot_of,
+    slots_to_ids,
+    was_issued,
+)
+from jitreplay.kernels.trails import ARRIVED, REGATED
 from jitreplay.kernels.tree import (
     FAN,
     Tree,
@@ -98,11 +112,10 @@ def read_update(cursors: Cursors, update: Update, ids_at: int, errors_at: int, w
         if not priority <= update.limit or step < -1 or step >= ID_LIMIT:
             return ~i
         if step >= 0:
-            env = env_of(ring, step)
-            if step >= cursors.ends[env]:
+            if not was_issued(cursors, step):
                 return ~i
             update.slots[kept], update.values[kept] = slot_of(ring, step), priority
-            held = step >= cursors.oldest[env]
+            held = is_still_held(cursors, step)
             kept += held
             stale += not held
     update.stale[0] += stale
@@ -124,6 +137,47 @@ def to_masses(values: Float64Array, count: int, alpha: float, eps: float, floor:
     """Replace priorities by `max(priority + eps, floor) ** alpha`. Zero stays zero."""
     for i in range(count):
         values[i] = _mass(values[i], alpha, eps, floor)
+
+
+@helper
+def _mass_on_arrival(
+    ring: Ring, slot: int, first_mass: float, alpha: float, eps: float, floor: float, limit: float
+) -> float:
+    if len(ring.priorities) == 0 or not ring.marks[slot] & HAS_PRIORITY:
+        return first_mass
+    priority = abs(ring.priorities[slot])
+    return _mass(select(priority, priority <= limit, limit), alpha, eps, floor)
+
+
+@kernel
+def refresh_leaves(masses: MassTree, slots: Int64Array, kind: int) -> int:
+    """Follow these slots' gates and kept masses."""
+    touched = slice_of(local_ints(), 0, len(slots))
+    for i in range(len(slots)):
+        slot = touched[i] = slots[i]
+        set_leaf(masses.tree, slot, masses.kept[slot] if len(masses.servable) == 0 or masses.servable[slot] else 0.0)
+    refresh_sums(masses.tree, touched, len(slots))
+    return 0
+
+
+class Tally(Struct):
+    count: Int64Array  # one word
+
+
+@kernel
+def count_regated(job: Tally, slots: Int64Array, kind: int) -> int:
+    job.count[0] += len(slots) if kind == REGATED else 0
+    return 0
+
+
+@kernel
+def follow_bag(job: PriorityJob, slots: Int64Array, kind: int) -> int:
+    """A bag's `follow_priorities`, for a trail."""
+    masses, first = job.masses, fix_first_mass(job.masses)
+    for i in range(len(slots)):
+        mass = _mass_on_arrival(masses.cursors.ring, slots[i], first, job.alpha, job.eps, job.floor, job.limit)
+        masses.kept[slots[i]] = select(mass, kind == ARRIVED, 0.0)
+    return refresh_leaves(masses, slots, kind)
 
 
 @kernel
@@ -191,12 +245,8 @@ def follow_rings(masses: MassTree, first_mass: float, alpha: float, eps: float, 
             # First the steps that left and whose slots no held step has, such as the spare row's. Then the new ones.
             step, fresh = max(masses.dropped[env], end - ring.slots), max(masses.taken[env], oldest)
             while (step := fresh if step == oldest else step) < end:
-                slot, mass = slot_of(ring, step), first_mass
-                if step < oldest:
-                    mass = 0.0
-                elif len(ring.priorities) > 0 and ring.marks[slot] & HAS_PRIORITY:
-                    priority = abs(ring.priorities[slot])
-                    mass = _mass(select(priority, priority <= limit, limit), alpha, eps, floor)
+                slot = slot_of(ring, step)
+                mass = 0.0 if step < oldest else _mass_on_arrival(ring, slot, first_mass, alpha, eps, floor, limit)
                 masses.kept[slot] = mass
                 set_leaf(masses.tree, slot, 0.0 if gated else mass)
                 count = _touch(touched, count, slot)
@@ -229,24 +279,36 @@ def fix_first_mass(masses: MassTree) -> float:
 
 
 @kernel
+def fix_first(masses: MassTree) -> int:
+    fix_first_mass(masses)
+    return 0
+
+
+@kernel
 def follow_priorities(job: PriorityJob) -> int:
     follow_rings(job.masses, fix_first_mass(job.masses), job.alpha, job.eps, job.floor, job.limit)
     return 0
 
 
+@helper
+def _has_mass(masses: MassTree, slot: int) -> bool:
+    """Whether a slot's step is held, and has been given its mass."""
+    cursors, ring = masses.cursors, masses.cursors.ring
+    if is_bag(ring):
+        return is_in_bag(cursors, slot) and ring.arrivals[slot] <= masses.taken[0]
+    env = env_of(ring, slot)
+    return id_in(cursors, env, slot) < masses.taken[env]
+
+
 @kernel
 def rebuild_tree(masses: MassTree) -> None:
-    """Fill a tree that has no sums or bounds from `kept`, in which only steps that are held and taken keep a mass.
-
-    The leaves of a gated tree are left for `follow_rings`.
-    """
+    """Fill a tree that has no sums or bounds from `kept`, in which only steps that are held and taken keep a mass."""
     cursors, ring = masses.cursors, masses.cursors.ring
     for slot in range(ring.slots):
         if masses.kept[slot] != 0:
-            env = env_of(ring, slot)
-            if id_in(cursors, env, slot) >= masses.taken[env]:
+            if not _has_mass(masses, slot):
                 masses.kept[slot] = 0.0
-            elif len(masses.servable) == 0:
+            elif len(masses.servable) == 0 or masses.servable[slot]:
                 if masses.tree.leaves[slot] != masses.kept[slot]:  # a write would copy a page that a mapped load shares
                     masses.tree.leaves[slot] = masses.kept[slot]
                 bound_leaf(masses.tree, slot, masses.kept[slot])

@@ -3,12 +3,15 @@
 The t-th step of env e has the id `t * envs + e` and lives in slot `id % slots`. So an env's next step is
 `id + envs`, and steps that were added together lie together. Each ring has one row more than it holds: the
 writer fills that spare row, and publishes it by moving the ring's end.
+
+A bag is one ring whose steps leave in any order. Its end counts the steps that were offered to it, and its spare row
+is wherever the last step left. The g-th step to be written to a slot has the id `g * slots + slot`.
 """
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jitreplay.kernels.compiler.arguments import ByteArray, Float64Array, Int64Array, Struct
+from jitreplay.kernels.compiler.arguments import ByteArray, Float64Array, Int32Array, Int64Array, Struct
 from jitreplay.kernels.compiler.decorators import helper, kernel
 from jitreplay.kernels.intrinsics.primitives import (
     fetch_add,
@@ -42,6 +45,15 @@ class Ring(Struct):
     origins: Int64Array  # per env: the id that began its oldest step's episode, held or not
     marks: ByteArray  # per slot
     priorities: Float64Array  # per slot, where the mark says so; empty if the sampler has no use for them
+    fronts: Int64Array  # per env of a blocking queue: the first id that writers must leave in its ring
+    # These are empty unless it is a bag.
+    arrivals: Int64Array  # per slot: the end that its step brought about
+    writes: Int32Array  # per slot: the steps that were ever written there
+    spares: Int64Array  # the spare slot at each of the latest ends, which wrap around
+
+    @property
+    def is_bag(self) -> bool:
+        return len(self.spares) > 0
 
     def slots_of(self, ids: Int64Array) -> Int64Array:
         """`slot_of` for numpy, as the other methods are."""
@@ -62,7 +74,10 @@ class Ring(Struct):
 
 
 class Cursors(Struct):
-    """The rings as the reader last saw them. Env e held `range(oldest[e], ends[e], envs)`."""
+    """The rings as the reader last saw them. Env e held `range(oldest[e], ends[e], envs)`.
+
+    A bag held the steps that arrived after `origins[0]`, up to `ends[0]`, but for that in the spare slot.
+    """
 
     ring: Ring
     version: Int64Array
@@ -72,6 +87,7 @@ class Cursors(Struct):
     laps: Int64Array  # per env: the multiple of `slots` at or before its oldest id
     before: Int64Array  # per env, and one more: the steps held by the envs before it
     level: Int64Array  # one word: whether all envs hold the same times, so that the held ids are one range
+    spare: Int64Array  # one word: a bag's spare slot
 
 
 def finished_edits(word: int) -> int:
@@ -85,6 +101,11 @@ def _remainder(value: int, divisor: int, inverse: float) -> int:
     rest = value - int(value * inverse) * divisor
     rest += select(divisor, rest < 0, 0)
     return rest - select(divisor, rest >= divisor, 0)
+
+
+@helper
+def is_bag(ring: Ring) -> bool:
+    return len(ring.spares) > 0
 
 
 @helper
@@ -134,9 +155,21 @@ def cut_episodes(ring: Ring, envs: Int64Array) -> None:
     """End the open episode of each of these envs at its newest step."""
     for i in range(len(envs)):
         newest = ring.ends[envs[i]] - ring.envs
-        if newest >= ring.floors[envs[i]] and not ends_episode(ring, newest):
+        if newest >= ring.floors[envs[i]] and not is_bag(ring) and not ends_episode(ring, newest):
             ring.marks[slot_of(ring, newest)] |= CUT
     fetch_add(ring.version, 0, 1)
+
+
+@kernel
+def lacks_room(ring: Ring, steps: int, envs: Int64Array) -> int:
+    """Whether so many steps for these envs of a blocking queue would overwrite one that its reader still needs."""
+    for lane in range(len(envs)):
+        env = envs[lane]
+        if env >= 0:
+            oldest = ring.ends[env] + (steps + 1) * ring.envs - ring.slots
+            if oldest > max(load_acquire(ring.fronts, env), ring.floors[env]):
+                return True
+    return False
 
 
 @kernel
@@ -182,19 +215,62 @@ def read_cursors(cursors: Cursors) -> None:
         cursors.laps[env] = oldest - slot_of(ring, oldest)
         cursors.before[env + 1] = cursors.before[env] + int((end - oldest) * ring.per_env + 0.5)
         level &= (end == cursors.ends[0] + env) & (oldest == cursors.oldest[0] + env)
-    cursors.level[0] = level
+    cursors.level[0] = level & (not is_bag(ring))
+    if is_bag(ring):
+        cursors.spare[0] = ring.spares[cursors.ends[0] % len(ring.spares)]
+
+
+@helper
+def is_in_bag(cursors: Cursors, slot: int) -> bool:
+    """Whether a bag's slot held a step at the snapshot, and no writer has begun to replace it."""
+    arrival = load_acquire(cursors.ring.arrivals, slot)
+    return (cursors.origins[0] < arrival) & (arrival <= cursors.ends[0]) & (slot != cursors.spare[0])
+
+
+@helper
+def _last_written(ring: Ring, slot: int) -> int:
+    """The id of the last step that a bag's slot was given."""
+    step = (ring.writes[slot] - 1) * ring.slots + slot
+    finish_reads()
+    return step
+
+
+@helper
+def was_issued(cursors: Cursors, step: int) -> bool:
+    """Whether an integer from 0 to the limit has been given out."""
+    ring = cursors.ring
+    if is_bag(ring):
+        return step <= _last_written(ring, slot_of(ring, step))
+    return step < cursors.ends[env_of(ring, step)]
+
+
+@helper
+def is_still_held(cursors: Cursors, step: int) -> bool:
+    """Whether a step that has been given out is held."""
+    ring = cursors.ring
+    if is_bag(ring):
+        slot = slot_of(ring, step)
+        return step == _last_written(ring, slot) and is_in_bag(cursors, slot)
+    return step >= cursors.oldest[env_of(ring, step)]
+
+
+@helper
+def may_be_torn(cursors: Cursors, step: int) -> bool:
+    """Whether a writer may have reached a step's row since the snapshot."""
+    ring = cursors.ring
+    return not is_still_held(cursors, step) if is_bag(ring) else is_evicted(ring, env_of(ring, step), step)
 
 
 @helper
 def is_issued(cursors: Cursors, step: int) -> bool:
     """Whether any integer is -1 or an id that has been given out."""
-    return step == -1 or (0 <= step < ID_LIMIT and step < cursors.ends[env_of(cursors.ring, step)])
+    return step == -1 or (0 <= step < ID_LIMIT and was_issued(cursors, step))
 
 
 @helper
 def is_held(cursors: Cursors, step: int) -> bool:
     """Whether any integer is the id of a held step."""
-    return step >= 0 and is_issued(cursors, step) and step >= cursors.oldest[env_of(cursors.ring, step)]
+    return 0 <= step < ID_LIMIT and was_issued(cursors, step) and is_still_held(cursors, step)
 
 
 @helper
@@ -204,11 +280,30 @@ def id_in(cursors: Cursors, env: int, slot: int) -> int:
     return step + select(cursors.ring.slots, step < cursors.oldest[env], 0)
 
 
+@helper
+def id_in_bag(cursors: Cursors, slot: int) -> int:
+    """The id of the step that a slot held at the snapshot, or if it has been replaced since, of one that has left."""
+    step = _last_written(cursors.ring, slot)
+    return select(step, is_in_bag(cursors, slot), slot)
+
+
+@helper
+def is_slot_held(cursors: Cursors, slot: int) -> bool:
+    if is_bag(cursors.ring):
+        return is_in_bag(cursors, slot)
+    env = env_of(cursors.ring, slot)
+    return id_in(cursors, env, slot) < cursors.ends[env]
+
+
 @kernel
 def slots_to_ids(cursors: Cursors, steps: Int64Array) -> None:
     """Replace held slots by their ids."""
-    for i in range(len(steps)):
-        steps[i] = id_in(cursors, env_of(cursors.ring, steps[i]), steps[i])
+    if is_bag(cursors.ring):
+        for i in range(len(steps)):
+            steps[i] = id_in_bag(cursors, steps[i])
+    else:
+        for i in range(len(steps)):
+            steps[i] = id_in(cursors, env_of(cursors.ring, steps[i]), steps[i])
 
 
 @helper

@@ -15,7 +15,7 @@ from jitreplay.kernels.intrinsics.primitives import (
     select,
     slice_of,
 )
-from jitreplay.kernels.ring import Cursors, Ring, env_of, is_evicted, slot_of
+from jitreplay.kernels.ring import Cursors, Ring, may_be_torn, slot_of
 
 _LINE = 64
 _GROUP = 8  # rows that are copied together, column by column
@@ -85,7 +85,7 @@ def gather(job: GatherJob, block: int, start: int, stop: int) -> int:
     if load_acquire(ring.version, 0) != job.cursors.version[0]:
         for i in range(start, stop):
             if ids[i] >= 0:
-                lost += is_evicted(ring, env_of(ring, ids[i]), ids[i])
+                lost += may_be_torn(job.cursors, ids[i])
     return lost
 
 

@@ -4,7 +4,7 @@ from jitreplay.kernels.compiler.arguments import Float64Array, Int64Array, Struc
 from jitreplay.kernels.compiler.decorators import helper, kernel
 from jitreplay.kernels.intrinsics.primitives import select, slice_of
 from jitreplay.kernels.random import below, fraction_after, shuffle, skip
-from jitreplay.kernels.ring import Cursors
+from jitreplay.kernels.ring import Cursors, id_in_bag, is_bag
 
 
 class UniformDraw(Struct):
@@ -18,6 +18,8 @@ def _id_at(cursors: Cursors, position: int) -> int:
     """The held step at a position from 0 to their number."""
     if cursors.level[0]:
         return cursors.oldest[0] + position
+    if is_bag(cursors.ring):
+        return id_in_bag(cursors, position + (position >= cursors.spare[0]))
     env, span = 0, cursors.ring.envs
     while span > 1:
         half = span >> 1

@@ -1,7 +1,9 @@
 """Windows of consecutive steps: which can be served, and which steps they show."""
 
+from jitreplay.kernels.columns import NumberColumn, place_of
 from jitreplay.kernels.compiler.arguments import ByteArray, Int64Array, Struct
-from jitreplay.kernels.compiler.decorators import kernel
+from jitreplay.kernels.compiler.decorators import helper, kernel
+from jitreplay.kernels.intrinsics.numbers import load_number
 from jitreplay.kernels.intrinsics.primitives import bytes_at, int64s_at, load_acquire, slice_of
 from jitreplay.kernels.ring import Cursors, begins_episode, ends_episode, env_of, is_evicted, slot_of
 
@@ -14,11 +16,21 @@ class Windows(Struct):
     pad: bool
     cross: bool
     servable: ByteArray  # per slot
+    own: ByteArray  # per slot, for a half: whether its step is the half's
     # Per env.
     arrived: Int64Array  # the first id whose byte in `servable` is left over from an older step
     decided: Int64Array  # the first id that is undecided
-    unbroken: Int64Array  # no episode ends from `decided` up to this id, exclusive
+    unbroken: Int64Array  # no window breaks from `decided` up to this id, exclusive
     starts: Int64Array  # where strides are counted from, for the last step decided
+
+
+@helper
+def _breaks_after(windows: Windows, step: int) -> bool:
+    """Whether no window runs from a held step on to the next. One that crosses episodes needs that to be held too."""
+    ring = windows.cursors.ring
+    if not windows.cross:
+        return ends_episode(ring, step)
+    return len(windows.own) > 0 and windows.own[slot_of(ring, step)] != windows.own[slot_of(ring, step + ring.envs)]
 
 
 @kernel
@@ -32,8 +44,10 @@ def decide_windows(windows: Windows) -> int:
         step, unbroken, start = max(windows.decided[env], oldest), windows.unbroken[env], windows.starts[env]
         while step < end:
             last = step + (windows.length - 1) * ring.envs
-            unbroken = last if windows.cross else max(unbroken, step)
-            while unbroken < min(last, end) and not ends_episode(ring, unbroken):
+            if windows.cross and last >= end:
+                break
+            unbroken = last if windows.cross and len(windows.own) == 0 else max(unbroken, step)
+            while unbroken < min(last, end) and not _breaks_after(windows, unbroken):
                 unbroken += ring.envs
             if unbroken >= end:
                 break
@@ -63,6 +77,15 @@ class ExpandJob(Struct):
     mask_at: int
     firsts_at: int
     is_first_at: int  # only if windows cross episodes
+    stored_firsts: tuple[NumberColumn, ...]  # a field `is_first`, if there is one
+
+
+@helper
+def _says_first(job: ExpandJob, step: int) -> bool:
+    if len(job.stored_firsts) == 0:
+        return False
+    column = job.stored_firsts[0]
+    return load_number(place_of(column, slot_of(column.rows.ring, step)), column.code) != 0
 
 
 @kernel
@@ -76,7 +99,7 @@ def expand(job: ExpandJob, block: int, start: int, stop: int) -> int:
         env, row = env_of(ring, ids[i]), slice_of(steps, i * span, span)
         first, last = ids[i], ids[i] + (windows.length - 1) * envs
         limit = max(cursors.oldest[env], ids[i] - windows.burn_in * envs)
-        while first > limit and (windows.cross or not ends_episode(ring, first - envs)):
+        while first > limit and not _breaks_after(windows, first - envs):
             first -= envs
         if windows.pad:
             for step in range(ids[i], last, envs):
@@ -91,5 +114,7 @@ def expand(job: ExpandJob, block: int, start: int, stop: int) -> int:
         if windows.cross:
             is_first = bytes_at(block + job.is_first_at, job.count * span)
             for t in range(span):
-                is_first[i * span + t] = row[t] >= 0 and begins_episode(cursors, env, row[t])
+                is_first[i * span + t] = row[t] >= 0 and (
+                    begins_episode(cursors, env, row[t]) or _says_first(job, row[t])
+                )
     return 0

@@ -1,13 +1,13 @@
 """Circular writes, and the whole of `add` and `extend` as one kernel."""
 
 from jitreplay.kernels.compiler.arguments import ByteArray, Float64Array, Int64Array, Struct
-from jitreplay.kernels.compiler.decorators import kernel
+from jitreplay.kernels.compiler.decorators import helper, kernel
 from jitreplay.kernels.compiler.tasks import Task, run
 from jitreplay.kernels.intake import LANES, PRIORITIES, Intake, take_steps
 from jitreplay.kernels.intrinsics.copies import copy_bytes
 from jitreplay.kernels.intrinsics.objects import address_of, length_of
 from jitreplay.kernels.intrinsics.primitives import bytes_at, fetch_add, finish_writes, slice_of
-from jitreplay.kernels.ring import HAS_PRIORITY, ID_LIMIT, publish, slot_of
+from jitreplay.kernels.ring import HAS_PRIORITY, ID_LIMIT, Ring, publish, slot_of
 from jitreplay.kernels.rows import Rows
 from jitreplay.kernels.warming import warm
 
@@ -28,13 +28,31 @@ class AppendJob(Struct):
     stores: tuple[Task, ...]  # each puts a step's part into the spare rows, given the sources, its number and the envs
 
 
+@helper
+def write_row(job: AppendJob, slot: int, sources: Int64Array, item: int, priorities: Float64Array) -> None:
+    """Fill a spare slot from one item of the arrays at `sources`."""
+    rows, ring, flags = job.rows, job.rows.ring, job.flags
+    row = slot * rows.width
+    for leaf in range(len(job.sizes)):
+        size = job.sizes[leaf]
+        copy_bytes(rows.data, row + job.offsets[leaf], bytes_at(sources[leaf] + item * size, size), 0, size)
+    mark = 0
+    for f in range(len(flags.marks)):
+        if rows.data[row + flags.offsets[f]] & flags.masks[f]:
+            mark |= flags.marks[f]
+    if len(priorities) > 0:
+        ring.priorities[slot] = priorities[item]
+        mark |= HAS_PRIORITY
+    ring.marks[slot] = mark
+
+
 @kernel
-def append(job: AppendJob, sources: Int64Array, steps: int, envs: Int64Array, priorities: Float64Array) -> bool:
+def append(job: AppendJob, sources: Int64Array, steps: int, envs: Int64Array, priorities: Float64Array) -> int:
     """Write and publish steps from the arrays at `sources`, shaped (steps, len(envs), ...), skipping envs of -1.
 
     `priorities` has the same leading shape, or is empty. Returns False, with nothing written, if ids would run out.
     """
-    rows, ring, flags = job.rows, job.rows.ring, job.flags
+    ring = job.rows.ring
     if (ring.version[0] + steps + 1) * ring.envs > ID_LIMIT:
         return False
     for step in range(steps):
@@ -42,23 +60,10 @@ def append(job: AppendJob, sources: Int64Array, steps: int, envs: Int64Array, pr
         for i in range(len(job.stores)):
             run(job.stores[i], sources, step, envs)
         for lane in range(len(envs)):
-            env, item = envs[lane], step * len(envs) + lane
-            if env < 0:
-                continue
-            slot = slot_of(ring, ring.ends[env])
-            row = slot * rows.width
-            for leaf in range(len(job.sizes)):
-                size = job.sizes[leaf]
-                copy_bytes(rows.data, row + job.offsets[leaf], bytes_at(sources[leaf] + item * size, size), 0, size)
-            mark = 0
-            for f in range(len(flags.marks)):
-                if rows.data[row + flags.offsets[f]] & flags.masks[f]:
-                    mark |= flags.marks[f]
-            if len(priorities) > 0:
-                ring.priorities[slot] = priorities[item]
-                mark |= HAS_PRIORITY
-            ring.marks[slot] = mark
-            publish(ring, env, slot)
+            if envs[lane] >= 0:
+                slot = slot_of(ring, ring.ends[envs[lane]])
+                write_row(job, slot, sources, step * len(envs) + lane, priorities)
+                publish(ring, envs[lane], slot)
         fetch_add(ring.version, 0, 1)
     return True
 
@@ -66,7 +71,8 @@ def append(job: AppendJob, sources: Int64Array, steps: int, envs: Int64Array, pr
 class AddJob(Struct):
     lines: Int64Array
     intake: Intake
-    target: AppendJob
+    ring: Ring
+    append: Task  # `append`, or a bag's
     is_ready: ByteArray  # per env: whether the writer has nothing left to do before a write
     device_reads: object  # `Table.reads`, which a write must wait for
     doubts: tuple[Task, ...]  # each says whether Python must look at a write of so many steps to these envs first
@@ -89,6 +95,5 @@ def add_steps(
     for i in range(len(job.doubts)):
         if run(job.doubts[i], steps, lanes):
             return False
-    return append(
-        job.target, intake.forms.sources, steps, lanes, slice_of(intake.priorities, 0, intake.counts[PRIORITIES])
-    )
+    priorities = slice_of(intake.priorities, 0, intake.counts[PRIORITIES])
+    return run(job.append, intake.forms.sources, steps, lanes, priorities) != 0

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from jitreplay.kernels.compiler.tasks import Task
 from jitreplay.storage import Arrays
 from jitreplay.table.snapshot import Snapshot
-from jitreplay.utils.arrays import Floats, Ids
+from jitreplay.utils.arrays import Floats, Ids, Mask
 from jitreplay.utils.checks import check_instance
 from jitreplay.utils.commits import Change, Journal, commit
 
@@ -26,6 +26,8 @@ class Sampler(ABC):
     step_bytes: ClassVar[int] = 0
     #: Whether this process's writers wait during a sample, because a redraw would break the sampler's promise.
     exclusive: ClassVar[bool] = False
+    #: Whether it goes by the steps' ages or episodes, which a bag doesn't have.
+    needs_order: ClassVar[bool] = False
 
     @property
     def distinct(self) -> bool:
@@ -59,6 +61,11 @@ class SamplerTasks(NamedTuple):
     new_draw: Callable[[tuple[int, ...]], Task]  # for samples of up to a shape
     weigh: tuple[Task, ...]
     update: tuple[Task, ...]
+    new_counts: Callable[[int], tuple[Task, ...]] = lambda ids_at: ()  # `counting`, for the ids at an offset in a block
+
+
+class TooFewError(ValueError):
+    """A draw that may succeed once more steps have come."""
 
 
 class SamplerState(ABC):
@@ -69,7 +76,14 @@ class SamplerState(ABC):
     Attributes:
         journal: A draw notes there each array that it changes in place, other than `rng`.
         assigned_beta: One word, for a task that weighs: the exponent that replaces the sampler's, or NaN.
+        regate: Tasks that are given up to `LOCAL` decided slots whose bytes in `snapshot.servable` have changed.
+        after_regating: Tasks to run once gates have changed for good.
+        changed_by_draws: The few words, other than `rng`, that the task of a draw changes.
     """
+
+    regate: tuple[Task, ...] = ()
+    after_regating: tuple[Task, ...] = ()
+    changed_by_draws: Ids = np.zeros(0, np.int64)
 
     def __init__(self, snapshot: Snapshot, arrays: Arrays, rng: Ids) -> None:
         self.snapshot = snapshot
@@ -85,6 +99,29 @@ class SamplerState(ABC):
         A single batch may be short. A prioritized sampler fills `masses` too. If it can't draw, it raises
         `ValueError` and changes nothing.
         """
+
+    def draw_beside(self, kept: Ids, ids: Ids, masses: Floats, size: int) -> int:
+        """Draw further rows for a sample that has the rows `kept`."""
+        return self.draw(ids, masses, size)
+
+    def could_repeat(self, ids: Ids, kept: Ids) -> Mask:
+        """For some of the rows `kept`: whether `draw_beside` could draw their steps again."""
+        return self.snapshot.can_serve(ids)
+
+    def is_excluded(self, ids: Ids) -> Mask:
+        return np.zeros(ids.shape, bool)
+
+    def without_excluded(self, ids: Ids) -> Ids:
+        return ids
+
+    def counting(self, ids: Ids) -> list[Change]:
+        """What takes note of a batch once it is whole."""
+        return []
+
+    @property
+    def inner(self) -> "SamplerState":
+        """The state that the sampler made, which this may only wrap."""
+        return self
 
     def tasks(self) -> SamplerTasks | None:
         """None if it needs Python. It has caught up, and they last until `restore`."""
@@ -109,6 +146,13 @@ class SamplerState(ABC):
     def taking_over(self) -> list[Change]:
         """What changes in the arrays when a state from `copy_for` takes the other's place."""
         return []
+
+    def reopening(self) -> list[Change]:
+        """What changes when excluded steps are included again, beside what `regate` sees to."""
+        return []
+
+    def take_place_of(self, other: "SamplerState") -> None:  # noqa: B027
+        """Go on as the state of a buffer of another capacity would have, apart from priorities."""
 
     def clearing(self) -> list[Change]:
         """What changes when the buffer is emptied, beside what `catch_up` will see to."""
@@ -156,14 +200,17 @@ class SamplerState(ABC):
     def stats(self) -> dict[str, float]:
         return {}
 
+    def count_servable(self) -> int:
+        return self.snapshot.count_servable()
+
     def too_few(self, size: int, able: int | None = None) -> ValueError:
         """The error for a draw of `size` distinct steps when only `able`, or the servable ones, can be drawn."""
-        held, servable = len(self.snapshot), len(self.snapshot.servable_ids())
+        held, servable = len(self.snapshot), self.count_servable()
         able = servable if able is None else able
         if held == 0:
-            return ValueError("the buffer is empty: add steps before sampling")
+            return TooFewError("the buffer is empty: add steps before sampling")
         if servable == 0:
-            return ValueError(f"none of the {held:,} steps held starts a window that the views can serve yet")
+            return TooFewError(f"none of the {held:,} steps held starts a window that the views can serve yet")
         if able == 0:
-            return ValueError(f"none of the {held:,} steps held has any mass: raise their priorities, or use eps > 0")
-        return ValueError(f"a batch of {size:,} distinct steps was asked for, but only {able:,} can be drawn")
+            return TooFewError(f"none of the {held:,} steps held has any mass: raise their priorities, or use eps > 0")
+        return TooFewError(f"a batch of {size:,} distinct steps was asked for, but only {able:,} can be drawn")

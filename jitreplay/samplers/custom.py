@@ -9,8 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitreplay.kernels.priorities import weigh
+from jitreplay.kernels.servable import ServableSet, follow_servable
 from jitreplay.samplers.base import Sampler, SamplerState
-from jitreplay.samplers.numbering import HeldNumbering, Numbering, ServableCounts, ServableNumbering, ages_of
+from jitreplay.samplers.numbering import HeldNumbering, Numbering, ServableNumbering
+from jitreplay.samplers.servable import following, new_servable_set
 from jitreplay.samplers.sumtree import largest_mass
 from jitreplay.storage import Arrays
 from jitreplay.table.ring import check_cursors, id_ranges
@@ -49,7 +51,7 @@ class Candidates:
 
     def ages(self, ids: Any) -> Ids:
         """For each step, how many its env has added since."""
-        return ages_of(self._snapshot, _check_servable(self._snapshot, ids))
+        return self._snapshot.ages(_check_servable(self._snapshot, ids))
 
     def priorities(self, ids: Any) -> Floats:
         """The size of each step's latest priority, from `add` or `update_priorities`, or NaN if it has had none."""
@@ -117,8 +119,15 @@ class _CustomState(SamplerState):
         slots = snapshot.ring.slots if sampler.prioritized else 0
         self._values = arrays.new("custom.priorities", slots, np.float64, per_step=True)
         self._taken = arrays.new("custom.taken", snapshot.ring.envs)  # per env: the first id that has no value yet
-        self._counts = ServableCounts(snapshot) if snapshot.gated else None
-        self._steps: Candidates | None = None
+        self._follow_gates()
+
+    def _follow_gates(self) -> None:
+        self._servable: ServableSet | None = None
+        self._held: Candidates | None = None
+        if self.snapshot.gated:
+            self._servable = new_servable_set(self.snapshot, by_env=True)
+            self._follower, regate = following(self.snapshot, follow_servable, self._servable)
+            self.regate = (regate,)
 
     def catch_up(self) -> None:
         ring, cursors = self.snapshot.ring, self.snapshot.cursors
@@ -126,24 +135,23 @@ class _CustomState(SamplerState):
             ids = id_ranges(np.maximum(self._taken, cursors.oldest), cursors.ends)
             self._values[ring.slots_of(ids)] = ring.given_priorities(ids)
         self._taken[:] = cursors.ends
-        self._steps = None
+        self._held = None
+        if self._servable is not None:
+            self._follower()
 
     def refresh_gates(self) -> None:
-        self._counts = ServableCounts(self.snapshot) if self.snapshot.gated else None
+        self._follow_gates()
         self.catch_up()
 
     def restore(self, exact: bool) -> None:
         check_cursors("custom.taken", self._taken, self.snapshot.ring.ends, or_zero=True)
 
     def _candidates(self) -> Candidates:
-        if self._steps is None:
-            self._steps = Candidates(self.snapshot, self._new_numbering(), self.priorities)
-        return self._steps
-
-    def _new_numbering(self) -> Numbering:
-        if self._counts is None:
-            return HeldNumbering(self.snapshot)
-        return ServableNumbering(self.snapshot, self._counts)
+        if self._servable is not None:  # its gates may have changed since the last call
+            return Candidates(self.snapshot, ServableNumbering(self.snapshot, self._servable), self.priorities)
+        if self._held is None:
+            self._held = Candidates(self.snapshot, HeldNumbering(self.snapshot), self.priorities)
+        return self._held
 
     def draw(self, ids: Ids, masses: Floats, size: int) -> int:
         steps, name = self._candidates(), f"the result of {type(self._sampler).__name__}.draw()"
@@ -157,7 +165,7 @@ class _CustomState(SamplerState):
             if drawn.shape != (size,):
                 raise ValueError(f"{name} has shape {drawn.shape}, but {size:,} ids were asked for")
             batch[:] = _check_servable(self.snapshot, drawn)
-            its_masses[:] = self.masses(batch)
+            its_masses[:] = _masses_of(self._sampler, steps, batch)
             massless = batch[its_masses == 0]
             if len(massless):
                 raise ValueError(f"{name} holds the id {massless[0]}, to which masses() gives 0")

@@ -5,6 +5,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from jitreplay.kernels.ring import ID_LIMIT
 from jitreplay.kernels.uniform import permute
 from jitreplay.samplers.base import Sampler, SamplerState
 from jitreplay.storage import Arrays
@@ -102,11 +103,11 @@ class _EpochsState(SamplerState):
     def restore(self, exact: bool) -> None:
         highest = np.array([self._cursor[_LENGTH], self.snapshot.capacity, 2**62])
         check_stored("epochs.cursor", self._cursor, 0, highest)
-        ring, order = self.snapshot.ring, self._order[: self._cursor[_LENGTH]]
+        order = self._order[: self._cursor[_LENGTH]]
+        self.snapshot.refresh()
         for start in range(0, len(order), 2**20):
             ids = order[start : start + 2**20]
-            ends = ring.ends[ids % ring.envs] if ring.envs > 1 else ring.ends[0]
-            check_stored("epochs.order", ids, 0, ends - 1)
+            check_stored("epochs.order", ids, 0, np.where(self.snapshot.were_issued(ids), ID_LIMIT, -1))
 
     def stats(self) -> dict[str, float]:
         return {"passes": int(self._cursor[_PASSES])}

@@ -20,7 +20,7 @@ _LARGE_SEARCH = 2048  # below this, waking a second thread costs more than it sa
 
 
 class MassState(SamplerState):
-    """As it stands, this gives each servable step a mass of 1.
+    """As it stands, this gives each new step a mass of 1.
 
     The masses are the tree's own leaves where every step can be served. Otherwise the tree has a copy of some.
     """
@@ -35,6 +35,7 @@ class MassState(SamplerState):
         self._taken = arrays.new("masses.taken", snapshot.ring.envs)
         self._touched = np.empty(slots // 32 + 1, np.int64)  # past this, recomputing every sum is as fast
         self._first_mass = arrays.new("masses.first", 1, np.float64)
+        self.changed_by_draws = self._first_mass.view(np.int64)
         self._is_built = True  # whether the tree follows from the masses
         self._bind()
 
@@ -55,6 +56,7 @@ class MassState(SamplerState):
             touched=self._touched,
             first=self._first_mass,
         )
+        self.regate = (new_task(priorities.refresh_leaves, self.state),) if snapshot.has_bans else ()
         self._draw: tuple[tuple[int, int], Task] | None = None
 
     def _rebuild_tree(self) -> None:

@@ -5,12 +5,10 @@ from typing import Protocol
 
 import numpy as np
 
-from jitreplay.table.ring import id_slices
+from jitreplay.kernels.servable import ServableSet, count_since
 from jitreplay.table.snapshot import Snapshot
 from jitreplay.utils.arrays import Ids, Mask
-from jitreplay.utils.commits import commit, set_items
 
-_SLICE = 2**15  # steps that are counted at a time
 _LOOKUP_COST = 4  # of one env's share of a bisection, in steps that could be listed instead
 
 
@@ -22,12 +20,6 @@ class Numbering(Protocol):
     def ids_at(self, positions: Ids) -> Ids: ...
 
     def positions_of(self, ids: Ids) -> Ids: ...
-
-
-def ages_of(snapshot: Snapshot, ids: Ids) -> Ids:
-    """For each held step, how many its env has added since."""
-    envs = snapshot.ring.envs
-    return (snapshot.cursors.ends[ids % envs] - ids) // envs - 1
 
 
 class HeldNumbering:
@@ -44,7 +36,7 @@ class HeldNumbering:
         self._before = np.cumsum(self._ages) + self._ages * np.arange(len(counts), 0, -1)
 
     def __len__(self) -> int:
-        return len(self._snapshot)
+        return int(self._snapshot.cursors.before[-1])
 
     def ids_at(self, positions: Ids) -> Ids:
         envs = self._snapshot.ring.envs
@@ -53,42 +45,10 @@ class HeldNumbering:
         return self._snapshot.cursors.ends[self.env_order[rank]] - (self._ages[ran_out] + older + 1) * envs
 
     def positions_of(self, ids: Ids) -> Ids:
-        envs, ages = self._snapshot.ring.envs, ages_of(self._snapshot, ids)
+        envs, ages = self._snapshot.ring.envs, self._snapshot.ages(ids)
         ran_out = np.searchsorted(self._ages, ages, "right") - 1
         younger = self._before[ran_out] + (ages - self._ages[ran_out]) * (envs - ran_out)
         return younger + self._ranks[ids % envs]
-
-
-class ServableCounts:
-    """Follows a gated snapshot until its views change. Each step notes how many servable ones its env had before it.
-
-    The counts wrap around, and no ring is long enough for a difference of two to.
-    """
-
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
-        self._earlier = snapshot.derived.new("custom.earlier", snapshot.ring.slots, np.uint32, per_step=True)
-        self._totals = np.zeros(snapshot.ring.envs, np.uint32)
-        self._counted = np.zeros(snapshot.ring.envs, np.int64)  # per env: the first id that isn't counted
-
-    def catch_up(self) -> None:
-        """Count the steps that the views have decided on since the last call."""
-        snapshot, ring = self._snapshot, self._snapshot.ring
-        totals = self._totals.copy()
-        for ids in id_slices(np.maximum(self._counted, snapshot.cursors.oldest), snapshot.decided, _SLICE):
-            envs, slots = ids % ring.envs, ring.slots_of(ids)
-            is_servable = snapshot.servable[slots] != 0
-            before = np.cumsum(is_servable) - is_servable
-            before_env = before[np.searchsorted(envs, envs)]
-            self._earlier[slots] = totals[envs] + before - before_env
-            totals += np.bincount(envs[is_servable], minlength=ring.envs).astype(np.uint32)
-        commit(set_items(self._totals, ..., totals), set_items(self._counted, ..., snapshot.decided))
-
-    def since(self, firsts: Ids) -> Ids:
-        """How many servable steps there are from these ids on. The last axis has one for each env, and is summed."""
-        firsts = np.maximum(firsts, self._snapshot.cursors.oldest)
-        counts = self._totals - self._earlier[self._snapshot.ring.slots_of(firsts)]
-        return counts.sum(-1, np.int64, where=firsts < self._counted)
 
 
 class ServableNumbering:
@@ -97,11 +57,10 @@ class ServableNumbering:
     A look-up visits every env. Where a call's look-ups would cost more than a list of the steps held, it makes one.
     """
 
-    def __init__(self, snapshot: Snapshot, counts: ServableCounts) -> None:
-        self._snapshot, self._counts = snapshot, counts
+    def __init__(self, snapshot: Snapshot, steps: ServableSet) -> None:
+        self._snapshot, self._steps = snapshot, steps
         self._held = HeldNumbering(snapshot)
-        counts.catch_up()
-        self._length = int(counts.since(snapshot.cursors.oldest))
+        self._length = int(steps.bits.counts[1])
 
     def __len__(self) -> int:
         return self._length
@@ -118,7 +77,7 @@ class ServableNumbering:
     def positions_of(self, ids: Ids) -> Ids:
         if self._is_cheaper_to_list(ids.size):
             return np.searchsorted(self._listed, self._held.positions_of(ids))
-        ages = ages_of(self._snapshot, ids)
+        ages = self._snapshot.ages(ids)
         peers, is_servable = self._steps_aged(ages)
         comes_first = np.cumsum(peers == ids[..., None], -1) == 0
         return self._younger_than(ages) + (is_servable & comes_first).sum(-1)
@@ -132,7 +91,10 @@ class ServableNumbering:
         return ages
 
     def _younger_than(self, ages: Ids) -> Ids:
-        return self._counts.since(self._snapshot.cursors.ends - ages[..., None] * self._snapshot.ring.envs)
+        firsts = self._snapshot.cursors.ends - ages[..., None] * self._snapshot.ring.envs
+        counts = np.zeros(firsts.shape[:-1], np.int64)
+        count_since(self._steps, firsts.ravel(), counts.reshape(-1))
+        return counts
 
     def _steps_aged(self, ages: Ids) -> tuple[Ids, Mask]:
         """Along a new last axis, in the order of positions: each env's id of that age, and whether it is servable."""

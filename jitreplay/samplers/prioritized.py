@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 
 from jitreplay.kernels import priorities, tree
 from jitreplay.kernels.compiler.decorators import bind
-from jitreplay.kernels.compiler.tasks import new_task
+from jitreplay.kernels.compiler.tasks import Task, new_task
 from jitreplay.samplers.base import Sampler, SamplerState, SamplerTasks
 from jitreplay.samplers.masses import MassState
 from jitreplay.samplers.sumtree import TREE_BYTES, largest_mass
 from jitreplay.storage import Arrays
 from jitreplay.table.snapshot import Snapshot
+from jitreplay.table.trails import follower_of, new_trail
 from jitreplay.utils.arrays import Floats, Ids
 from jitreplay.utils.checks import check_bool, check_choice, check_float, set_frozen
 from jitreplay.utils.commits import Change, set_items
@@ -89,6 +90,7 @@ class _PrioritizedState(MassState):
     def _bind(self) -> None:
         super()._bind()
         config, limit = self._config, self._config.largest_priority(self.snapshot.capacity)
+        self._follower_tasks: tuple[Task, ...] | None = None  # which compile, so they wait until they are needed
         self._job = priorities.PriorityJob(
             masses=self.state,
             alpha=config.alpha,
@@ -99,13 +101,24 @@ class _PrioritizedState(MassState):
             limit=limit,
         )
 
+    def _followers(self) -> tuple[Task, ...]:
+        if self._follower_tasks is None:
+            self._follower_tasks = self._new_followers()
+        return self._follower_tasks
+
+    def _new_followers(self) -> tuple[Task, ...]:
+        if not self.snapshot.ring.is_bag:
+            return (new_task(priorities.follow_priorities, self._job),)
+        trail = new_trail(self.snapshot.cursors, priorities.follow_bag, self._job, taken=self._taken)
+        return new_task(priorities.fix_first, self.state), follower_of(trail)
+
     def tasks(self) -> SamplerTasks:
-        kernels = priorities.follow_priorities, priorities.weigh_priorities, priorities.set_priorities
-        follow, weigh, update = (new_task(kernel, self._job) for kernel in kernels)
-        return SamplerTasks((follow,), self.new_draw, (weigh,), (update,))
+        weigh, update = new_task(priorities.weigh_priorities, self._job), new_task(priorities.set_priorities, self._job)
+        return SamplerTasks(self._followers(), self.new_draw, (weigh,), (update,))
 
     def _follow_rings(self) -> None:
-        priorities.follow_priorities(self._job)
+        for follower in self._followers():
+            follower()
 
     def refresh_gates(self) -> None:
         priorities.fix_first_mass(self.state)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from jitreplay.kernels import priorities
 from jitreplay.kernels.compiler.decorators import bind
+from jitreplay.kernels.compiler.tasks import new_task
 from jitreplay.samplers.base import Sampler, SamplerState
 from jitreplay.samplers.masses import MassState
 from jitreplay.samplers.ranking import rank_steps
@@ -48,6 +49,7 @@ class Ranked(Sampler):
 
     prioritized: ClassVar[bool] = True
     step_bytes: ClassVar[int] = TREE_BYTES + 17
+    needs_order: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         set_frozen(self, alpha=check_float("alpha", self.alpha, 0, 32))  # up to there, no mass underflows
@@ -87,6 +89,15 @@ class _RankedState(MassState):
         self._counts = arrays.new("ranked.counts", 2)
         self._keyed = arrays.new("ranked.keyed", snapshot.ring.envs)
         self._placed = arrays.new("ranked.placed", snapshot.ring.envs)
+        self._count_regated()
+
+    def refresh_gates(self) -> None:
+        super().refresh_gates()
+        self._count_regated()
+
+    def _count_regated(self) -> None:
+        if self.regate:
+            self.regate += (new_task(priorities.count_regated, priorities.Tally(count=self._counts[_CHANGES:])),)
 
     def _take_arrivals(self) -> None:
         """Ranks depend on which steps are placed together, so this waits for a sample or an update."""
@@ -120,6 +131,8 @@ class _RankedState(MassState):
 
     def clearing(self) -> list[Change]:
         return [set_items(self._counts, _SORTED, 0)]
+
+    reopening = clearing
 
     def restore(self, exact: bool) -> None:
         super().restore(exact)

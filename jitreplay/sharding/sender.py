@@ -5,6 +5,7 @@ import math
 import os
 import threading
 import time
+from collections.abc import Callable
 from typing import NoReturn
 
 import numpy as np
@@ -64,12 +65,13 @@ class Sender(Pace):
         self._appender.cut(lanes)
         self._was_cut = True
 
-    def before_add(self, call: str) -> None:
+    def add(self, call: str, write: Callable[[], None]) -> None:
         if self._process != os.getpid() or self._fault is not None:
             self._check()
         limit = self._spec.rate_limit
         if self._room < 0 and limit is not None:
             hold_back(call, "reader", limit, lambda: self._has_room(limit), PAUSES)
+        write()
 
     def _has_room(self, limit: RateLimit) -> bool:
         if self.stopping.is_set():

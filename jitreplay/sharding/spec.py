@@ -70,10 +70,11 @@ class Spec:
 
 def check_sampler(sampler: Any) -> None:
     check_instance("sampler", sampler, Sampler, "Prioritized()")
-    if type(sampler) is Uniform or (type(sampler) is Prioritized and sampler.replace):
+    if (type(sampler) is Uniform and sampler.over == "steps") or (type(sampler) is Prioritized and sampler.replace):
         return
     reasons: dict[type, str] = {
         Prioritized: "without replacement, each draw changes the shards' shares of the next",
+        Uniform: "a shard's share of a batch goes by its steps, not its episodes",
         Ranked: "a shard knows only the ranks among its own steps",
         Epochs: "a pass would lose the batches that were fetched ahead and dropped",
     }

@@ -26,7 +26,7 @@ class ShardedWriter(WriteCalls):
             sender.lease,
             sender,
             sender,
-            envs.ndim == 1,
+            sender.lease.envs.reshape(envs.shape),
             spec.largest_priority,
             lambda layout: None,
             lambda layout: None,

@@ -15,7 +15,7 @@ from typing import Any
 from jitreplay.utils.messages import describe
 from jitreplay.utils.stored import CheckpointError
 
-FORMAT = 1
+FORMAT = 2  # the latest
 MAX_DOCUMENT = 2**26  # bytes
 DRAFT_NAME = re.compile(r"draft(-[0-9a-f]{16})?\.tmp")
 _LONGEST_PATH = 2**15 - 1  # characters, on the system that allows the most
@@ -71,11 +71,13 @@ def sync_folder(folder: Path) -> None:
 
 
 def seal(content: dict[str, Any]) -> bytes:
-    """A JSON object as one line, led by the format's number and the CRC-32 of all that follows those two."""
+    """A JSON object as one line, led by its `format`, by default the first, and the CRC-32 of all that follows."""
+    content = dict(content)
+    number = content.pop("format", 1)
     body = json.dumps(content, separators=(",", ":"), allow_nan=False).encode()[1:]
     if len(body) > MAX_DOCUMENT - 64:
         raise ValueError(f"a manifest can take {MAX_DOCUMENT:,} bytes, but this one needs {len(body):,}")
-    return b'{"format":%d,"checksum":"%08x",%s' % (FORMAT, zlib.crc32(body), body)
+    return b'{"format":%d,"checksum":"%08x",%s' % (number, zlib.crc32(body), body)
 
 
 def unseal(text: bytes, name: object) -> dict[str, Any]:

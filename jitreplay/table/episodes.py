@@ -11,7 +11,7 @@ from jitreplay.table.snapshot import Snapshot
 from jitreplay.table.table import Table
 from jitreplay.utils.arrays import Bytes, Ids
 
-_SLICE = 2**15  # steps, or numbers in their rewards, that are read at a time
+_SLICE = 2**14  # steps, or numbers in their rewards, that are read at a time
 
 
 class EpisodeIndex:
@@ -26,22 +26,23 @@ class EpisodeIndex:
         cursors = self._snapshot.cursors
         now = (cursors.version[0], cursors.ends.sum())
         if self._found_at != now:
-            self._find_episodes()
+            self._firsts, self._lasts = episode_bounds(self._snapshot)
             self._found_at = now
         if not -len(self._lasts) <= number < len(self._lasts):
             raise IndexError(f"there is no episode {number}: the buffer holds {len(self._lasts):,}")
         return np.arange(self._firsts[number], self._lasts[number] + 1, self._snapshot.ring.envs)
 
-    def _find_episodes(self) -> None:
-        ring, cursors = self._snapshot.ring, self._snapshot.cursors
-        found = [np.zeros(0, np.int64)]
-        for ids in self._snapshot.slices(_SLICE):
-            is_newest = ids + ring.envs == cursors.ends[ids % ring.envs]
-            found.append(ids[is_newest | ring.are_last(ids)])
-        self._lasts = np.concatenate(found)
-        envs = self._lasts % ring.envs
-        begins_env = np.diff(envs, prepend=-1) != 0
-        self._firsts = np.where(begins_env, cursors.oldest[envs], np.roll(self._lasts, 1) + ring.envs)
+
+def episode_bounds(snapshot: Snapshot) -> tuple[Ids, Ids]:
+    """Each held episode's first and last held id, env by env and oldest first."""
+    ring, cursors = snapshot.ring, snapshot.cursors
+    firsts, lasts, follows_last = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)], True
+    for ids in snapshot.slices(_SLICE):
+        is_last = (ids + ring.envs == cursors.ends[ids % ring.envs]) | ring.are_last(ids)
+        firsts.append(ids[np.append(follows_last, is_last[:-1])])
+        lasts.append(ids[is_last])
+        follows_last = is_last[-1]
+    return np.concatenate(firsts), np.concatenate(lasts)
 
 
 def episode_table(table: Table, snapshot: Snapshot) -> NDArray[Any]:

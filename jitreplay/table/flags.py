@@ -1,4 +1,4 @@
-"""Episode flags that are NaN. Without views they are values like any other, but a view would end an episode there."""
+"""NaN where it would mislead: in a field that decides what is kept or drawn, and in an episode flag under views."""
 
 from typing import Any
 
@@ -7,13 +7,21 @@ from numpy.typing import NDArray
 
 from jitreplay.fields.layout import Layout
 from jitreplay.fields.specs import float_flags
-from jitreplay.table.snapshot import Snapshot
 from jitreplay.table.table import Table
 from jitreplay.utils.commits import Change, set_items
+from jitreplay.utils.nests import Path
+
+
+def refuse_watched_nan(table: Table, values: dict[Path, NDArray[Any]]) -> None:
+    for name, user in table.watched.items():
+        if (array := values.get((name,))) is not None and array.dtype.kind == "f" and np.isnan(array).any():
+            raise ValueError(f"field {name!r} can't be NaN, since {user} goes by it")
 
 
 def check_added_flags(table: Table, layout: Layout, arrays: list[NDArray[Any]]) -> None:
-    """Refuse the values of an add, one array for each leaf, if views will read a flag of theirs that is NaN."""
+    """Refuse the values of an add, one array for each leaf, if one that must be a number is NaN."""
+    if table.watched:
+        refuse_watched_nan(table, dict(zip(layout.leaves, arrays, strict=True)))
     if not table.is_viewed[0]:
         return
     for name in float_flags(layout.nest, table.ends):
@@ -32,7 +40,7 @@ def admitting_views(table: Table) -> Change:
 
 
 def _check_held_flags(table: Table, layout: Layout) -> None:
-    snapshot = Snapshot(table.ring)
+    snapshot = table.new_snapshot()
     snapshot.refresh()
     for name in float_flags(layout.nest, table.ends):
         column = table.column(layout.leaves[name,])

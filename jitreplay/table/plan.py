@@ -286,7 +286,7 @@ class Block:
 def read_steps(table: Table, leaves: list[Leaf], ids: NDArray[np.int64]) -> list[NDArray[Any]]:
     """These fields of held steps, which no writer is overwriting."""
     assert table.layout is not None
-    plan = Plan(table, table.layout, Snapshot(table.ring), ids.shape, 1)
+    plan = Plan(table, table.layout, table.new_snapshot(), ids.shape, 1)
     parts = plan.read(leaves, plan.ids)
     block = Block(plan)
     block.ids[:] = ids

@@ -17,9 +17,11 @@ MAX_ENVS = 2**20
 MAX_CAPACITY = 2**31 - 1
 
 
-def new_ring(arrays: Arrays, capacity: int, envs: int, *, priorities: bool) -> Ring:
+def new_ring(
+    arrays: Arrays, capacity: int, envs: int, *, priorities: bool, blocks: bool = False, **of_a_bag: Any
+) -> Ring:
     """Empty rings that hold `capacity` steps in all, a multiple of `envs`."""
-    slots = capacity + envs
+    slots, none = capacity + envs, np.zeros(0, np.int64)
     return Ring(
         envs=envs,
         slots=slots,
@@ -31,7 +33,14 @@ def new_ring(arrays: Arrays, capacity: int, envs: int, *, priorities: bool) -> R
         origins=arrays.new("ring.origins", envs, fill=np.arange(envs)),
         marks=arrays.new(MARKS, slots, np.uint8, per_step=True),
         priorities=arrays.new(PRIORITIES, slots if priorities else 0, np.float64, per_step=True, optional=True),
+        fronts=arrays.new("ring.fronts", envs, kept=0) if blocks else none,
+        **(of_a_bag or {"arrivals": none, "writes": none.view(np.int32), "spares": none}),
     )
+
+
+def log_length(slots: int) -> int:
+    """The entries of a log of changed slots. A follower that falls further behind looks at every slot instead."""
+    return slots // 32 + 8
 
 
 def check_cursors(name: str, cursors: Ids, highest: Any, *, or_zero: bool = False) -> None:

@@ -1,5 +1,6 @@
 """The steps themselves: the rings, and their rows once the first add has completed the fields."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,14 +9,18 @@ from numpy.typing import NDArray
 from jitreplay.fields.layout import Layout, Leaf
 from jitreplay.fields.specs import Ends
 from jitreplay.kernels.compiler.decorators import bind
-from jitreplay.kernels.ring import atomic_add
+from jitreplay.kernels.compiler.tasks import Task, new_task
+from jitreplay.kernels.ring import Ring, atomic_add
 from jitreplay.kernels.rows import Rows
+from jitreplay.kernels.writing import AppendJob, append
 from jitreplay.storage import Arrays
+from jitreplay.table.columns import require_number
 from jitreplay.table.frames import FramePool, expected_bytes
-from jitreplay.table.ring import MARKS, cursors_to_save, new_ring, restore_ring, ring_ranges, slot_ranges
+from jitreplay.table.keeping import Keep, Newest
+from jitreplay.table.ring import MARKS, cursors_to_save, log_length, new_ring, restore_ring, ring_ranges, slot_ranges
 from jitreplay.table.snapshot import Snapshot
 from jitreplay.utils.arrays import Ids
-from jitreplay.utils.commits import Change, set_items
+from jitreplay.utils.commits import Change, T, set_items
 from jitreplay.utils.ranges import Ranges, merge_ranges, size_of_ranges
 
 # The words of `Table.pace`: the rows sampled, whether a handle has ever added, and whether anyone has ever sampled.
@@ -32,6 +37,8 @@ class Table:
 
     Args:
         bookkeeping: The bytes that a step takes beside its values, for the check that the buffer fits.
+        watched: The fields that decide what is kept or drawn, and by what. They can't be NaN.
+        blocks: Whether writers wait for a reader.
 
     Attributes:
         prepared: The layout that its rows are made for, which becomes `layout` with the first step.
@@ -39,6 +46,8 @@ class Table:
         is_viewed: One byte: whether any reader, in any process, has had views.
         restored: Whether its steps came from a file.
         stamps: For each `stamp_group` slots, the count of edits when one of them was last edited.
+        is_watched: For each leaf, whether anyone must hear of its edits.
+        edits: The count of slots in which such a leaf was assigned, and then the latest of them, which wrap around.
         reads: For each GPU that may still be reading rows in place, the event that ends its reads.
     """
 
@@ -52,13 +61,20 @@ class Table:
         *,
         priorities: bool,
         bookkeeping: int,
+        keep: Keep = Newest(),
+        watched: dict[str, object] | None = None,
+        blocks: bool = False,
     ) -> None:
         self.arrays = arrays
         self.capacity = capacity
         self.declared = declared
         self.ends = ends
-        self.ring = new_ring(arrays, capacity, envs, priorities=priorities)
-        self.unverified = arrays.new("ring.doubted", envs, np.uint8)
+        self.keep = keep
+        self.watched = dict.fromkeys(keep.watched, keep) | (watched or {})
+        self.check_fields(declared, is_complete=False)
+        self.ring = self._new_ring(envs, priorities=priorities, blocks=blocks)
+        self.unverified = arrays.new("ring.doubted", self.ring.envs, np.uint8)
+        self.edits = arrays.new("rows.edits", 1 + (log_length(self.ring.slots) if self.watched else 0), kept=0)
         self.pace = arrays.new("pace", 3, kept=0)
         self.is_viewed = arrays.new("viewed", 1, np.uint8, kept=0)
         self.lock = arrays.claims.lock
@@ -71,6 +87,27 @@ class Table:
         self._bare = set(arrays.named)  # the arrays that it has before any fields
 
     rows: Rows
+
+    def _new_ring(self, envs: int, *, priorities: bool, blocks: bool) -> Ring:
+        return new_ring(self.arrays, self.capacity, envs, priorities=priorities, blocks=blocks)
+
+    def new_snapshot(self) -> Snapshot:
+        return Snapshot(self.ring)
+
+    def check_fields(self, nest: dict[str, Any], *, is_complete: bool) -> None:
+        self.keep.check_fields(nest, is_complete=is_complete)
+        for name, user in self.watched.items():
+            require_number(user, name, nest, is_complete=is_complete)
+
+    def append_task(self, job: AppendJob) -> Task:
+        return new_task(append, job)
+
+    def clearing(self, floors: Ids) -> list[Change]:
+        """What drops the steps before each env's id in `floors`."""
+        return [set_items(self.ring.floors, ..., floors), set_items(self.ring.origins, ..., floors)]
+
+    def while_saving(self, work: Callable[[], T]) -> T:
+        return work()
 
     @property
     def nest(self) -> dict[str, Any]:
@@ -86,6 +123,7 @@ class Table:
         self.layout = layout
 
     def prepare(self, layout: Layout) -> None:
+        self.check_fields(layout.nest, is_complete=True)
         each, slots, width = step_bytes(layout), self.ring.slots, layout.width
         what = f"a buffer of {self.capacity:,} steps of {each:,} bytes"
         self.arrays.require(what, slots * each, slots * self._bookkeeping)
@@ -94,6 +132,8 @@ class Table:
         self.rows = Rows(ring=self.ring, data=data, width=width)
         self.stamp_group = max(_EDIT_BYTES // (width + 1), slots // _MOST_STAMPS) + 1
         self.stamps = self.arrays.new("rows.stamps", -(-slots // self.stamp_group), kept=0)
+        self.is_watched = self.arrays.new("rows.watched", len(layout.leaves), np.uint8, kept=0)
+        self.is_watched[[list(layout.leaves).index((name,)) for name in self.watched]] = True
         self.pools = [
             FramePool(self.arrays, f"frames.{i}", self.rows, layout, each) for i, each in enumerate(layout.pools)
         ]
@@ -105,15 +145,15 @@ class Table:
         for name in self.arrays.named.keys() - self._bare:
             self.arrays.drop(name)
 
-    def ranges_to_save(self, snapshot: Snapshot, firsts: Ids, edits: int | None) -> dict[str, Ranges]:
-        """The bytes that hold the steps from each env's id in `firsts` on, and those edited since the count `edits`.
+    def ranges_to_save(self, snapshot: Snapshot, ends: Ids | None, edits: int) -> dict[str, Ranges]:
+        """The bytes of all steps, or of those that came since the rings had these `ends` or were edited since `edits`.
 
         A kept array that isn't named here is saved whole.
         """
-        ranges = {}
+        ranges, firsts = {}, snapshot.cursors.oldest if ends is None else np.maximum(snapshot.cursors.oldest, ends)
         if self.layout is not None and self.rows.width:
             starts, stops = slot_ranges(self.ring, firsts, snapshot.cursors.ends)
-            if edits is not None:
+            if ends is not None:
                 edited_starts, edited_stops = self.edited_since(edits)
                 starts, stops = np.append(starts, edited_starts), np.append(stops, edited_stops)
             ranges[ROWS] = merge_ranges(starts * self.rows.width, stops * self.rows.width)
@@ -156,6 +196,17 @@ class Table:
         rise = 1 + int(version[1]) % 2
         stamp = set_items(self.stamps, slots // self.stamp_group, version[1] + rise)
         return [bind(atomic_add, version, 1, rise), stamp, *writes, bind(atomic_add, version, 1, 1)]
+
+    def announcing(self, slots: Ids) -> list[Change]:
+        """What tells those who watch a leaf that it has been assigned in these slots."""
+        count, log = int(self.edits[0]) + len(slots), self.edits[1:]
+        latest = slots[max(len(slots) - len(log), 0) :]
+        entries = np.arange(count - len(latest), count) % max(len(log), 1)
+        return [
+            set_items(log, entries, latest),
+            bind(atomic_add, self.edits, 0, len(slots)),
+            bind(atomic_add, self.ring.version, 0, 1),
+        ]
 
     def edited_since(self, edits: int) -> tuple[Ids, Ids]:
         """The starts and stops of ranges of slots, which hold all that were edited since the count was `edits`."""

@@ -90,12 +90,12 @@ class Journal:
             return result
         except BaseException as error:
             if not isinstance(error, Exception):
-                self._take_back()
+                self.take_back()
             raise
         finally:
             self._notes = outer
 
-    def _take_back(self) -> None:
+    def take_back(self) -> None:
         commit(*(set_items(array, ..., old) for array, old in reversed(self._notes or ())))
 
     def as_before(self, look: Callable[[], T]) -> T:
@@ -105,7 +105,7 @@ class Journal:
         again = [set_items(array, ..., array.copy()) for array, _ in self._notes]
 
         def look_back() -> T:
-            self._take_back()
+            self.take_back()
             return look()
 
         return with_cleanup(look_back, lambda: commit(*again))

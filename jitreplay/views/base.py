@@ -33,8 +33,18 @@ class View(ABC):
         return 1
 
     @property
+    def needs_order(self) -> bool:
+        """Whether it reads other steps than the drawn one, which a bag doesn't have."""
+        return True
+
+    @property
     def adds(self) -> tuple[str, ...]:
         """The keys that it adds to a batch, which no field may have."""
+        return ()
+
+    @property
+    def may_be_stored(self) -> tuple[str, ...]:
+        """Those of `adds` that a field may have all the same."""
         return ()
 
     @property
@@ -91,8 +101,10 @@ def check_views(given: Any, table: Table, layout: Layout | None) -> tuple[View, 
     """A user's views as a tuple, if they work with each other and with the fields, where those are known."""
     views = as_views(given)
     for view in views:
+        if view.needs_order:
+            table.keep.require_order(type(view).__name__ if view.holds_code else view)
         view.check_ring(table.capacity // table.ring.envs)
-        if taken := (layout.nest if layout else table.declared).keys() & view.adds:
+        if taken := (layout.nest if layout else table.declared).keys() & (set(view.adds) - set(view.may_be_stored)):
             name = min(taken)
             raise ValueError(f"{type(view).__name__} sets batch.{name}, so no field can be named {name!r}: rename it")
     if views and layout is not None:

@@ -46,6 +46,10 @@ class NStep(View):
     def horizon(self) -> int:
         return self.n
 
+    @property
+    def needs_order(self) -> bool:
+        return self.n > 1
+
     def rewrites(self, layout: Layout, ends: Ends) -> set[str]:
         for path, spec in list(nests.leaves(layout.nest.get("reward"), ("reward",))) or [(("reward",), None)]:
             if require_real("NStep", nests.dotted(path), spec).nbytes == 0:

@@ -10,6 +10,7 @@ from jitreplay.fields.layout import Layout
 from jitreplay.fields.specs import Ends
 from jitreplay.kernels.compiler.tasks import new_task
 from jitreplay.kernels.windows import ExpandJob, Windows, decide_windows, expand
+from jitreplay.table.columns import column_of, require_number
 from jitreplay.table.plan import Plan
 from jitreplay.table.snapshot import Snapshot
 from jitreplay.utils.arrays import Ids, check_tensor, to_array
@@ -27,7 +28,7 @@ class Sequence(View):
     Args:
         length: The steps after the burn-in.
         edges: At an episode's end, `"skip"` serves no window that would pass it, `"pad"` fills with zeros, and
-            `"cross"` runs on into the next episode and sets `batch.is_first`.
+            `"cross"` runs on into the next episode and sets `batch.is_first`, or-ed with any stored one.
         stride: Windows start this many steps apart, from their episode's start, or with `"cross"` the env's first step.
         burn_in: Steps shown before the window. Those before the oldest step are padding, and so are those before the
             episode's start, except with `"cross"`.
@@ -56,6 +57,10 @@ class Sequence(View):
         return ("mask", "step_ids", "is_first") if self.edges == "cross" else ("mask", "step_ids")
 
     @property
+    def may_be_stored(self) -> tuple[str, ...]:
+        return ("is_first",)
+
+    @property
     def narrows(self) -> tuple[str, ...]:
         return self.first_only
 
@@ -69,7 +74,10 @@ class Sequence(View):
     def rewrites(self, layout: Layout, ends: Ends) -> set[str]:
         if unknown := self.first_only - layout.nest.keys():
             raise ValueError(f"first_only names {min(unknown)!r}, but the fields are {list(layout.nest)}")
-        return set()
+        if self.edges != "cross" or "is_first" not in layout.nest:
+            return set()
+        require_number('Sequence(edges="cross")', "is_first", layout.nest, is_complete=True)
+        return {"is_first"}
 
     def start(self, snapshot: Snapshot, rng: Ids) -> ViewState:
         return _SequenceState(self, snapshot)
@@ -80,6 +88,7 @@ class _SequenceState(ViewState):
         self._config, self._snapshot = config, snapshot
         arrived, snapshot.decided, unbroken, starts = np.zeros((4, snapshot.ring.envs), np.int64)
         snapshot.servable = snapshot.derived.new("windows.servable", snapshot.ring.slots, np.uint8, per_step=True)
+        snapshot.history = config.burn_in
         self._windows = Windows(
             cursors=snapshot.cursors,
             length=config.length,
@@ -88,6 +97,7 @@ class _SequenceState(ViewState):
             pad=config.edges == "pad",
             cross=config.edges == "cross",
             servable=snapshot.servable,
+            own=snapshot.own,
             arrived=arrived,
             decided=snapshot.decided,
             unbroken=unbroken,
@@ -100,6 +110,7 @@ class _SequenceState(ViewState):
         mask = plan.compute(("mask",), shape, bool)
         steps = plan.positions = plan.lasts = plan.compute(("step_ids",), shape, np.int64)
         is_first_at = plan.compute(("is_first",), shape, bool).offset if windows.cross else 0
+        is_stored = windows.cross and "is_first" in plan.layout.nest
         firsts = plan.part(plan.shape, np.int64)
         plan.read_from(steps, list(plan.layout.nest))
         plan.read_from(firsts, self._config.first_only)
@@ -111,6 +122,7 @@ class _SequenceState(ViewState):
             mask_at=mask.offset,
             firsts_at=firsts.offset,
             is_first_at=is_first_at,
+            stored_firsts=(column_of(plan.table.rows, plan.layout, "is_first"),) if is_stored else (),
         )
         plan.add_task(new_task(expand, job), plan.ids)
 
@@ -118,7 +130,7 @@ class _SequenceState(ViewState):
         snapshot, length = self._snapshot, self._config.length
         seen = servable = covered = 0
         window, episode = -length, 0  # where the latest of each began, among the steps seen
-        for ids in snapshot.slices(2**15):
+        for ids in snapshot.slices(2**14):
             index = seen + np.arange(len(ids))
             starts_window = snapshot.can_serve(ids)
             windows = np.maximum.accumulate(np.where(starts_window, index, window))  # the latest at or before each

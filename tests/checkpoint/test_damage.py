@@ -99,8 +99,8 @@ def test_a_mapped_load_leaves_only_a_changed_step_to_verify(saved):
 
 
 def test_a_newer_format_is_refused(saved):
-    write_sealed(saved / "manifest.json", {"anything": "else"}, version=2)
-    assert_refused(saved / "manifest.json", r"format 2, newer than this version reads \(1\). Upgrade")
+    write_sealed(saved / "manifest.json", {"anything": "else"}, version=3)
+    assert_refused(saved / "manifest.json", r"format 3, newer than this version reads \(2\). Upgrade")
 
 
 @pytest.mark.parametrize("text", [b"[]", b"{}", b'{"format":true}', b"[" * 100_000, b"\xff\xfe"], ids=lambda t: t[:9])

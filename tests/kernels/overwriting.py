@@ -31,7 +31,7 @@ class Overwriting(View, ViewState):
     def __init__(self, buffer, in_python):
         self._in_python = in_python
         self._job = PendingSteps(
-            target=parts_of(buffer).writer._sink._job(),
+            target=parts_of(buffer).writer._sink._new_job(),
             sources=np.zeros(len(buffer.fields), np.int64),
             steps=np.zeros(1, np.int64),
             envs=np.zeros(1, np.int64),

@@ -217,8 +217,14 @@ def test_views_that_have_no_meaning_are_refused(views, match):
 def test_a_field_cannot_take_a_name_that_a_view_sets():
     with pytest.raises(ValueError, match="batch.mask"):
         jr.ReplayBuffer(4, {"mask": jr.Field()}, views=[jr.Sequence(2, edges="pad")])
-    with pytest.raises(ValueError, match="batch.is_first"):
-        jr.ReplayBuffer(4, views=[jr.Sequence(2, edges="cross")], ends=jr.Ends(None, None)).add(is_first=True)
+    with pytest.raises(ValueError, match="'is_first' to be one real number"):
+        jr.ReplayBuffer(4, views=[jr.Sequence(2, edges="cross")], ends=jr.Ends(None, None)).add(is_first=[0, 1])
+
+
+def test_a_stored_is_first_is_joined_with_the_views():
+    buffer = jr.ReplayBuffer(4, views=[jr.Sequence(4, edges="cross")], ends=jr.Ends("done", None), output="numpy")
+    buffer.extend(is_first=[0.0, 1.0, 0.0, 0.0], done=[False, False, True, False])
+    assert buffer.sample(1).is_first.tolist() == [[True, True, False, True]]
 
 
 def overwriting(times, sampler):

@@ -34,6 +34,7 @@ from jitreplay.fields import casting
 from jitreplay.fields.specs import Field, Frames, plain_field
 from jitreplay.samplers import Sampler
 from jitreplay.storage import Heap
+from jitreplay.table.keeping import Keep
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import Ids, to_array
 from jitreplay.utils.assignments import NO_VALUE, WatchedOptions
@@ -90,6 +91,8 @@ class ReplayBuffer(Adapter, HoldsBuffer, WatchedOptions):
             from tensordict import TensorDict
         if refused := options.keys() & {"ends", "output"}:
             raise TypeError(f"this buffer takes no {min(refused)}=: it reads TorchRL's flags, and gives TensorDicts")
+        if isinstance(options.get("keep"), Keep):
+            options["keep"].require_order("indexing as TorchRL does")
         if batch_size is not None:
             batch_shape(batch_size)
         if td_error is not None:

@@ -12,7 +12,7 @@ def begin(buffer: ReplayBuffer) -> None:
     """As in TorchRL, a loop takes up a pass that was left unfinished, unless the number of steps has changed."""
     if isinstance(buffer.sampler, Epochs):
         reader = reader_of(buffer)
-        state: Any = reader.state
+        state: Any = reader.state.inner
         if state.pass_length != buffer.stats()["servable"]:
             reader.restart_sampler()
 
@@ -21,7 +21,7 @@ def is_over(buffer: ReplayBuffer, batch_size: Any) -> bool:
     if not isinstance(buffer.sampler, Epochs):
         return False
     reader = reader_of(buffer)
-    state: Any = reader.state
+    state: Any = reader.state.inner
     with reader.lock:
         return bool(state.is_pass_over(batch_shape(batch_size)[-1]))
 

@@ -26,7 +26,7 @@ from jitreplay.kernels.intrinsics.objects import address_of, length_of
 from jitreplay.kernels.intrinsics.primitives import int64s_at, slice_of, start_of
 from jitreplay.kernels.reading import SampleJob, UpdateJob, apply_update, draw_into
 from jitreplay.kernels.ring import Ring, count_held, cut_episodes
-from jitreplay.kernels.writing import AddJob, append
+from jitreplay.kernels.writing import AddJob
 
 # The methods, and their arguments.
 ADD = 0  # the env or None, and each leaf of the step
@@ -90,14 +90,14 @@ def add_step(job: AddJob, call: int) -> int:
     for i in range(len(job.doubts)):
         if run(job.doubts[i], 1, lanes):
             return False
-    return append(job.target, forms.sources, 1, lanes, slice_of(job.intake.priorities, 0, 0))
+    return run(job.append, forms.sources, 1, lanes, slice_of(job.intake.priorities, 0, 0))
 
 
 @kernel
 def end_episode(job: AddJob, call: int) -> int:
     lanes = _ready_lanes(job, argument_of(call, 0))
     if len(lanes) > 0:
-        cut_episodes(job.target.rows.ring, lanes)
+        cut_episodes(job.ring, lanes)
     return len(lanes) > 0
 
 

@@ -11,7 +11,7 @@ from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
 
 from jitreplay.kernels.compiler.arguments import WORD, Struct
-from jitreplay.kernels.compiler.decorators import address_of_kernel, emit_call
+from jitreplay.kernels.compiler.decorators import address_of_kernel, bind, emit_call
 
 
 class Task(Struct):
@@ -23,6 +23,10 @@ class Task(Struct):
 
     def __call__(self, *args: Any) -> int:
         return self.kernel(self.job, *args)  # type: ignore[operator]
+
+    def bound(self, *args: Any) -> Callable[[], int]:
+        """A call that enters no Python function."""
+        return bind(self.kernel, self.job, *args)  # type: ignore[arg-type]
 
 
 def new_task(kernel: Callable[..., int], job: Struct) -> Task:

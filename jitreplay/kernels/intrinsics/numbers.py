@@ -12,7 +12,7 @@ from jitreplay.kernels.intrinsics.primitives import INT32, bytes_at, emits
 
 # A dtype's code is its position here, from 1. Other dtypes have the code 0, which matches nothing.
 DTYPES = [np.dtype(name) for name in "i8 i4 i2 i1 u8 u4 u2 u1 ? f8 f4 f2 V2 c8 c16".split()]
-INT64, UINT8, BOOL, FLOAT64, FLOAT32, FLOAT16, BFLOAT16 = 1, 8, 9, 10, 11, 12, 13  # numpy has no bfloat16
+INT64, UINT64, UINT8, BOOL, FLOAT64, FLOAT32, FLOAT16, BFLOAT16 = 1, 5, 8, 9, 10, 11, 12, 13  # numpy has no bfloat16
 
 _DOUBLE, _FLOAT = ir.DoubleType(), ir.FloatType()
 

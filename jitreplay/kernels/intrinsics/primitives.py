@@ -197,6 +197,15 @@ def _trailing_zeros(context: Any, builder: Any, bits: Any) -> Any:
     return builder.cttz(bits, ir.IntType(1)(1))
 
 
+def count_ones(bits: int) -> int:
+    return (int(bits) % 2**64).bit_count()
+
+
+@emits(count_ones)
+def _count_ones(context: Any, builder: Any, bits: Any) -> Any:
+    return builder.ctpop(bits)
+
+
 def load_acquire(words: Int64Array, index: int) -> int:
     """Read a word. Whatever was written before its `store_release` is visible afterwards."""
     return words[index]
@@ -273,6 +282,16 @@ def shift_right(bits: int, count: int) -> int:
 @emits(shift_right)
 def _shift_right(context: Any, builder: Any, bits: Any, count: Any) -> Any:
     return builder.lshr(bits, count)
+
+
+def shift_left(bits: int, count: int) -> int:
+    """Shift 64 bits, dropping those that leave."""
+    return wrapping_product(bits, 1 << int(count))
+
+
+@emits(shift_left)
+def _shift_left(context: Any, builder: Any, bits: Any, count: Any) -> Any:
+    return builder.shl(bits, count)
 
 
 def wrapping_product(a: int, b: int) -> int:

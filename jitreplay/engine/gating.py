@@ -1,0 +1,104 @@
+"""The calls that choose which steps a reader may draw."""
+
+from typing import Any
+
+import numpy as np
+
+from jitreplay.engine.reader import Reader
+from jitreplay.kernels.gates import EXCLUDED, STALE
+from jitreplay.samplers import Epochs, Fifo, Sampler
+from jitreplay.samplers.bans import Handover
+from jitreplay.samplers.expiry import Expire, check_version
+from jitreplay.table.halves import EVERYTHING, Half, split_episodes
+from jitreplay.utils.commits import Change, commit
+
+
+def exclude(reader: Reader, ids: Any) -> None:
+    _change_bans(reader, ids, EXCLUDED, 0)
+
+
+def include(reader: Reader, ids: Any) -> None:
+    _change_bans(reader, ids, 0, EXCLUDED)
+
+
+def _change_bans(reader: Reader, ids: Any, added: int, removed: int) -> None:
+    with reader.lock:
+        reader = reader.latest()
+        reader.catch_up()
+        ids = reader.snapshot.issued(ids).ravel()
+        ids = ids[reader.snapshot.holds(ids)]
+        if removed:
+            ids = ids[reader.state.is_excluded(ids)]
+        if len(ids):
+            state, changes = reader.gating()
+            commit(*changes, *state.banning(reader.table.ring.slots_of(ids), added, removed))
+
+
+def advance(reader: Reader, version: Any) -> None:
+    version = check_version("version", version)
+    with reader.lock:
+        if reader.expire is None or reader.expire.field is None:
+            raise ValueError("advance() needs a field to go by, as with expire=Expire(field='version', lag=4)")
+        reader = reader.latest()
+        reader.catch_up()
+        state, _ = reader.gating()
+        if state.bans.version is not None and version < state.bans.version:
+            raise ValueError(f"versions only rise, but {version} is below the present one, {state.bans.version}")
+        commit(*state.advancing(version))
+
+
+def split(reader: Reader, fraction: Any, seed: Any) -> tuple[Half, Half]:
+    reader.table.keep.require_order("split()")
+
+    def find_halves() -> tuple[Half, Half]:
+        reader.catch_up()
+        return split_episodes(reader.snapshot, reader.half or EVERYTHING, fraction, seed)
+
+    return reader.unedited(find_halves)
+
+
+def stats_of(reader: Reader) -> dict[str, Any]:
+    """Those of a reader's gates. Its lock is held."""
+    reader.catch_up()
+    return reader.state.stats()
+
+
+def handover_of(reader: Reader) -> Handover | None:
+    return reader.bans.hand_over() if reader.is_gated and reader.bans is not None else None
+
+
+def start_from(reader: Reader, handover: Handover) -> None:
+    """Give a new reader another's exclusions, and what it can use of that one's version."""
+    exclude(reader, handover.excluded)
+    if (
+        handover.version is not None
+        and reader.expire
+        and handover.expire
+        and reader.expire.field == handover.expire.field
+    ):
+        advance(reader, handover.version)
+        if reader.expire.lag == handover.expire.lag:
+            _change_bans(reader, handover.stale, STALE, 0)
+
+
+def uses_steps_up(sampler: Sampler, expire: Expire | None) -> bool:
+    return isinstance(sampler, Fifo) or (expire is not None and expire.uses is not None)
+
+
+def rehearse(reader: Reader, counts: list[int]) -> None:
+    """Wait as batches of these sizes would, and raise if they would. Nothing is drawn."""
+    sampler = reader.sampler
+    is_one_draw = isinstance(sampler, Fifo) or not (sampler.distinct or isinstance(sampler, Epochs))
+    size = sum(counts) if is_one_draw else max(counts)
+    if reader.pace.waits_for_rows:
+        reader.wait_to_sample(size)
+
+    def draw() -> tuple[None, list[Change]]:
+        reader.state.journal.note(reader.state.rng)
+        reader.state.draw(np.empty(size, np.int64), np.empty(size), size)
+        reader.state.journal.take_back()
+        return None, []
+
+    with reader.lock:
+        reader.catch_up()
+        reader.state.journal.run(draw)

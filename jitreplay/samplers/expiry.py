@@ -1,0 +1,67 @@
+"""Limits on how often, and until when, a step is drawn."""
+
+import math
+import numbers
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from jitreplay.kernels.columns import HIGHEST, LOWEST
+from jitreplay.table.columns import check_field_name
+from jitreplay.utils.arrays import to_array
+from jitreplay.utils.checks import check_float, check_int, set_frozen
+
+Version = int | float
+
+
+@dataclass(frozen=True)
+class Expire:
+    """An expired step stays stored, and is never drawn again. Nothing revives it.
+
+    Args:
+        uses: A step is drawn at most this many times, within one batch too.
+        field: One number a step, such as the version of the policy that made it. After `advance(version)`, a step
+            whose number is below `version - lag` expires, also if it arrives later.
+    """
+
+    uses: int | None = None
+    field: str | None = None
+    lag: int | float = 0
+
+    def __post_init__(self) -> None:
+        set_frozen(self, lag=check_version("lag", self.lag, 0))
+        if self.uses is not None:
+            set_frozen(self, uses=check_int("uses", self.uses))
+        if self.field is not None:
+            check_field_name("field", self.field)
+        elif self.uses is None or self.lag:
+            raise ValueError(
+                "Expire needs uses= or field=, and lag= needs field=, as in Expire(uses=2, field='version', lag=4)"
+            )
+
+    @property
+    def step_bytes(self) -> int:
+        return 3 + 8 * (self.uses is not None) + 10 * (self.field is not None)
+
+    def lowest_fresh_key(self, version: Version | None, dtype: np.dtype[Any]) -> int:
+        """The bound, as `key_at` would give it for a field of this dtype. A float is rounded as the field's are."""
+        if version is None:
+            return LOWEST
+        bound = Fraction(version) - Fraction(self.lag)
+        if dtype.kind in "iu" and dtype.itemsize == 8:
+            return min(max(math.ceil(bound) + (LOWEST if dtype.kind == "u" else 0), LOWEST), HIGHEST)
+        with np.errstate(over="ignore"):
+            value = np.float64(float(version) - self.lag).astype(dtype if dtype.kind == "f" else np.float64)
+        size = int(np.float64(abs(value)).view(np.int64))
+        return size if value >= 0 else -size
+
+
+def check_version(name: str, value: Any, lowest: int = LOWEST) -> Version:
+    """A finite number, which stays exact if it is an integer."""
+    if getattr(value, "ndim", None) == 0:
+        value = to_array(name, value)[()]
+    if isinstance(value, numbers.Integral):
+        return check_int(name, value, lowest, HIGHEST)
+    return check_float(name, value, lowest, HIGHEST)

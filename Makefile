@@ -2,7 +2,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+
+# Python compiles only the modules that are imported, and must keep the result for the many processes that tests start.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-bounds test-python lint docs bench misuse interrupts soak
 .PRECIOUS: $(VENV)/.has-%
@@ -11,7 +14,7 @@ demo: $(VENV)/.has-examples
 	$(BIN)/python examples/cartpole_dqn.py $(ARGS)
 
 test: $(VENV)/.has-dev
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 KERNEL_TESTS := $(addprefix tests/,buffer/test_buffer.py buffer/test_model.py buffer/test_rollout.py classic compiled \
 	checkpoint/test_damage.py delivery/test_transfers.py engine/test_coverage.py fields kernels \
@@ -19,12 +22,12 @@ KERNEL_TESTS := $(addprefix tests/,buffer/test_buffer.py buffer/test_model.py bu
 
 # The tests that exercise the kernels, with every index and argument type checked, in a cache folder of their own.
 test-bounds: $(VENV)/.has-dev
-	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=.cache/numba-bounds $(BIN)/python -m pytest -n 2 -m "not slow" \
-		$(KERNEL_TESTS) $(ARGS)
+	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=.cache/numba-bounds $(BIN)/python -m pytest -n 2 --dist worksteal \
+		-m "not slow" $(KERNEL_TESTS) $(ARGS)
 
 # The kernels as plain Python must give the same results, among them the batches that the first release drew.
 test-python: $(VENV)/.has-dev
-	NUMBA_DISABLE_JIT=1 $(BIN)/python -m pytest -n 2 -m "not slow and not bulky" \
+	NUMBA_DISABLE_JIT=1 $(BIN)/python -m pytest -m "not slow and not bulky and not exhaustive" \
 		$(addprefix tests/,fields kernels released/test_draws.py samplers/test_sumtree.py views) $(ARGS)
 
 lint: $(VENV)/.has-dev
@@ -47,12 +50,14 @@ interrupts: $(VENV)/.has-dev
 	$(BIN)/python -m tests.soak.interrupts
 
 soak: misuse interrupts
+	$(MAKE) test-python ARGS='-n 2 -m exhaustive'
 	$(BIN)/python -m tests.soak $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.has-%: setup.cfg constraints.txt | $(BIN)/python
+	$(INSTALL) --upgrade pip
 	$(INSTALL) torch
 	$(INSTALL) --editable ".[$*]"
 	touch $@

@@ -1,3 +1,5 @@
+import gc
+
 import torch
 from hypothesis import HealthCheck, settings
 
@@ -6,3 +8,8 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """The imported libraries hold a million objects, which every search for garbage would otherwise visit."""
+    gc.freeze()

@@ -59,6 +59,11 @@ def refused(buffer, error, match):
     assert observe(buffer) == before
 
 
+def exhaustive_unless(is_needed, cases):
+    """The cases as parameters, of which `make test-python` runs only those that are needed."""
+    return [pytest.param(case, marks=() if is_needed(case) else pytest.mark.exhaustive) for case in cases]
+
+
 def run_python(code, *args, cwd=ROOT, **environment):
     command = [sys.executable, "-c", textwrap.dedent(code), *map(str, args)]
     done = subprocess.run(command, cwd=cwd, env=os.environ | environment, capture_output=True, text=True, timeout=600)

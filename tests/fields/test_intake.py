@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import jitreplay as jr
+from tests.helpers import exhaustive_unless
 
 DTYPES = "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8".split()
 NUMBERS = [0, 1, -1, 2, 127, 128, 255, 256, -129, 2**31, 2**53 + 1, 2**63 - 1, 2**63, 2**64, True]
@@ -37,7 +38,7 @@ def outcome(buffer, value):
     return buffer.get(buffer.ids()).x.tobytes()
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", exhaustive_unless(lambda dtype: dtype in ("?", "i1", "u8", "f4"), DTYPES))
 def test_both_paths_store_the_same_bytes_or_give_the_same_refusal(dtype, monkeypatch):
     def new_buffer():
         buffer = jr.ReplayBuffer(1, {"x": jr.Field(2, dtype)}, output="numpy")

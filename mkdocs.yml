@@ -42,7 +42,7 @@ nav:
       - Samplers: samplers.md
       - A sampler of your own: custom-samplers.md
       - Episodes and views: views.md
-      - choosing.md
+      - What is drawn and kept: choosing.md
       - Frames: frames.md
       - On-policy: on-policy.md
       - Your own compiled loops: compiled.md

@@ -18,7 +18,8 @@ from jitreplay.diagnostics.findings import Audit, Finding
 from jitreplay.engine.moments import Moments
 from jitreplay.engine.pacing import RateLimit, RateLimitError
 from jitreplay.engine.prefetching import Batches
-from jitreplay.fields.specs import Ends, Field, Frames
+from jitreplay.fields.ragged import RaggedArray, pack
+from jitreplay.fields.specs import Ends, Field, Frames, Ragged, Text
 from jitreplay.samplers import Candidates, CustomSampler, Epochs, Fifo, Prioritized, Ranked, Uniform
 from jitreplay.samplers.expiry import Expire
 from jitreplay.samplers.sumtree import SumTree
@@ -59,6 +60,8 @@ __all__ = [
     "NStep",
     "Newest",
     "Prioritized",
+    "Ragged",
+    "RaggedArray",
     "Ranked",
     "RateLimit",
     "RateLimitError",
@@ -72,6 +75,7 @@ __all__ = [
     "ShardedWriter",
     "Shared",
     "SumTree",
+    "Text",
     "Uniform",
     "Worker",
     "WorkerError",
@@ -83,6 +87,7 @@ __all__ = [
     "gae",
     "load",
     "mix",
+    "pack",
     "plots",
     "record",
     "sequence_priority",

@@ -185,6 +185,8 @@ def _require_kernels(parts: Parts) -> None:
     for view in parts.reader.views:
         if not isinstance(view, NStep | SequenceView):
             raise ValueError(f"compiled() serves NStep and Sequence, but not {type(view).__name__}: it needs Python")
+    if ragged := Layout(parts.table.nest).ragged:
+        raise ValueError(f"compiled() fills arrays of one shape, but {nests.label(ragged[0].path)} varies in length")
     if parts.config.rate_limit is not None:
         raise ValueError("compiled() can't serve a buffer with a rate_limit, since its calls wait in Python")
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from jitreplay.engine.parts import Parts
 from jitreplay.engine.reader import Reader
+from jitreplay.fields.ragged_casting import as_added
 from jitreplay.kernels.ring import ENDED, HAS_PRIORITY, Ring
 from jitreplay.samplers import Prioritized
 from jitreplay.table.plan import read_steps
@@ -29,15 +30,13 @@ def move_steps(old: Parts, new: Parts, progress: Progress, work: int) -> None:
     new.writer.lease.resume()
     leaves = [] if layout is None else list(layout.leaves.values())
     step_bytes = sum(leaf.field.nbytes for leaf in leaves)
+    step_bytes += sum(log.nbytes for log in old.table.logs.values()) // max(len(snapshot), 1)
     left = int((ends - firsts).sum()) // ring.envs
     for envs, grid in _grids(firsts, ends, most=_CHUNK // (step_bytes + 64) + 1):
         ids = grid.ravel()
-        columns = read_steps(old.table, leaves, ids)
-        if new.config.num_envs is None:
-            new.writer.extend_now(nests.fill(new.table.nest, iter(columns)), None, None)
-        else:
-            by_env = (column.reshape(grid.shape + column.shape[1:]) for column in columns)
-            new.writer.extend_now(nests.fill(new.table.nest, by_env), envs, None)
+        has_envs = new.config.num_envs is not None
+        columns = map(as_added, leaves, read_steps(old.table, leaves, grid if has_envs else ids))
+        new.writer.extend_now(nests.fill(new.table.nest, columns), envs if has_envs else None, None)
         _copy_marks(snapshot.ring, ring, ids)
         done = work * len(ids) // left
         progress.advance(done)

@@ -176,6 +176,9 @@ def _fill(source: CheckpointSource, parts: Parts, progress: Progress, *, mapped:
     manifest, table, reader = source.manifest, parts.table, parts.reader
     stored = manifest.description
     continues = stored.is_continued_by(reader.sampler)
+    with as_checkpoint_error(source.name):
+        for log in table.logs.values():
+            log.map_stored(manifest.arrays.__contains__)
     wanted = parts.arrays_to_fill(stored, manifest.arrays)
     for name, shape in shapes_of(wanted).items():
         if manifest.arrays.get(name) != shape:

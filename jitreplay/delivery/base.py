@@ -9,6 +9,8 @@ from jitreplay.delivery.batch import Batch, new_batch
 from jitreplay.delivery.forms import array_maker, batch_form
 from jitreplay.delivery.pool import BlockPool
 from jitreplay.fields.layout import Layout
+from jitreplay.fields.ragged import decode, new_ragged
+from jitreplay.fields.specs import Text
 from jitreplay.kernels.batches import BatchForm, make_batch
 from jitreplay.kernels.compiler.tasks import Task
 from jitreplay.kernels.interpreter import AVAILABLE
@@ -44,6 +46,24 @@ class Delivery:
         """A batch from a filled block, which is from `new_pool`, or is a plain one that the host filled alone."""
         if not weighted:
             block.weights.fill(1)
+        batch = self._dense_batch(plan, block)
+        return self.with_values(batch, plan, block) if plan.ragged else batch
+
+    def with_values(self, batch: Batch, plan: Plan, block: Block) -> Batch:
+        """Put the values of ragged fields in the place of their lengths."""
+        fields = vars(batch)
+        for leaf in plan.layout.ragged:
+            if leaf.path[0] in fields:
+                part = plan.outputs[leaf.path]
+                if isinstance(leaf.ragged, Text):
+                    value = decode(block.ragged(part)).tolist()
+                else:
+                    value = new_ragged(self.convert(block.values[part.number]), nests.at(fields, leaf.path))
+                nests.put(fields, leaf.path, value)
+        block.values.clear()
+        return batch
+
+    def _dense_batch(self, plan: Plan, block: Block) -> Batch:
         if isinstance(plan.extra, BatchForm):
             batch = make_batch(plan.extra, id(block.owner), plan.shape[0])
             if isinstance(batch, Batch):

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jitreplay.delivery.varying import describe_varying, is_varying, map_arrays, select_varying
+from jitreplay.fields.specs import Ragged, Text
 from jitreplay.kernels.intrinsics.primitives import int64s_at
 from jitreplay.utils import nests
-from jitreplay.utils.arrays import Ids, check_item_count, check_tensor, is_tensor, to_array
+from jitreplay.utils.arrays import Ids, check_item_count, check_tensor, select_rows, to_array
 from jitreplay.utils.checks import check_bool, device_name
 from jitreplay.utils.extras import needed_by
 from jitreplay.utils.markup import batch_card
 from jitreplay.utils.messages import describe
-
-_SIGNED = {"torch.uint16": "int16", "torch.uint32": "int32", "torch.uint64": "int64"}
 
 _is_a_pytree = False
 _registering = threading.RLock()
@@ -79,7 +79,11 @@ class Batch(Mapping[str, Any]):
             self.ids[key]  # an index with more axes than the rows would cut into the fields
         except (IndexError, TypeError, ValueError, RuntimeError, OverflowError, MemoryError) as error:
             raise IndexError(f"{describe(key)} selects no rows of a batch of {self.batch_size}: {error}") from None
-        return self._map(lambda value: select_rows(value, key))
+
+        def select(value: Any) -> Any:
+            return select_varying(value, key) if is_varying(value) else select_rows(value, key)
+
+        return Batch(nests.map_leaves(select, self.__dict__), select(self.ids), select(self.weights))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.__dict__)
@@ -138,14 +142,8 @@ class Batch(Mapping[str, Any]):
         return TensorDict(content, batch_size=batch.ids.shape, device=batch.ids.device)
 
     def _map(self, function: Callable[[Any], Any]) -> "Batch":
-        return Batch(nests.map_leaves(function, self.__dict__), function(self.ids), function(self.weights))
-
-
-def select_rows(value: Any, key: Any) -> Any:
-    """`value[key]`. CUDA can't index the unsigned integers wider than a byte, so they pass as signed ones."""
-    if is_tensor(value) and (name := _SIGNED.get(str(value.dtype))) is not None:
-        return value.view(getattr(sys.modules["torch"], name))[key].view(value.dtype)
-    return value[key]
+        fields = nests.map_leaves(lambda leaf: map_arrays(function, leaf), self.__dict__)
+        return Batch(fields, function(self.ids), function(self.weights))
 
 
 def usable_device(device: Any) -> Any:
@@ -209,12 +207,17 @@ def register_pytree_of(kind: type[Batch]) -> None:
 
 def describe_leaves(nest: Any) -> list[str]:
     """`name: dtype[shape]` for each leaf of a nest of fields, arrays or tensors."""
-    return [
-        f"{nests.dotted(path)}: {str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}"
-        if getattr(leaf, "dtype", None) is not None and leaf.shape is not None
-        else f"{nests.dotted(path)}: {describe(leaf)}"
-        for path, leaf in nests.leaves(nest)
-    ]
+    return [f"{nests.dotted(path)}: {describe_leaf(leaf)}" for path, leaf in nests.leaves(nest)]
+
+
+def describe_leaf(leaf: Any) -> str:
+    if is_varying(leaf):
+        return describe_varying(leaf)
+    if isinstance(leaf, Ragged | Text):
+        return repr(leaf)
+    if getattr(leaf, "dtype", None) is not None and leaf.shape is not None:
+        return f"{str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}"
+    return describe(leaf)
 
 
 def host_ids(batch: Batch) -> Any:

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from jitreplay.delivery.pool import BlockPool
 from jitreplay.delivery.staging import CopyDelivery, StagingPool, copy_out, cut_at, cut_up, torch_dtype
-from jitreplay.fields.layout import Leaf
+from jitreplay.fields.layout import Layout, Leaf
 from jitreplay.kernels.rows import find_rows
 from jitreplay.table.frames import FramePool
 from jitreplay.table.plan import Block, Part, Plan
 from jitreplay.table.snapshot import Snapshot
 from jitreplay.utils.arrays import Ids
-from jitreplay.utils.nests import Path
+from jitreplay.utils.nests import Path, label
 
 _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
 _WIDE = 512  # bytes from which a field gets a gather of its own
@@ -73,6 +73,13 @@ class GatheringDelivery(CopyDelivery, ABC):
         """Launch a gather of steps that were held a moment ago. Returns how many of them it may find overwritten."""
         launch()
         return 0
+
+    def accept(self, layout: Layout) -> None:
+        super().accept(layout)
+        if layout.ragged:
+            raise ValueError(
+                f"{label(layout.ragged[0].path)} varies in length, so only the host can gather it. Use transfer='copy'."
+            )
 
     def new_pool(self, plan: Plan) -> BlockPool:
         plan.finish(lambda leaf: leaf.field.nbytes > 0 and not (leaf.frames and leaf.frames.compress))

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from jitreplay.delivery.batch import Batch, converter_of, select_rows
+from jitreplay.delivery.batch import Batch, converter_of
 from jitreplay.utils import nests
-from jitreplay.utils.arrays import Ids
+from jitreplay.utils.arrays import Ids, select_rows
 from jitreplay.utils.nests import Path
 
 WEIGHTS: Path = ("weights",)  # no field may take this name

@@ -12,6 +12,7 @@ from torch import Tensor
 from jitreplay.delivery.batch import Batch, new_batch, register_pytree, usable_device
 from jitreplay.delivery.pool import BlockPool
 from jitreplay.delivery.tensors import TensorDelivery
+from jitreplay.delivery.varying import map_arrays
 from jitreplay.fields.layout import Layout
 from jitreplay.storage import aligned_zeros
 from jitreplay.table.plan import Block, Part, Plan
@@ -124,9 +125,9 @@ class CopyDelivery(TensorDelivery):
     def accept(self, layout: Layout) -> None:
         super().accept(layout)
         for leaf in layout.leaves.values():
-            if self.device.type == "mps" and leaf.field.dtype in (np.float64, np.complex128):
+            if self.device.type == "mps" and leaf.dtype in (np.float64, np.complex128):
                 raise TypeError(
-                    f"{label(leaf.path)} is {leaf.field.dtype}, which MPS can't hold. "
+                    f"{label(leaf.path)} is {leaf.dtype}, which MPS can't hold. "
                     "Declare it in single precision, or pass device='cpu'."
                 )
 
@@ -149,7 +150,8 @@ class CopyDelivery(TensorDelivery):
         else:
             arrived = copy_out(self.convert(block.memory) if stage is None else stage.send(), self.cuts_of(plan))
         fields = nests.fill(plan.nest, map(arrived.__getitem__, plan.paths))
-        return new_batch(fields, arrived["ids"], arrived["weights"], block[plan.ids].copy(), self.convert)
+        batch = new_batch(fields, arrived["ids"], arrived["weights"], block[plan.ids].copy(), self.convert)
+        return self.with_values(batch, plan, block) if plan.ragged else batch
 
     def stream(self) -> Any:
         return torch.cuda.current_stream(self.device) if self.is_cuda else None
@@ -166,8 +168,8 @@ class CopyDelivery(TensorDelivery):
     def take_over(self, batch: Batch, stream: Any) -> None:
         if stream is not None and (current := self.stream()) != stream:
             current.wait_stream(stream)
-            for _, tensor in nests.leaves((vars(batch), batch.ids, batch.weights)):
-                tensor.record_stream(current)
+            for _, leaf in nests.leaves((vars(batch), batch.ids, batch.weights)):
+                map_arrays(lambda tensor: tensor.record_stream(current), leaf)
 
 
 def _send(device: torch.device, array: Any) -> Tensor:

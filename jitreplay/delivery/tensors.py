@@ -9,6 +9,7 @@ import numpy as np
 from jitreplay.delivery.base import Delivery
 from jitreplay.delivery.batch import register_pytree
 from jitreplay.delivery.forms import tensor_maker
+from jitreplay.fields.casting import ADVISED_TEXT, advise_declaring
 from jitreplay.fields.layout import Layout
 from jitreplay.kernels.compiler.tasks import Task
 from jitreplay.utils.nests import label
@@ -19,10 +20,11 @@ _TORCH_DTYPES = [np.dtype(name) for name in "? u1 u2 u4 u8 i1 i2 i4 i8 f2 f4 f8 
 class TensorDelivery(Delivery):
     def accept(self, layout: Layout) -> None:
         for leaf in layout.leaves.values():
-            if leaf.field.dtype not in _TORCH_DTYPES:
+            if leaf.dtype not in _TORCH_DTYPES:
+                text = advise_declaring(leaf.path, ADVISED_TEXT) if leaf.dtype.kind == "U" else ""
                 raise TypeError(
-                    f"{label(leaf.path)} is {leaf.field.dtype}, which torch can't hold. "
-                    "Store numbers, or pass output='numpy'."
+                    f"{label(leaf.path)} is {leaf.dtype}, which torch can't hold. "
+                    f"Store numbers, or pass output='numpy'.{text}"
                 )
 
     @functools.cached_property

@@ -25,7 +25,7 @@ class StepSink(Protocol):
     """Where a writer's steps go once they are checked. It is called with the table's lock held."""
 
     def append(self, sources: Ids, steps: int, lanes: Ids, priorities: Floats) -> None:
-        """Take arrays shaped (steps, len(lanes), ...), whose addresses are `sources`, one for each leaf.
+        """Take arrays shaped (steps, len(lanes), ...), whose addresses are `sources`, as `Layout` orders them.
 
         `lanes` has each one's env, or -1 to skip it. `priorities` has that leading shape, flattened, or is empty.
         """
@@ -55,6 +55,7 @@ class Appender:
             sizes=int64s(0 if leaf.frames else leaf.size for leaf in layout.leaves.values()),
             flags=_flags_of(layout, table),
             stores=tuple(pool.store_task() for pool in table.pools),
+            spills=tuple(log.store_task() for log in table.logs.values()),
         )
 
     def add_job(self, intake: Intake) -> AddJob:
@@ -94,6 +95,8 @@ class Appender:
             raise OverflowError(f"this buffer has run out of ids: it can issue {ring.ID_LIMIT:,}")
         for pool in table.pools:
             pool.warn_once_if_nothing_overlaps()
+        for log in table.logs.values() if steps else ():
+            log.tidy(lanes)
 
     def _require_room(self, sources: Ids, steps: int, lanes: Ids) -> None:
         table = self._table
@@ -104,8 +107,8 @@ class Appender:
                     "Extend it with fewer at a time."
                 )
             raise NoRoomError(steps, lanes.copy())
-        for pool in table.pools:
-            pool.require_room(sources, steps, lanes)
+        for each in table.outside:
+            each.require_room(sources, steps, lanes)
 
 
 def _flags_of(layout: Layout, table: Table) -> Flags:

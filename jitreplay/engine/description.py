@@ -87,7 +87,8 @@ def write_description(
         later["expire"] = dataclasses.asdict(config.expire)
     if config.keep != Newest():
         later["keep"] = _options(config.keep)
-    needs_more = later or "over" in (_options(config.sampler)["options"] or ())
+    is_ragged = bool((layout or Layout(table.declared)).ragged)
+    needs_more = later or is_ragged or "over" in (_options(config.sampler)["options"] or ())
     return (later | {"format": 2} if needs_more else {}) | {
         "capacity": config.capacity,
         "num_envs": config.num_envs,

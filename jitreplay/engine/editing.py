@@ -11,9 +11,13 @@ from jitreplay.engine.shortcuts import decline
 from jitreplay.fields import casting
 from jitreplay.fields.intake import notice_torch
 from jitreplay.fields.layout import Leaf
+from jitreplay.fields.ragged import RaggedArray, select_values
+from jitreplay.fields.ragged_casting import cast_leaf
 from jitreplay.kernels.compiler.decorators import bind
+from jitreplay.kernels.ragged import assign_values
 from jitreplay.kernels.ring import atomic_add
 from jitreplay.table.flags import refuse_watched_nan
+from jitreplay.table.table import Table
 from jitreplay.utils.arrays import Ids, Mask, shape_of
 from jitreplay.utils.commits import Change, commit, set_items
 from jitreplay.utils.nests import label
@@ -52,10 +56,18 @@ def _assign(reader: Reader, ids: Any, values: dict[str, Any]) -> None:
         if leaves[path].frames:
             raise ValueError(f"{label(path)} is Frames, whose frames other steps share, so it can't be assigned")
     slots, from_the_end = np.unique(table.ring.slots_of(ids[held][::-1]), return_index=True)
-    arrays = {path: _values_for(leaves[path], value, held, -1 - from_the_end) for path, value in found}
+    chosen = -1 - from_the_end
+    arrays = {path: _values_for(leaves[path], value, held, chosen) for path, value in found if path not in table.logs}
     refuse_watched_nan(table, arrays)
     writes = [set_items(table.column(leaves[path]), slots, array) for path, array in arrays.items()]
+    for path, value in found:
+        if path in table.logs:
+            writes.append(
+                _overwriting(table, leaves[path], _ragged_values_for(leaves[path], value, held, chosen), slots)
+            )
     is_watched = any(watched and path in arrays for path, watched in zip(leaves, table.is_watched, strict=True))
+    for log in table.logs.values():
+        log.map_reached()
     commit(*table.editing(slots, writes), *(table.announcing(slots) if is_watched else ()))
     notice_torch()
     if reader.assign_at_once is decline and not table.arrays.outlives_process and (binder := reader.binder()):
@@ -73,6 +85,28 @@ def _values_for(leaf: Leaf, value: Any, held: Mask, chosen: Ids) -> NDArray[Any]
             f"id, or {own} with one for all, but the value has shape {given}."
         )
     return casting.cast(leaf.path, leaf.field, value, ())[None]
+
+
+def _ragged_values_for(leaf: Leaf, value: Any, held: Mask, chosen: Ids) -> RaggedArray:
+    try:
+        return select_values(cast_leaf(leaf, value, held.shape, held), chosen)
+    except (TypeError, ValueError) as error:
+        try:
+            one = cast_leaf(leaf, [value], (1,))
+        except (TypeError, ValueError):
+            raise error from None
+    return select_values(one, np.zeros(len(chosen), np.int64))
+
+
+def _overwriting(table: Table, leaf: Leaf, values: RaggedArray, slots: Ids) -> Change:
+    stored = table.column(leaf)[slots]
+    if len(wrong := np.flatnonzero(stored != values.lengths)):
+        raise ValueError(
+            f"assign() can't change a length, but a value of {label(leaf.path)} has {stored.flat[wrong[0]]:,}, and "
+            f"the new one {values.lengths.flat[wrong[0]]:,}. Add a new step instead."
+        )
+    data = values.values.reshape(-1).view(np.uint8)
+    return bind(assign_values, table.logs[leaf.path].memory, slots, values.lengths.reshape(-1), data)
 
 
 def clear(reader: Reader, floors: Ids | None = None, *also: Change) -> None:

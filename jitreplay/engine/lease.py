@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from jitreplay.fields.ragged import RaggedArray, select_values
+from jitreplay.fields.ragged_casting import appended_values
 from jitreplay.kernels.compiler.decorators import bind
 from jitreplay.kernels.intrinsics.primitives import bytes_at
 from jitreplay.kernels.ring import atomic_add, cut_episodes
@@ -84,8 +86,8 @@ class RingLease:
         foreign = new[table.ring.ends[new] != self._left[new]]
         if len(foreign):  # their writer may have died between evicting a step and saying so, and `recount` wipes it
             atomic_add(table.ring.version, 0, 1)
-        for pool in table.pools if table.restored or not self._knows_frames else ():
-            pool.recount(new)
+        for each in table.outside if table.restored or not self._knows_frames else ():
+            each.recount(new)
         return foreign
 
     def register_alive(self) -> None:
@@ -135,6 +137,12 @@ def _continue_episodes(table: Table, lanes: Ids, asked: Ids, sources: Ids) -> Ma
     newest = np.where(same, ring.ends[envs] - ring.envs, -1)
     for key, stored in zip(theirs, read_steps(table, list(theirs.values()), newest), strict=True):
         field, address = ours[key][0].field, ours[key][1]
+        if ours[key][0].ragged != theirs[key].ragged:
+            return np.zeros(len(asked), bool)
+        if ours[key][0].ragged is not None:
+            values = select_values(appended_values(table.layout, ours[key][0], sources, len(lanes)), asked)
+            same &= [_are_equal(select_values(values, i), select_values(stored, i)) for i in range(len(asked))]
+            continue
         if field.shape != stored.shape[1:] or not np.can_cast(field.dtype, stored.dtype, "same_kind"):
             return np.zeros(len(asked), bool)
         if field.nbytes:
@@ -142,3 +150,7 @@ def _continue_episodes(table: Table, lanes: Ids, asked: Ids, sources: Ids) -> Ma
             with np.errstate(all="ignore"):
                 same &= ~differ(given.astype(stored.dtype), stored)
     return same
+
+
+def _are_equal(a: RaggedArray, b: RaggedArray) -> bool:
+    return np.array_equal(a.lengths, b.lengths) and a.values.tobytes() == b.values.tobytes()

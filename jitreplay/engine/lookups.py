@@ -122,6 +122,7 @@ class _Getter:
         self._step_bytes = sum(
             leaf.field.nbytes for path, leaf in layout.leaves.items() if names is None or path[0] in names
         )
+        self._reads_ragged = any(names is None or leaf.path[0] in names for leaf in layout.ragged)
         self.at_once: Shortcut = decline
 
     def _plan(self, reader: Reader, shape: Shape) -> Plan:
@@ -142,7 +143,7 @@ class _Getter:
         is_small = 0 < ids.size * (self._step_bytes + _ID_BYTES) <= _MOST_GOTTEN
         if self._binder is None or not reader.delivery.fills_in_place or ids.ndim not in (1, 2) or not is_small:
             return None
-        if any(pool.may_outgrow_its_mapping for pool in reader.table.pools):
+        if any(pool.may_outgrow_its_mapping for pool in reader.table.pools) or self._reads_ragged:
             return None
         self.at_once = self._binder.bind_get(
             ids.shape, lambda shape: reader.delivery.new_pool(self._plan(reader, shape))

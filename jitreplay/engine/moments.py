@@ -78,6 +78,8 @@ class _Total:
     """The moments of one leaf so far. `sum` takes a block of steps, which counts only once it is merged."""
 
     def __init__(self, leaf: Leaf) -> None:
+        if leaf.ragged is not None:
+            raise TypeError(f"moments() needs a field of one shape, but {label(leaf.path)} is {leaf.ragged}")
         if not np.can_cast(leaf.field.dtype, np.float64, "same_kind"):
             raise TypeError(f"moments() needs real numbers, but {label(leaf.path)} holds {leaf.field.dtype}")
         self.leaf, numbers = leaf, math.prod(leaf.field.shape)

@@ -53,8 +53,7 @@ def redraw(reader: Drawer, plan: Plan, block: Block, edits: int) -> tuple[Plan, 
     if len(rows):
         raise RuntimeError(f"writers overwrote the drawn steps {MAX_REDRAWS} times in a row. Use a larger capacity.")
     if isinstance(reader.sampler, Fifo):
-        for part in block.flat:
-            part.reshape(len(turns), -1)[:] = part.reshape(len(turns), -1)[turns.argsort()]
+        block.replace_rows(np.arange(len(turns)), block, turns.argsort())
     return plan, block
 
 
@@ -70,8 +69,7 @@ def _patch(reader: Drawer, block: Block, rows: Ids, batch_size: int) -> Ids:
     if plan.fill(patch):
         reader.catch_up()
         again = plan.overwritten(patch)[:count]
-    for whole_part, patch_part in zip(block.flat, patch.flat, strict=True):
-        whole_part.reshape(len(block.ids), -1)[rows[:count]] = patch_part.reshape(size, -1)[:count]
+    block.replace_rows(rows[:count], patch, np.arange(count))
     return np.concatenate([rows[:count][again], rows[count:]])
 
 

@@ -90,14 +90,14 @@ class Binder:
         )
 
     def bind_assign(self, table: Table, fixed: tuple[str | None, ...]) -> Shortcut:
-        """`fixed` names the fields that can't be assigned, as `Frames` can't."""
+        """`fixed` names the fields that can't be assigned, beside those that aren't in the rows."""
         assert table.layout is not None
         leaves = table.layout.leaves.values()
         job = editing.AssignJob(
             forms=forms_of(table.layout, 0),
             followers=self._followers,
             rows=table.rows,
-            offsets=int64s(-1 if leaf.frames or leaf.path[0] in fixed else leaf.offset for leaf in leaves),
+            offsets=int64s(leaf.offset if leaf.is_in_row and leaf.path[0] not in fixed else -1 for leaf in leaves),
             is_watched=table.is_watched,
             stamps=table.stamps,
             group=table.stamp_group,

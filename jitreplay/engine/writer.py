@@ -1,7 +1,7 @@
 """Check the steps that a user adds, and pass them to a sink. A writer never touches a sampler."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from jitreplay.fields import casting
 from jitreplay.fields.declaring import infer
 from jitreplay.fields.intake import address, new_intake, notice_torch
 from jitreplay.fields.layout import Layout
+from jitreplay.fields.ragged_casting import cast_leaf, count_items, sources_of
 from jitreplay.fields.specs import float_flags
 from jitreplay.kernels.compiler.decorators import bind, preload
 from jitreplay.kernels.intake import LANES, PRIORITIES, Intake, take_steps
@@ -25,6 +26,7 @@ from jitreplay.utils import nests
 from jitreplay.utils.arrays import Floats, Ids, Mask, shape_of, to_array, to_float_array, to_int_array
 from jitreplay.utils.commits import Change, set_attributes, with_cleanup
 from jitreplay.utils.messages import describe
+from jitreplay.utils.nests import Path
 from jitreplay.utils.priorities import check_priorities
 
 _NO_PRIORITIES = np.zeros(0)
@@ -133,11 +135,9 @@ class Writer:
             return  # no step says what the fields are
         layout = self._table.layout or self._infer_layout(values, len(lead))
         keep = lanes >= 0 if lanes is not self._every_env and (lanes < 0).any() else None
-        arrays = [
-            casting.cast(path, layout.leaves[path].field, value, lead, keep)
-            for path, value in casting.match(layout.nest, values)
-        ]
-        check_added_flags(self._table, layout, arrays)
+        cast = [cast_leaf(layout.leaves[path], value, lead, keep) for path, value in casting.match(layout.nest, values)]
+        arrays = sources_of(layout, cast)
+        check_added_flags(self._table, layout, arrays[: len(cast)])
         if keep is not None:
             lanes, priorities = lanes[keep], priorities[keep] if len(priorities) else priorities
         sources = np.array([address(array) for array in arrays], np.int64)
@@ -146,7 +146,7 @@ class Writer:
         else:
             self._sink.append(sources, steps, lanes, priorities)
         notice_torch()
-        if self._intake is None and AVAILABLE:
+        if self._intake is None and AVAILABLE and not layout.ragged:
             self._bind(layout)
 
     def _infer_layout(self, values: dict[str, Any], lead: int) -> Layout:
@@ -198,8 +198,12 @@ class Writer:
         layout = self._table.layout
         nest = self._table.nest
         known = {name: value for name, value in columns.items() if name in nest}
-        for path, value in casting.match(nest, known, partial=True) if layout and known else nests.leaves(columns):
-            shape = shape_of(nests.label(path), value)
+        ragged = {leaf.path for leaf in (layout or Layout(nest)).ragged}
+        for path, value in (
+            casting.match(nest, known, partial=True) if layout and known else _leaves_of(columns, ragged)
+        ):
+            count = count_items(value) if path in ragged or isinstance(value, list) else None
+            shape = (count,) if count is not None else () if path in ragged else shape_of(nests.label(path), value)
             if not shape:
                 raise ValueError(
                     f"extend() needs a leading time axis, but {nests.label(path)} is a scalar. "
@@ -245,6 +249,17 @@ class Writer:
         given = given.ravel() if given.ndim else np.full(lead, given).ravel()
         check_priorities("priority", given if keep is None else given[keep], self._largest_priority)
         return given if len(self._table.ring.priorities) else _NO_PRIORITIES
+
+
+def _leaves_of(values: Any, ragged: set[Path], path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """As `nests.leaves`, but a tuple that is given to a ragged field is a list of values."""
+    if path in ragged:
+        yield path, values
+    elif nests.is_container(values) and any(each[: len(path)] == path for each in ragged):
+        for key, child in nests.children(values):
+            yield from _leaves_of(child, ragged, (*path, key))
+    else:
+        yield from nests.leaves(values, path)
 
 
 def env_numbers(envs: Any, count: int) -> Ids:

@@ -1,5 +1,6 @@
 """Turn users' values into arrays of exactly their fields' dtypes and shapes, or refuse them."""
 
+import contextlib
 import difflib
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +14,9 @@ from jitreplay.utils.arrays import Mask, to_array
 from jitreplay.utils.messages import describe
 from jitreplay.utils.nests import Path, label
 
+ADVISED_TEXT = "jr.Text(max_length=4096)"
+
+_LOOKED_AT = 2**8  # items of a list, for advice
 _FOREIGN = 2  # the `isbuiltin` of a dtype that a library has added to numpy
 
 
@@ -55,16 +59,38 @@ def cast(path: Path, field: Field, value: Any, lead: tuple[int, ...], keep: Mask
     With a mask over the leading axes, only the items that it keeps are checked and returned.
     """
     name = label(path)
-    array = to_array(name, value)
+    array = regular_array(path, value, len(lead))
     if array.shape != lead + field.shape:
-        raise ValueError(_wrong_shape(name, field.shape, lead, array.shape))
+        advice = _advise_ragged(path, field, array.shape[len(lead) :]) if array.shape[: len(lead)] == lead else ""
+        raise ValueError(_wrong_shape(name, field.shape, lead, array.shape) + advice)
     if array.dtype.kind == "f" and field.dtype.kind in "iu" and getattr(value, "dtype", object) == object:  # noqa: E721
         array = _exact_integers(name, value, array, field.dtype)
     if keep is not None:
         array = array[keep]
     if array.dtype != field.dtype:
-        array = _convert(name, array, field.dtype)
+        try:
+            array = _convert(name, array, field.dtype)
+        except ValueError as error:
+            if field.dtype.kind == "U":
+                error.args = (f"{error}{advise_declaring(path, ADVISED_TEXT)}",)
+            raise
     return array if array.flags.c_contiguous else array.copy()
+
+
+def regular_array(path: Path, value: Any, lead: int) -> NDArray[Any]:
+    """`to_array`, with advice for lists whose first `lead` axes hold arrays of several lengths."""
+    try:
+        return to_array(label(path), value)
+    except ValueError as error:
+        items = [value]
+        with contextlib.suppress(TypeError, ValueError, IndexError):
+            for _ in range(max(lead, 1)):
+                items = [item for each in items[:_LOOKED_AT] for item in each[:_LOOKED_AT]]
+            arrays = sorted((to_array("an item", item) for item in items), key=len)
+            if len(arrays[0]) < len(longest := arrays[-1]):
+                entry = Field(longest.shape, np.float32 if longest.dtype.kind == "f" else longest.dtype)
+                error.args = (f"{error}{_advise_ragged(path, entry, longest.shape)}",)
+        raise
 
 
 def _wrong_shape(name: str, shape: tuple[int, ...], lead: tuple[int, ...], given: tuple[int, ...]) -> str:
@@ -79,6 +105,20 @@ def _wrong_shape(name: str, shape: tuple[int, ...], lead: tuple[int, ...], given
     if given[1:] == shape and given:
         message += f" For {given[0]} envs at once pass num_envs={given[0]}; for {given[0]} steps use extend()."
     return message
+
+
+def _advise_ragged(path: Path, field: Field, given: tuple[int, ...]) -> str:
+    if not given or not field.shape or given[1:] != field.shape[1:] or 0 in given[1:]:
+        return ""
+    most = max(1 << max(given[0], field.shape[0]).bit_length(), 1024)
+    shape = f", shape={given[1:]}" if given[1:] else ""
+    return advise_declaring(path, f"jr.Ragged({str(field.dtype)!r}, max_length={most}{shape})")
+
+
+def advise_declaring(path: Path, spec: str) -> str:
+    for key in reversed(path):
+        spec = f"{{{key!r}: {spec}}}" if isinstance(key, str) else f"({'..., ' * key}{spec}, ...)"
+    return f" If its length varies, declare it: fields={spec}."
 
 
 def _exact_integers(name: str, value: Any, array: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:

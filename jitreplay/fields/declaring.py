@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from jitreplay.fields.specs import Field, Frames, complete_frames, twin_of
+from jitreplay.fields.casting import regular_array
+from jitreplay.fields.specs import Field, Frames, Ragged, Text, complete_frames, twin_of
 from jitreplay.utils import nests
-from jitreplay.utils.arrays import to_array
 from jitreplay.utils.messages import describe
 from jitreplay.utils.nests import Path, label
 
@@ -32,13 +32,13 @@ def _check_container(path: Path, node: Any) -> None:
 
 def declare(fields: Any, path: Path = ()) -> Any:
     """Check a user's `fields` argument, and return a copy that they can't change."""
-    if path and isinstance(fields, Field | Frames):
+    if path and isinstance(fields, Field | Frames | Ragged | Text):
         return fields
     example = "For example: fields={'obs': Field((17,), 'float32')}"
     if not path and not isinstance(fields, Mapping):
         raise TypeError(f"fields must be a dict, not {describe(fields)}. {example}")
     if not nests.is_container(fields):
-        wanted = "a Field or Frames, or a dict or tuple of them"
+        wanted = "a Field, Frames, Ragged or Text, or a dict or tuple of them"
         raise TypeError(f"{label(path)} must be {wanted}, not {describe(fields)}. {example}")
     _check_container(path, fields)
     return nests.like(fields, [declare(child, (*path, key)) for key, child in nests.children(fields)])
@@ -70,7 +70,7 @@ def complete(declared: dict[str, Any]) -> dict[str, Any]:
 
 
 def _infer(declared: Any, values: Any, lead: int, path: Path) -> Any:
-    if isinstance(declared, Field):
+    if isinstance(declared, Field | Ragged | Text):
         return declared
     if isinstance(declared, Frames):
         field = _infer_leaf(path, values, lead)
@@ -92,7 +92,7 @@ def _infer(declared: Any, values: Any, lead: int, path: Path) -> Any:
 
 
 def _infer_leaf(path: Path, value: Any, lead: int) -> Field:
-    array = to_array(label(path), value)
+    array = regular_array(path, value, lead)
     is_float = array.dtype.kind == "f" or (path[0] == "reward" and array.dtype.kind in "biu")
     if array.dtype.itemsize == 0:
         raise TypeError(f"{label(path)} must hold numbers, not {describe(value)}")

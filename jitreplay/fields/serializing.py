@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jitreplay.fields.specs import Field, Frames
+from jitreplay.fields.specs import Field, Frames, Ragged, Text
 from jitreplay.utils import nests
 from jitreplay.utils.checks import check_choice, check_int
 from jitreplay.utils.messages import describe
@@ -19,6 +19,8 @@ _PLAIN_DTYPE = re.compile(r"[<|][biufcSUVmM]\d{1,9}(\[\w{1,16}\])?")
 def require_describable(nest: dict[str, Any]) -> None:
     """Refuse a dtype that would come back as another, such as one that a library adds to numpy."""
     for path, spec in nests.leaves(nest):
+        if isinstance(spec, Text):
+            continue
         with suppress(TypeError, ValueError):
             if spec.dtype is None or _read_dtype(json.loads(json.dumps(_write_dtype(spec.dtype)))) == spec.dtype:
                 continue
@@ -33,6 +35,10 @@ def write_nest(node: Any) -> dict[str, Any]:
         return {"kind": "field", "shape": node.shape, "dtype": _write_dtype(node.dtype)}
     if isinstance(node, Frames):
         return {"kind": "frames", **vars(node), "dtype": None if node.dtype is None else _write_dtype(node.dtype)}
+    if isinstance(node, Ragged):
+        return {"kind": "ragged", **vars(node), "dtype": _write_dtype(node.dtype)}
+    if isinstance(node, Text):
+        return {"kind": "text", **vars(node)}
     items = [write_nest(child) for _, child in nests.children(node)]
     if hasattr(node, "_fields"):
         return {"kind": "named tuple", "name": type(node).__name__, "keys": node._fields, "items": items}
@@ -42,12 +48,19 @@ def write_nest(node: Any) -> dict[str, Any]:
 
 
 def read_nest(stored: Any, depth: int) -> Any:
-    kind = check_choice("a field's kind", stored["kind"], "field", "frames", "dict", "tuple", "named tuple")
+    kind = check_choice(
+        "a field's kind", stored["kind"], "field", "frames", "ragged", "text", "dict", "tuple", "named tuple"
+    )
     if kind == "field":
         return Field(stored["shape"], _read_dtype(stored["dtype"]))
     if kind == "frames":
         dtype = None if stored["dtype"] is None else _read_dtype(stored["dtype"])
         return Frames(stored["stack"], stored["axis"], stored["compress"], stored["shape"], dtype)
+    if kind == "ragged":
+        dtype = _read_dtype(stored["dtype"])
+        return Ragged(dtype, max_length=stored["max_length"], shape=stored["shape"], count=stored["count"])
+    if kind == "text":
+        return Text(max_length=stored["max_length"], count=stored["count"])
     if depth > nests.MAX_DEPTH:
         raise ValueError(f"its fields nest more than {nests.MAX_DEPTH} deep")
     items = [read_nest(item, depth + 1) for item in check_list(stored["items"], 4096)]

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -14,6 +14,8 @@ from jitreplay.utils.nests import Path
 
 MAX_RANK = 24
 MAX_STACK = 256
+MAX_COUNT = 2**20
+MAX_RAGGED_BYTES = 2**32 - 16
 
 
 @dataclass(frozen=True, init=False)
@@ -77,6 +79,68 @@ class Frames:
         return None if self.shape is None or self.dtype is None else Field(self.shape, self.dtype)
 
 
+@dataclass(frozen=True, init=False)
+class Ragged:
+    """A field whose value has shape `(length, *shape)`, for any length up to `max_length`. No padding is stored.
+
+    A batch gives it as a `RaggedArray`.
+
+    Args:
+        dtype: In numpy's terms or torch's.
+        max_length: A longer value is refused. It costs no memory.
+        shape: Of each entry.
+        count: If given, a step holds a list of so many values.
+    """
+
+    dtype: np.dtype[Any]
+    max_length: int
+    shape: tuple[int, ...]
+    count: int | None
+
+    def __init__(self, dtype: DTypeLike | Any, *, max_length: int, shape: Any = (), count: int | None = None) -> None:
+        set_frozen(self, dtype=check_dtype(dtype), shape=check_shape(shape), max_length=max_length, count=count)
+        if 0 in self.shape:
+            raise ValueError(f"each entry of a Ragged needs at least one number, but shape is {self.shape}")
+        _check_sizes(self)
+
+    def __repr__(self) -> str:
+        shape = f", shape={self.shape}" if self.shape else ""
+        count = "" if self.count is None else f", count={self.count}"
+        return f"Ragged({str(self.dtype)!r}, max_length={self.max_length}{shape}{count})"
+
+    @property
+    def entry(self) -> Field:
+        """The shape and dtype of one entry."""
+        return Field(self.shape, self.dtype)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Text:
+    """A field that holds a `str`. A batch gives nested lists of them.
+
+    Args:
+        max_length: In bytes of UTF-8. A longer one is refused. It costs no memory.
+        count: If given, a step holds a list of so many.
+    """
+
+    max_length: int
+    count: int | None = None
+
+    entry: ClassVar[Field]
+
+    def __post_init__(self) -> None:
+        _check_sizes(self)
+
+
+def _check_sizes(spec: Ragged | Text) -> None:
+    set_frozen(spec, max_length=check_int("max_length", spec.max_length, 0))
+    set_frozen(spec, count=None if spec.count is None else check_int("count", spec.count, 1, MAX_COUNT))
+    if (nbytes := spec.max_length * (spec.count or 1) * spec.entry.nbytes) > MAX_RAGGED_BYTES:
+        raise ValueError(
+            f"a step's values of one field can take {MAX_RAGGED_BYTES:,} bytes, but {spec} allows {nbytes:,}"
+        )
+
+
 def plain_field(spec: Any) -> Any:
     """A field as batches show it, whether or not it is kept as `Frames`."""
     return spec.field if isinstance(spec, Frames) else spec
@@ -113,6 +177,9 @@ def check_dtype(given: Any) -> np.dtype[Any]:
     if dtype.kind in "iu":  # `long long` equals int64, but is a type of its own, which torch may not know
         return np.dtype(f"{dtype.kind}{dtype.itemsize}")
     return dtype.newbyteorder("=") if not dtype.isnative else dtype
+
+
+Text.entry = Field((), np.uint8)
 
 
 @dataclass(frozen=True)

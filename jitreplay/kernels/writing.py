@@ -26,12 +26,15 @@ class AppendJob(Struct):
     sizes: Int64Array  # 0 for a leaf that one of the `stores` sees to
     flags: Flags
     stores: tuple[Task, ...]  # each puts a step's part into the spare rows, given the sources, its number and the envs
+    spills: tuple[Task, ...]  # each keeps an item's values outside its row, given the sources, the item and the slot
 
 
 @helper
 def write_row(job: AppendJob, slot: int, sources: Int64Array, item: int, priorities: Float64Array) -> None:
     """Fill a spare slot from one item of the arrays at `sources`."""
     rows, ring, flags = job.rows, job.rows.ring, job.flags
+    for i in range(len(job.spills)):
+        run(job.spills[i], sources, item, slot)
     row = slot * rows.width
     for leaf in range(len(job.sizes)):
         size = job.sizes[leaf]

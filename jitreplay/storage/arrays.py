@@ -97,6 +97,25 @@ class Arrays:
             return Reservation(SparseMapping(nbytes, run, huge=huge))
         return Reservation(aligned_zeros(nbytes, huge=huge, unit=mmap.PAGESIZE))
 
+    def region(self, name: str, nbytes: int) -> Reservation:
+        """As `reserve`, but all of it can be read at once, and any process may be the first to ask for it."""
+        try:
+            found = self._region(name, nbytes)
+        except (OSError, OverflowError) as error:
+            raise TooLargeError(f"{format_bytes(nbytes)} of address space can't be reserved here: {error}") from None
+        self._reserved.add(name)
+        self.bulk.add(name)
+        reservation = self.reservations.setdefault(name, found)
+        self._register(name, reservation.data, nbytes, False)
+        return reservation
+
+    def _region(self, name: str, nbytes: int) -> Reservation:
+        return Reservation(aligned_zeros(nbytes, huge=False, unit=mmap.PAGESIZE))
+
+    def has(self, name: str) -> bool:
+        """Whether this process or another has made an array of this name."""
+        return name in self.named
+
     def scratch(
         self, name: str, length: int, dtype: DTypeLike = np.int64, *, per_step: bool = False, sparse: bool = False
     ) -> NDArray[Any]:

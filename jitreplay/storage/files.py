@@ -82,6 +82,29 @@ class _FileReservation(Reservation):
         self._disk.take(what, self._file, start, stop)
 
 
+class _FileRegion(Reservation):
+    """A sparse file, which is open only while room is taken in it."""
+
+    def __init__(self, memory: Bytes, path: Path, disk: _Disk) -> None:
+        super().__init__(memory)
+        self.needs_securing = True
+        self._path, self._disk = path, disk
+
+    def require(self, what: str, nbytes: int) -> None:
+        self._disk.require(what, nbytes + _MARGIN)
+
+    def secure(self, what: str, start: int, stop: int) -> None:
+        with _open_region(self._path, "r+b") as file:
+            self._disk.take(what, file, start, stop)
+
+
+def _open_region(path: Path, mode: str) -> FileIO:
+    try:
+        return open_plain(path, mode)
+    except FileNotFoundError:
+        raise ValueError(f"the buffer behind this handle is closed: {path.parent} doesn't hold it") from None
+
+
 class FileArrays(Arrays):
     """Writing to a mapped page that the file system has no room for kills the process, so room is taken beforehand.
 
@@ -122,6 +145,17 @@ class FileArrays(Arrays):
         except BaseException:
             file.close()
             raise
+
+    def _region(self, name: str, nbytes: int) -> Reservation:
+        path = self.folder / (name + SUFFIX)
+        with _open_region(path, "a+b") as file:
+            if 0 < os.fstat(file.fileno()).st_size < nbytes:
+                raise CheckpointError(f"{path} is cut short: it needs {nbytes:,} bytes")
+            os.ftruncate(file.fileno(), nbytes)
+            return _FileRegion(map_shared(file, nbytes, huge=False), path, self._disk)
+
+    def has(self, name: str) -> bool:
+        return (self.folder / (name + SUFFIX)).exists()
 
     def _open(self, name: str, nbytes: int, kept: int) -> tuple[FileIO, bool]:
         """An array's file, and whether it is new."""

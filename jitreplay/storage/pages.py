@@ -93,6 +93,14 @@ def _advise(address: int, nbytes: int, advice: str) -> None:
         _system().madvise(address, nbytes, getattr(mmap, advice))
 
 
+def release_pages(memory: Bytes, *, is_shared: bool) -> None:
+    """Free the whole pages among some bytes, which may then hold anything. Those of a shared file become a hole."""
+    start, stop = memory.ctypes.data, memory.ctypes.data + len(memory)
+    start, stop = start + -start % mmap.PAGESIZE, stop - stop % mmap.PAGESIZE
+    if start < stop:
+        _advise(start, stop - start, "MADV_REMOVE" if is_shared else "MADV_DONTNEED")
+
+
 class _FilePages:
     """A mapping, which lasts as long as any array that numpy makes of this object."""
 

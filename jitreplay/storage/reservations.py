@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jitreplay.storage.pages import huge_page_for, map_at, unmap
+from jitreplay.storage.pages import huge_page_for, map_at, release_pages, unmap
 from jitreplay.utils.arrays import Bytes, Mask
 from jitreplay.utils.memory import TooLargeError, address_space_left, format_bytes
 
@@ -117,6 +117,10 @@ class Reservation:
     def secure(self, what: str, start: int, stop: int) -> None:
         """Make sure that these bytes can be written from now on, or refuse."""
         self.map(what, start, stop)
+
+    def release(self, start: int, stop: int) -> None:
+        """Give back the memory of bytes that nothing needs, where the system can. They must be secured again."""
+        release_pages(self.data[start:stop], is_shared=self.needs_securing)
 
 
 def _no_addresses(what: str, nbytes: int, reason: str) -> TooLargeError:

@@ -134,17 +134,21 @@ class BagTable(Table):
             edited_starts, edited_stops = self.edited_since(edits)
             starts, stops = np.append(starts, edited_starts), np.append(stops, edited_stops)
             ranges[ROWS] = merge_ranges(starts * self.rows.width, stops * self.rows.width)
-        return ranges
+        return ranges | self._ranges_of_logs(snapshot, ends, edits)
 
     def size_to_save(self, snapshot: Snapshot) -> int:
         written = int(np.count_nonzero(self.ring.arrivals[: snapshot.cursors.ends[0]]))
-        return written * sum(self._slot_arrays().values()) + self.ring.spares.nbytes
+        return (
+            written * sum(self._slot_arrays().values())
+            + self.ring.spares.nbytes
+            + sum(log.nbytes + log.memory.refs.nbytes for log in self.logs.values())
+        )
 
     def cursors_to_save(self, ends: Ids) -> dict[str, Ids]:
         return {}
 
-    def restore(self) -> None:
-        super().restore()
+    def _restore_ring(self) -> None:
+        super()._restore_ring()
         ring, snapshot = self.ring, self.new_snapshot()
         check_stored(_SPARES, ring.spares, 0, ring.slots - 1)
         check_stored(_ARRIVALS, ring.arrivals, 0, ring.ends[0] + 1)

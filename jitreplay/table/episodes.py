@@ -69,7 +69,7 @@ def episode_table(table: Table, snapshot: Snapshot) -> NDArray[Any]:
 def _reward_column(table: Table) -> NDArray[Any]:
     """Each slot's reward, or NaN if there is no such field of real numbers."""
     reward = table.layout.leaves.get(("reward",)) if table.layout else None
-    if reward is None or reward.frames or reward.field.dtype.kind not in "biuf":
+    if reward is None or not reward.is_in_row or reward.field.dtype.kind not in "biuf":
         return np.broadcast_to(np.nan, table.ring.slots)
     return table.column(reward)
 

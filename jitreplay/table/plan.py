@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from jitreplay.fields.layout import Layout, Leaf
+from jitreplay.fields.ragged import RaggedArray, concatenate, new_ragged, select_values
 from jitreplay.fields.specs import Field
 from jitreplay.kernels.batches import HEADER_WORDS
 from jitreplay.kernels.compiler.tasks import Task, new_task
@@ -18,10 +19,11 @@ from jitreplay.kernels.rows import Fill, GatherJob, RowColumns, gather
 from jitreplay.kernels.threads import on_two_threads, without_gil
 from jitreplay.storage import CACHE_LINE, aligned_zeros
 from jitreplay.table.frames import FramePool
+from jitreplay.table.ragged_reads import RaggedRead, ValuesStep
 from jitreplay.table.snapshot import Snapshot
 from jitreplay.table.table import Table
 from jitreplay.utils import nests
-from jitreplay.utils.arrays import Bytes, Mask
+from jitreplay.utils.arrays import Bytes, Ids, Mask
 from jitreplay.utils.memory import require_memory
 from jitreplay.utils.nests import Path
 
@@ -100,6 +102,7 @@ class Plan(BlockLayout):
         sources: For each field to gather, the ids to read it at.
         outputs: For each field of the batch, its part.
         patched: The fields that a view changes after the gathers, which the host must therefore make.
+        ragged: The parts that hold lengths, for each of which a block gets values.
         deferred: The fields that a device gathers instead, and the ids to read them at. They have no part.
     """
 
@@ -121,6 +124,7 @@ class Plan(BlockLayout):
         self.outputs: dict[Path, Part] = {}
         self.patched: set[Path] = set()
         self.deferred: dict[Path, Part] = {}
+        self.ragged: list[Part] = []
         self.nest = dict(layout.nest)
         self.extra: Any = None  # for the delivery
 
@@ -170,6 +174,10 @@ class Plan(BlockLayout):
                 self._read_frames(pool, [read for read in reads if read[0] in pool.leaves and read[1].shape == shape])
         for at in ids:
             self._read_rows(at, [(leaf, out) for leaf, source, out in reads if source is at and not leaf.frames])
+        if ragged := [RaggedRead(self.table.logs[leaf.path], at, out) for leaf, at, out in reads if leaf.ragged]:
+            checks = self._checks_of({read.at for read in ragged})
+            self.steps.append(ValuesStep(ragged, checks, is_shared=self.table.arrays.outlives_process))
+            self.ragged += [read.lengths for read in ragged]
         return [out for _, _, out in reads]
 
     def _read_frames(self, pool: FramePool, reads: list[tuple[Leaf, Part, Part]]) -> None:
@@ -230,8 +238,11 @@ class Plan(BlockLayout):
 
     def checks(self) -> list[FillStep]:
         """Steps that read nothing, and only count the steps of a block that have left since they were drawn."""
+        return self._checks_of(set(self.read_at))
+
+    def _checks_of(self, ids: set[Part]) -> list[FillStep]:
         first = len(self.steps)
-        for at in list(self.read_at):
+        for at in ids:
             self._read_rows(at, [])
         checks, self.steps[first:] = self.steps[first:], []
         return checks
@@ -254,10 +265,11 @@ class Block:
     Attributes:
         flat: Each part as a flat array, for kernels.
         owner: The memory again, as the one array that a batch's arrays and tensors refer to.
+        values: For each part that holds lengths, by its number: those values, end to end.
         extra: For the delivery.
     """
 
-    __slots__ = ("address", "extra", "flat", "ids", "masses", "memory", "owner", "weights")
+    __slots__ = ("address", "extra", "flat", "ids", "masses", "memory", "owner", "values", "weights")
 
     def __init__(self, plan: Plan, memory: Bytes | None = None) -> None:
         self.memory = aligned_zeros(plan.nbytes) if memory is None else memory
@@ -265,6 +277,7 @@ class Block:
             self.memory.data, np.uint8
         )  # numpy looks past an array for a base, but not past this
         self.extra: Any = None
+        self.values: dict[int, NDArray[Any]] = {}
         self.address = self.memory.ctypes.data
         self.flat = [np.ndarray(math.prod(p.shape), p.dtype, self.memory, p.offset) for p in plan.parts]
         self.ids = self.flat[plan.ids.number]
@@ -278,17 +291,31 @@ class Block:
     def __getitem__(self, part: Part) -> NDArray[Any]:
         return self.flat[part.number].reshape(part.shape)
 
+    def ragged(self, part: Part) -> RaggedArray:
+        return new_ragged(self.values[part.number], self[part])
+
+    def replace_rows(self, rows: Ids, other: "Block", sources: Ids) -> None:
+        """Put those rows of another block of the same parts, or of this one, in the place of these."""
+        for number, (ours, theirs) in enumerate(zip(self.flat, other.flat, strict=True)):
+            ours, theirs = ours.reshape(len(self.ids), -1), theirs.reshape(len(other.ids), -1)
+            if number in self.values:
+                both = concatenate([new_ragged(self.values[number], ours), new_ragged(other.values[number], theirs)])
+                order = np.arange(len(ours))
+                order[rows] = len(ours) + sources
+                self.values[number] = select_values(both, order).values
+            ours[rows] = theirs[sources]
+
     def items(self, part: Part, at: Part) -> NDArray[Any]:
         """A part with one leading axis, along which it has an item for each of the ids in `at`."""
         return self.flat[part.number].reshape(len(self.flat[at.number]), *part.shape[len(at.shape) :])
 
 
-def read_steps(table: Table, leaves: list[Leaf], ids: NDArray[np.int64]) -> list[NDArray[Any]]:
-    """These fields of held steps, which no writer is overwriting."""
+def read_steps(table: Table, leaves: list[Leaf], ids: Ids) -> list[Any]:
+    """These fields of held steps, which no writer is overwriting. A ragged one is a `RaggedArray`, a `Text` too."""
     assert table.layout is not None
     plan = Plan(table, table.layout, table.new_snapshot(), ids.shape, 1)
     parts = plan.read(leaves, plan.ids)
     block = Block(plan)
-    block.ids[:] = ids
+    block.ids[:] = ids.ravel()
     plan.fill(block)
-    return [block[part] for part in parts]
+    return [block.ragged(part) if leaf.ragged else block[part] for leaf, part in zip(leaves, parts, strict=True)]

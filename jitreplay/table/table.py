@@ -14,13 +14,16 @@ from jitreplay.kernels.ring import Ring, atomic_add
 from jitreplay.kernels.rows import Rows
 from jitreplay.kernels.writing import AppendJob, append
 from jitreplay.storage import Arrays
+from jitreplay.table import logs
 from jitreplay.table.columns import require_number
 from jitreplay.table.frames import FramePool, expected_bytes
 from jitreplay.table.keeping import Keep, Newest
+from jitreplay.table.logs import RaggedLog
 from jitreplay.table.ring import MARKS, cursors_to_save, log_length, new_ring, restore_ring, ring_ranges, slot_ranges
 from jitreplay.table.snapshot import Snapshot
 from jitreplay.utils.arrays import Ids
 from jitreplay.utils.commits import Change, T, set_items
+from jitreplay.utils.nests import Path
 from jitreplay.utils.ranges import Ranges, merge_ranges, size_of_ranges
 
 # The words of `Table.pace`: the rows sampled, whether a handle has ever added, and whether anyone has ever sampled.
@@ -81,6 +84,7 @@ class Table:
         self.layout: Layout | None = None
         self.prepared: Layout | None = None
         self.pools: list[FramePool] = []
+        self.logs: dict[Path, RaggedLog] = {}
         self.restored = False
         self.reads: dict[object, Any] = {}
         self._bookkeeping = bookkeeping
@@ -137,11 +141,15 @@ class Table:
         self.pools = [
             FramePool(self.arrays, f"frames.{i}", self.rows, layout, each) for i, each in enumerate(layout.pools)
         ]
+        self.logs = {
+            leaf.path: RaggedLog(self.arrays, f"ragged.{i}", self.rows, layout, leaf, self.new_snapshot())
+            for i, leaf in enumerate(layout.ragged)
+        }
         self.prepared = layout
 
     def discard(self) -> None:
         """Undo `prepare`, for a first add that was refused or interrupted."""
-        self.prepared, self.pools = None, []
+        self.prepared, self.pools, self.logs = None, [], {}
         for name in self.arrays.named.keys() - self._bare:
             self.arrays.drop(name)
 
@@ -160,14 +168,25 @@ class Table:
         ranges |= ring_ranges(snapshot.cursors, firsts)
         for pool in self.pools if self.layout else ():
             ranges |= pool.ranges_to_save(firsts, snapshot.cursors.ends)
+        return ranges | self._ranges_of_logs(snapshot, ends, edits)
+
+    def _ranges_of_logs(self, snapshot: Snapshot, ends: Ids | None, edits: int) -> dict[str, Ranges]:
+        ranges: dict[str, Ranges] = {}
+        for log in self.logs.values() if self.layout else ():
+            ranges |= log.ranges_to_save(snapshot, ends, edits)
         return ranges
+
+    @property
+    def outside(self) -> list[FramePool | RaggedLog]:
+        """What holds the bytes that aren't in the rows."""
+        return [*self.pools, *self.logs.values()]
 
     def size_to_save(self, snapshot: Snapshot) -> int:
         """About the bytes of `ranges_to_save` for all steps, without reading any."""
         cursors = snapshot.cursors
         slots = size_of_ranges(slot_ranges(self.ring, cursors.oldest, cursors.ends))  # with those of idle envs
         size = sum(map(size_of_ranges, ring_ranges(cursors, cursors.oldest).values()))
-        return size + slots * (self.rows.width if self.layout else 0) + sum(pool.nbytes for pool in self.pools)
+        return size + slots * (self.rows.width if self.layout else 0) + sum(each.nbytes for each in self.outside)
 
     def cursors_to_save(self, ends: Ids) -> dict[str, Ids]:
         """The cursors for steps that were copied up to `ends`, leaving out those that were overwritten meanwhile."""
@@ -177,12 +196,17 @@ class Table:
 
     def restore(self) -> None:
         """Check what came from a file, except the rows' references to frames, which their first writer checks."""
-        restore_ring(self.ring)
+        self._restore_ring()
         if self.layout is None and (self.ring.ends > self.ring.floors).any():
             raise ValueError("it has steps, but no fields")
         for pool in self.pools:
             pool.check()
+        for log in self.logs.values():
+            log.restore()
         self.restored = True
+
+    def _restore_ring(self) -> None:
+        restore_ring(self.ring)
 
     def finish_reads(self) -> None:
         for event in self.reads.values():
@@ -214,7 +238,7 @@ class Table:
         return starts, np.minimum(starts + self.stamp_group, self.ring.slots)
 
     def nbytes(self, filled: float) -> int:
-        return self.arrays.nbytes(filled) + sum(pool.nbytes for pool in self.pools)
+        return self.arrays.nbytes(filled) + sum(each.nbytes for each in self.outside)
 
     def column(self, leaf: Leaf) -> NDArray[Any]:
         """One field of every slot, as a strided view of the rows."""
@@ -232,4 +256,4 @@ def required_sizes(slots: int, layout: Layout | None) -> dict[str, int]:
 
 def step_bytes(layout: Layout) -> int:
     """What a step is expected to take."""
-    return layout.width + sum(map(expected_bytes, layout.pools))
+    return layout.width + sum(map(expected_bytes, layout.pools)) + logs.STEP_BYTES * len(layout.ragged)

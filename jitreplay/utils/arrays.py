@@ -19,6 +19,7 @@ _MOST_AXES = 64
 _MANY = 2**21  # items
 _LISTS = (list, tuple, deque, UserList)
 _SCALARS = (int, float, np.generic)
+_SIGNED = {"torch.uint16": "int16", "torch.uint32": "int32", "torch.uint64": "int64"}
 
 
 def to_array(name: str, value: Any) -> NDArray[Any]:
@@ -57,6 +58,13 @@ def _first_object(array: NDArray[Any], value: Any) -> str:
 def is_tensor(value: object) -> bool:
     torch = sys.modules.get("torch")  # never imported here
     return torch is not None and isinstance(value, torch.Tensor)
+
+
+def select_rows(value: Any, key: Any) -> Any:
+    """`value[key]`. CUDA can't index the unsigned integers wider than a byte, so they pass as signed ones."""
+    if is_tensor(value) and (name := _SIGNED.get(str(value.dtype))) is not None:
+        return value.view(getattr(sys.modules["torch"], name))[key].view(value.dtype)
+    return value[key]
 
 
 def check_tensor(name: str, tensor: Any) -> None:

@@ -50,6 +50,21 @@ def fill(nest: Any, values: Iterator[Any]) -> Any:
     return map_leaves(lambda _: next(values), nest)
 
 
+def at(nest: Any, path: Path) -> Any:
+    for key in path:
+        nest = nest[key]
+    return nest
+
+
+def put(nest: Any, path: Path, leaf: Any) -> Any:
+    """A nest with another leaf. Dicts change in place, and tuples are replaced."""
+    child = put(nest[path[0]], path[1:], leaf) if path[1:] else leaf
+    if isinstance(nest, tuple):
+        return like(nest, [child if key == path[0] else item for key, item in enumerate(nest)])
+    nest[path[0]] = child
+    return nest
+
+
 def label(path: Path) -> str:
     """How messages name a field: `field 'obs'`, `field 'obs.image'`."""
     return f"field {dotted(path)!r}"

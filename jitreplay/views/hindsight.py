@@ -89,6 +89,11 @@ class Hindsight(View):
                 )
         for name in self.reward_fields - layout.nest.keys():
             raise ValueError(f"reward_fields names {name!r}, but the fields are {list(layout.nest)}")
+        for leaf in layout.ragged:
+            if leaf.path in (goals.outcome, *goals.desired) or leaf.path[0] in self.reward_fields:
+                raise ValueError(
+                    f"Hindsight needs goals and reward_fields of one shape, but {nests.label(leaf.path)} varies"
+                )
         flags = [ends.terminated] if self.terminated_fn and ends.terminated else []
         if self.terminated_fn and not flags:
             raise ValueError("terminated_fn needs a field for its result, but ends has terminated=None")

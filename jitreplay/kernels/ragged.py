@@ -1,0 +1,159 @@
+"""Values of any length, laid end to end: read from a log, written back, selected, padded and packed."""
+
+from jitreplay.kernels.compiler.arguments import ByteArray, Int64Array
+from jitreplay.kernels.compiler.decorators import helper, kernel, nogil_kernel
+from jitreplay.kernels.intrinsics.copies import move_bytes
+from jitreplay.kernels.intrinsics.primitives import (
+    bytes_at,
+    finish_reads,
+    load_acquire,
+    prefetch,
+    prefetch_row,
+    slice_of,
+    start_of,
+)
+from jitreplay.kernels.logs import (
+    ASSIGN,
+    POSITION,
+    READ,
+    SEGMENT,
+    SEGMENT_BITS,
+    SKIP,
+    Log,
+    address_of_position,
+    header_of,
+    is_reachable,
+    walk,
+)
+from jitreplay.kernels.ring import env_of, slot_of
+
+_AHEAD = 8  # steps between a prefetch and its use
+_PREFETCHED = 256  # bytes of a record
+_ATTEMPTS = 64
+
+
+@kernel
+def count_entries(log: Log, ids: Int64Array, lengths: Int64Array) -> int:
+    """The sum of gathered lengths. Those that a writer has torn into impossible ones become 0."""
+    total = 0
+    for i in range(len(ids)):
+        prefetch(log.refs, slot_of(log.rows.ring, ids[i]))
+    for i in range(len(lengths)):
+        if (lengths[i] < 0) | (lengths[i] > log.max_length):
+            lengths[i] = 0
+        total += lengths[i]
+    return total
+
+
+@helper
+def _step_bytes(log: Log, lengths: Int64Array, row: int) -> int:
+    entries = 0
+    for i in range(row * log.count, (row + 1) * log.count):
+        entries += lengths[i]
+    return entries * log.entry
+
+
+@helper
+def _copy_record(log: Log, slot: int, address: int, nbytes: int, mode: int) -> bool:
+    env, header = env_of(log.rows.ring, slot), header_of(log)
+    for _ in range(_ATTEMPTS):  # a bag may move it meanwhile
+        ref = load_acquire(log.refs, slot)
+        position = walk(log, env, ref & POSITION, 0, header, SKIP) if header else ref & POSITION
+        is_whole = walk(log, env, position, address, nbytes, mode) >= 0
+        finish_reads()
+        if load_acquire(log.refs, slot) == ref:
+            return is_whole
+    return False
+
+
+@helper
+def _fetch_ahead(log: Log, step: int, nbytes: int) -> None:
+    slot = slot_of(log.rows.ring, max(step, 0))
+    position = log.refs[slot] & POSITION
+    if is_reachable(log, position >> SEGMENT_BITS):
+        record = bytes_at(address_of_position(log, env_of(log.rows.ring, slot), position), 0)
+        for at in range(0, min(min(nbytes, _PREFETCHED) + 64, SEGMENT - (position & (SEGMENT - 1))), 64):
+            prefetch_row(record, at)
+
+
+@nogil_kernel
+def read_values(log: Log, ids: Int64Array, lengths: Int64Array, out: ByteArray) -> int:
+    """`out` has room for these lengths. Returns how many steps' records led nowhere, as those that have left may."""
+    done = failed = 0
+    for i in range(-_AHEAD, len(ids)):
+        if i + _AHEAD < len(ids):
+            _fetch_ahead(log, ids[i + _AHEAD], _step_bytes(log, lengths, i + _AHEAD))
+        nbytes = _step_bytes(log, lengths, i) if i >= 0 else 0
+        if nbytes > 0:
+            target = start_of(slice_of(out, done, nbytes))
+            failed += not _copy_record(log, slot_of(log.rows.ring, ids[i]), target, nbytes, READ)
+            done += nbytes
+    return failed
+
+
+@kernel
+def assign_values(log: Log, slots: Int64Array, lengths: Int64Array, values: ByteArray) -> None:
+    """Overwrite the records of held steps that have these lengths."""
+    done = 0
+    for i in range(len(slots)):
+        nbytes = _step_bytes(log, lengths, i)
+        _copy_record(log, slots[i], start_of(slice_of(values, done, nbytes)), nbytes, ASSIGN)
+        done += nbytes
+
+
+@kernel
+def longest_of(lengths: Int64Array, total: int) -> int:
+    """-1 unless none is negative, and they add up to `total`."""
+    longest = 0
+    for i in range(len(lengths)):
+        if (lengths[i] < 0) | (lengths[i] > total):
+            return -1
+        longest, total = max(longest, lengths[i]), total - lengths[i]
+    return longest if total == 0 else -1
+
+
+@nogil_kernel
+def copy_runs(source: ByteArray, starts: Int64Array, lengths: Int64Array, entry: int, out: ByteArray) -> None:
+    done = 0
+    for i in range(len(starts)):
+        nbytes = lengths[i] * entry
+        move_bytes(start_of(slice_of(out, done, nbytes)), start_of(slice_of(source, starts[i] * entry, nbytes)), nbytes)
+        done += nbytes
+
+
+@helper
+def _fill(out: ByteArray, filler: ByteArray) -> None:
+    for done in range(0, len(out), len(filler)):
+        move_bytes(start_of(out) + done, start_of(filler), min(len(filler), len(out) - done))
+
+
+@nogil_kernel
+def pad_rows(
+    source: ByteArray, lengths: Int64Array, entry: int, width: int, on_left: bool, filler: ByteArray, out: ByteArray
+) -> None:
+    """Rows of `width` entries, which no length passes. `filler` holds whole numbers, of which an entry has some."""
+    done = 0
+    for i in range(len(lengths)):
+        row, nbytes = slice_of(out, i * width * entry, width * entry), lengths[i] * entry
+        value = slice_of(row, len(row) - nbytes if on_left else 0, nbytes)
+        move_bytes(start_of(value), start_of(slice_of(source, done, nbytes)), nbytes)
+        _fill(slice_of(row, 0 if on_left else nbytes, len(row) - nbytes), filler)
+        done += nbytes
+
+
+@kernel
+def first_fit(lengths: Int64Array, rooms: Int64Array, bins: Int64Array) -> None:
+    """Put each length into the first bin that has room, as one does.
+
+    `rooms` is a binary tree in heap order, from 1, of the most room in any bin beneath each node.
+    """
+    leaves = len(rooms) // 2
+    for i in range(len(lengths)):
+        node = 1
+        while node < leaves:
+            node = 2 * node + (rooms[2 * node] < lengths[i])
+        bins[i] = node - leaves
+        rooms[node] -= lengths[i]
+        while node > 1:
+            node >>= 1
+            rooms[node] = max(rooms[2 * node], rooms[2 * node + 1])

@@ -1,0 +1,51 @@
+"""The step of a plan that reads the values of `Ragged` and `Text` fields, once their lengths are in the block."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from jitreplay.kernels.ragged import count_entries, read_values
+from jitreplay.table.logs import RaggedLog
+from jitreplay.utils.memory import require_memory
+from jitreplay.utils.nests import label
+
+if TYPE_CHECKING:
+    from jitreplay.table.plan import Block, Part
+
+_ATTEMPTS = 3
+
+
+class RaggedRead(NamedTuple):
+    log: RaggedLog
+    at: "Part"  # the ids
+    lengths: "Part"
+
+
+class ValuesStep:
+    """Values have memory of their own, which goes into `Block.values`.
+
+    Args:
+        checks: Steps that count how many of these ids have left.
+    """
+
+    def __init__(self, reads: list[RaggedRead], checks: list[Callable[[Any], int]], *, is_shared: bool) -> None:
+        self._reads, self._checks, self._is_shared = reads, checks, is_shared
+
+    def __call__(self, block: "Block") -> int:
+        for _ in range(_ATTEMPTS):  # another process may have moved a record to a region that is new
+            failed = [read for read in self._reads if self._read(block, *read)]
+            lost = sum([check(block) for check in self._checks])
+            if lost or not failed:
+                return lost
+        raise RuntimeError(f"the values of {label(failed[0].log.leaf.path)} can't be read: their log is damaged")
+
+    def _read(self, block: "Block", log: RaggedLog, at: "Part", part: "Part") -> int:
+        if self._is_shared:
+            log.map_reached()
+        ids, lengths, entry = block.flat[at.number], block.flat[part.number], log.entry
+        count = count_entries(log.memory, ids, lengths)
+        require_memory("the values of this batch", count * log.memory.entry, "Ask for fewer steps at a time.")
+        data = np.empty(count * log.memory.entry, np.uint8)
+        block.values[part.number] = np.ndarray((count, *entry.shape), entry.dtype, data)
+        return read_values(log.memory, ids, lengths, data)

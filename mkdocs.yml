@@ -44,6 +44,7 @@ nav:
       - Episodes and views: views.md
       - What is drawn and kept: choosing.md
       - Frames: frames.md
+      - Values that vary in length: ragged.md
       - On-policy: on-policy.md
       - Your own compiled loops: compiled.md
       - Classic classes: classic.md

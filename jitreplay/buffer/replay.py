@@ -50,7 +50,7 @@ class ReplayBuffer(ReadCalls, WriteCalls):
     """A store of `capacity` steps. Any call is safe from any thread, and a refused call changes nothing.
 
     Args:
-        capacity: Steps over all envs, rounded up to a multiple of `num_envs`.
+        capacity: Steps over all envs, rounded up so that each env's ring is as long.
         fields: A `Field` for each name, in dicts and tuples that may nest. The first add infers the rest.
         num_envs: If given, each added value has a leading axis of envs, and each env has a ring of its own.
         sampler: Which steps are drawn.

@@ -125,9 +125,9 @@ class CopyDelivery(TensorDelivery):
     def accept(self, layout: Layout) -> None:
         super().accept(layout)
         for leaf in layout.leaves.values():
-            if self.device.type == "mps" and leaf.dtype in (np.float64, np.complex128):
+            if self.device.type == "mps" and leaf.entry.dtype in (np.float64, np.complex128):
                 raise TypeError(
-                    f"{label(leaf.path)} is {leaf.dtype}, which MPS can't hold. "
+                    f"{label(leaf.path)} is {leaf.entry.dtype}, which MPS can't hold. "
                     "Declare it in single precision, or pass device='cpu'."
                 )
 

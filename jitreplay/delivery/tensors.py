@@ -20,10 +20,10 @@ _TORCH_DTYPES = [np.dtype(name) for name in "? u1 u2 u4 u8 i1 i2 i4 i8 f2 f4 f8 
 class TensorDelivery(Delivery):
     def accept(self, layout: Layout) -> None:
         for leaf in layout.leaves.values():
-            if leaf.dtype not in _TORCH_DTYPES:
-                text = advise_declaring(leaf.path, ADVISED_TEXT) if leaf.dtype.kind == "U" else ""
+            if leaf.entry.dtype not in _TORCH_DTYPES:
+                text = advise_declaring(leaf.path, ADVISED_TEXT) if leaf.entry.dtype.kind == "U" else ""
                 raise TypeError(
-                    f"{label(leaf.path)} is {leaf.dtype}, which torch can't hold. "
+                    f"{label(leaf.path)} is {leaf.entry.dtype}, which torch can't hold. "
                     f"Store numbers, or pass output='numpy'.{text}"
                 )
 

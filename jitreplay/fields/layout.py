@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jitreplay.fields.specs import Field, Frames, Ragged, Text, twin_of
+from jitreplay.fields.specs import Field, Frames, Ragged, Text, entry_of, twin_of
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import Ids
 from jitreplay.utils.nests import Path
@@ -25,10 +25,10 @@ class Leaf:
     frames: Frames | None = None
     ragged: Ragged | Text | None = None
 
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        """That of its values."""
-        return (self.field if self.ragged is None else self.ragged.entry).dtype
+    @functools.cached_property
+    def entry(self) -> Field:
+        """The shape and dtype of its value, or if that is ragged, of one entry."""
+        return self.field if self.ragged is None else entry_of(self.ragged)
 
     @property
     def is_in_row(self) -> bool:

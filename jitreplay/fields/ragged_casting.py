@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from jitreplay.fields import casting
 from jitreplay.fields.layout import Layout, Leaf
 from jitreplay.fields.ragged import RaggedArray, decode, new_ragged, select_values
-from jitreplay.fields.specs import Field, Ragged, Text
+from jitreplay.fields.specs import Field, Ragged, Text, entry_of
 from jitreplay.kernels.intrinsics.primitives import bytes_at
 from jitreplay.utils.arrays import Ids, Mask, to_array
 from jitreplay.utils.memory import require_memory
@@ -20,7 +20,7 @@ from jitreplay.utils.nests import Path, label
 def cast_leaf(leaf: Leaf, value: Any, lead: tuple[int, ...], keep: Mask | None = None) -> Any:
     if leaf.ragged is None:
         return casting.cast(leaf.path, leaf.field, value, lead, keep)
-    return _cast_ragged(leaf.path, leaf.ragged, value, lead, keep)
+    return _cast_ragged(leaf.path, leaf.ragged, leaf.entry, value, lead, keep)
 
 
 def as_added(leaf: Leaf, stored: Any) -> Any:
@@ -40,14 +40,15 @@ def sources_of(layout: Layout, values: list[Any]) -> list[NDArray[Any]]:
 
 def appended_values(layout: Layout, leaf: Leaf, addresses: Ids, items: int) -> RaggedArray:
     """The first items of a ragged leaf, from the addresses of those arrays."""
-    assert leaf.ragged is not None
-    address, entry = addresses[list(layout.leaves).index(leaf.path)], leaf.ragged.entry
+    address, entry = addresses[list(layout.leaves).index(leaf.path)], leaf.entry
     lengths = bytes_at(address, items * leaf.size).view(np.int64).reshape(items, *leaf.field.shape)
     entries = bytes_at(addresses[layout.source_of_entries(leaf)], lengths.sum() * entry.nbytes)
     return new_ragged(entries.view(entry.dtype).reshape(-1, *entry.shape), lengths)
 
 
-def _cast_ragged(path: Path, spec: Ragged | Text, value: Any, lead: tuple[int, ...], keep: Mask | None) -> RaggedArray:
+def _cast_ragged(
+    path: Path, spec: Ragged | Text, entry: Field, value: Any, lead: tuple[int, ...], keep: Mask | None
+) -> RaggedArray:
     """As `casting.cast`. Its members are contiguous numpy arrays, and a `Text` has its UTF-8 bytes."""
     group = () if spec.count is None else (spec.count,)
     if isinstance(value, RaggedArray) and isinstance(spec, Ragged):
@@ -59,8 +60,8 @@ def _cast_ragged(path: Path, spec: Ragged | Text, value: Any, lead: tuple[int, .
     arrays = [_encode(path, spec, item) if isinstance(spec, Text) else _entries(path, spec, item) for item in items]
     lengths = np.array([len(array) for array in arrays], np.int64)
     _check_lengths(path, spec, lengths)
-    require_memory(label(path), int(lengths.sum()) * spec.entry.nbytes, "Pass fewer at a time.")
-    return new_ragged(_joined(path, spec.entry, items, arrays), lengths.reshape(lead + group))
+    require_memory(label(path), int(lengths.sum()) * entry.nbytes, "Pass fewer at a time.")
+    return new_ragged(_joined(path, entry, items, arrays), lengths.reshape(lead + group))
 
 
 def count_items(value: Any) -> int | None:
@@ -139,4 +140,4 @@ def _cast_whole(path: Path, spec: Ragged, given: RaggedArray, shape: tuple[int, 
     array = array if keep is None else select_values(array, keep)
     _check_lengths(path, spec, array.lengths)
     entries = _entries(path, spec, array.values)
-    return new_ragged(casting.cast(path, spec.entry, entries, (len(entries),)), array.lengths)
+    return new_ragged(casting.cast(path, entry_of(spec), entries, (len(entries),)), array.lengths)

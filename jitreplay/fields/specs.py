@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -108,11 +108,6 @@ class Ragged:
         count = "" if self.count is None else f", count={self.count}"
         return f"Ragged({str(self.dtype)!r}, max_length={self.max_length}{shape}{count})"
 
-    @property
-    def entry(self) -> Field:
-        """The shape and dtype of one entry."""
-        return Field(self.shape, self.dtype)
-
 
 @dataclass(frozen=True, kw_only=True)
 class Text:
@@ -126,16 +121,19 @@ class Text:
     max_length: int
     count: int | None = None
 
-    entry: ClassVar[Field]
-
     def __post_init__(self) -> None:
         _check_sizes(self)
+
+
+def entry_of(spec: Ragged | Text) -> Field:
+    """The shape and dtype of one entry of a value."""
+    return Field((), np.uint8) if isinstance(spec, Text) else Field(spec.shape, spec.dtype)
 
 
 def _check_sizes(spec: Ragged | Text) -> None:
     set_frozen(spec, max_length=check_int("max_length", spec.max_length, 0))
     set_frozen(spec, count=None if spec.count is None else check_int("count", spec.count, 1, MAX_COUNT))
-    if (nbytes := spec.max_length * (spec.count or 1) * spec.entry.nbytes) > MAX_RAGGED_BYTES:
+    if (nbytes := spec.max_length * (spec.count or 1) * entry_of(spec).nbytes) > MAX_RAGGED_BYTES:
         raise ValueError(
             f"a step's values of one field can take {MAX_RAGGED_BYTES:,} bytes, but {spec} allows {nbytes:,}"
         )
@@ -177,9 +175,6 @@ def check_dtype(given: Any) -> np.dtype[Any]:
     if dtype.kind in "iu":  # `long long` equals int64, but is a type of its own, which torch may not know
         return np.dtype(f"{dtype.kind}{dtype.itemsize}")
     return dtype.newbyteorder("=") if not dtype.isnative else dtype
-
-
-Text.entry = Field((), np.uint8)
 
 
 @dataclass(frozen=True)

@@ -71,13 +71,12 @@ class RaggedLog:
         spec, ring = leaf.ragged, rows.ring
         assert spec is not None
         self.name, self.leaf, self._arrays, self._snapshot = name, leaf, arrays, snapshot
-        self.entry = spec.entry
         self.memory = Log(
             rows=rows,
             cursors=snapshot.cursors,
             offset=leaf.offset,
             count=spec.count or 1,
-            entry=spec.entry.nbytes,
+            entry=leaf.entry.nbytes,
             max_length=spec.max_length,
             source=layout.source_of_entries(leaf),
             refs=arrays.new(f"{name}.refs", ring.slots, per_step=True),

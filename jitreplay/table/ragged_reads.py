@@ -43,7 +43,7 @@ class ValuesStep:
     def _read(self, block: "Block", log: RaggedLog, at: "Part", part: "Part") -> int:
         if self._is_shared:
             log.map_reached()
-        ids, lengths, entry = block.flat[at.number], block.flat[part.number], log.entry
+        ids, lengths, entry = block.flat[at.number], block.flat[part.number], log.leaf.entry
         count = count_entries(log.memory, ids, lengths)
         require_memory("the values of this batch", count * log.memory.entry, "Ask for fewer steps at a time.")
         data = np.empty(count * log.memory.entry, np.uint8)

@@ -15,8 +15,10 @@ from jitreplay.utils.arrays import Bytes, Ids, check_item_count, is_tensor, sele
 from jitreplay.utils.checks import check_choice, check_int
 from jitreplay.utils.memory import require_memory
 from jitreplay.utils.messages import describe
+from jitreplay.utils.recycling import recycled_bytes
 
 _FILLER = 2**12  # numbers that padding is copied from at a time
+_ZEROS = np.zeros(0, np.uint8)  # the filler that stands for them
 
 
 class RaggedArray:
@@ -41,7 +43,8 @@ class RaggedArray:
 
     def _check(self, lengths: Ids) -> int:
         """Returns the longest length. Kernels rely on this, since both members can be changed in place."""
-        if not self.values.ndim or (longest := kernels.longest_of(lengths.reshape(-1), len(self.values))) < 0:
+        shape = self.values.shape
+        if not shape or (longest := kernels.longest_of(lengths.reshape(-1), shape[0])) < 0:
             raise ValueError(
                 f"lengths must be 0 or more, and add up to the first axis of values, whose shape is "
                 f"{tuple(self.values.shape)}, but they are {describe(lengths.tolist())}"
@@ -50,16 +53,20 @@ class RaggedArray:
 
     def _host_lengths(self) -> tuple[Ids, int]:
         """A copy of them, and the longest."""
-        lengths = to_int_array("lengths", self.lengths).copy()
+        given = self.lengths
+        lengths = (given if type(given) is np.ndarray else given.numpy(force=True)).astype(np.int64, "C", "safe")
         return lengths, self._check(lengths)
 
     def _like_lengths(self, array: NDArray[Any]) -> Any:
-        return sys.modules["torch"].from_numpy(array).to(self.lengths.device) if is_tensor(self.lengths) else array
+        if type(self.lengths) is np.ndarray:
+            return array
+        tensor = sys.modules["torch"].from_numpy(array)
+        return tensor if self.lengths.is_cpu else tensor.to(self.lengths.device)
 
     def _host_values(self) -> NDArray[Any] | None:
         """None for a tensor that only torch can work on."""
         values = self.values
-        if not is_tensor(values):
+        if isinstance(values, np.ndarray):
             return np.ascontiguousarray(values)
         try:
             return np.ascontiguousarray(values.numpy()) if values.is_cpu else None
@@ -84,16 +91,13 @@ class RaggedArray:
         lengths, width, on_left = self._layout(side, length)
         shape, values = (*lengths.shape, width, *self.values.shape[1:]), self._host_values()
         if values is None:
-            out = self.values.new_full(shape, _filler(fill, _numpy_dtype(self.values)).item(0))
+            out = self.values.new_full(shape, _as_fill(fill, _numpy_dtype(self.values)).item())
             out[self.mask(side=side, length=width)] = self.values
             return out
-        filler = _filler(fill, values.dtype)
-        require_memory("a padded array", math.prod(shape) * values.itemsize, "Pad fewer rows at a time.")
-        out = np.empty(shape, values.dtype)
-        kernels.pad_rows(
-            _bytes(values), lengths.reshape(-1), _entry(values), width, on_left, _bytes(filler), _bytes(out)
-        )
-        return self._like_lengths(out)
+        filler = _ZEROS if type(fill) is int and fill == 0 else _bytes(np.full(_FILLER, _as_fill(fill, values.dtype)))
+        out = recycled_bytes("a padded array", math.prod(shape) * values.itemsize)
+        kernels.pad_rows(_bytes(values), lengths.reshape(-1), _entry(values), width, on_left, filler, out)
+        return self._like_lengths(np.ndarray(shape, values.dtype, out))
 
     def mask(self, *, side: str = "right", length: int | None = None) -> Any:
         """True at the real entries of what `padded` gives with the same arguments."""
@@ -144,7 +148,7 @@ class RaggedArray:
 def new_ragged(values: Any, lengths: Any) -> RaggedArray:
     """Of members that are known to agree."""
     array = object.__new__(RaggedArray)
-    array.values, array.lengths = values, lengths
+    array.values, array.lengths = values, np.asarray(lengths) if isinstance(lengths, np.generic) else lengths
     return array
 
 
@@ -211,10 +215,8 @@ def _numpy_dtype(tensor: Any) -> np.dtype[Any]:
     return to_array("values", tensor.new_empty(0, device="cpu")).dtype
 
 
-def _filler(fill: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
-    if type(fill) is int and fill == 0:
-        return np.zeros(_FILLER, dtype)
-    return np.full(_FILLER, casting.cast(("fill",), Field((), dtype), fill, ()))
+def _as_fill(fill: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+    return casting.cast(("fill",), Field((), dtype), fill, ())
 
 
 def pack(lengths: Any, budget: int) -> list[Ids]:

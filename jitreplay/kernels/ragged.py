@@ -2,11 +2,13 @@
 
 from jitreplay.kernels.compiler.arguments import ByteArray, Int64Array
 from jitreplay.kernels.compiler.decorators import helper, kernel, nogil_kernel
-from jitreplay.kernels.intrinsics.copies import move_bytes
+from jitreplay.kernels.intrinsics.copies import move_bytes, zero_bytes
 from jitreplay.kernels.intrinsics.primitives import (
+    LOCAL,
     bytes_at,
     finish_reads,
     load_acquire,
+    local_ints,
     prefetch,
     prefetch_row,
     slice_of,
@@ -27,7 +29,7 @@ from jitreplay.kernels.logs import (
 )
 from jitreplay.kernels.ring import env_of, slot_of
 
-_AHEAD = 8  # steps between a prefetch and its use
+_AHEAD = 16  # steps between a prefetch and its use
 _PREFETCHED = 256  # bytes of a record
 _ATTEMPTS = 64
 
@@ -67,26 +69,33 @@ def _copy_record(log: Log, slot: int, address: int, nbytes: int, mode: int) -> b
 
 
 @helper
-def _fetch_ahead(log: Log, step: int, nbytes: int) -> None:
-    slot = slot_of(log.rows.ring, max(step, 0))
+def _locate(log: Log, step: int, nbytes: int) -> int:
+    """Start to fetch a record. Returns its address if it lies in one piece and can't move, and otherwise 0."""
+    slot = slot_of(log.rows.ring, step)
     position = log.refs[slot] & POSITION
-    if is_reachable(log, position >> SEGMENT_BITS):
-        record = bytes_at(address_of_position(log, env_of(log.rows.ring, slot), position), 0)
-        for at in range(0, min(min(nbytes, _PREFETCHED) + 64, SEGMENT - (position & (SEGMENT - 1))), 64):
-            prefetch_row(record, at)
+    if not is_reachable(log, position >> SEGMENT_BITS):
+        return 0
+    address, room = address_of_position(log, env_of(log.rows.ring, slot), position), SEGMENT - position % SEGMENT
+    for at in range(0, _PREFETCHED, 64):
+        prefetch_row(bytes_at(address, 0), min(at, min(nbytes, room - 1)))
+    return address if (nbytes <= room) & (header_of(log) == 0) else 0
 
 
 @nogil_kernel
 def read_values(log: Log, ids: Int64Array, lengths: Int64Array, out: ByteArray) -> int:
     """`out` has room for these lengths. Returns how many steps' records led nowhere, as those that have left may."""
-    done = failed = 0
+    addresses, done, failed = local_ints(), 0, 0
     for i in range(-_AHEAD, len(ids)):
         if i + _AHEAD < len(ids):
-            _fetch_ahead(log, ids[i + _AHEAD], _step_bytes(log, lengths, i + _AHEAD))
+            ahead = i + _AHEAD
+            addresses[ahead & (LOCAL - 1)] = _locate(log, max(ids[ahead], 0), _step_bytes(log, lengths, ahead))
         nbytes = _step_bytes(log, lengths, i) if i >= 0 else 0
         if nbytes > 0:
             target = start_of(slice_of(out, done, nbytes))
-            failed += not _copy_record(log, slot_of(log.rows.ring, ids[i]), target, nbytes, READ)
+            if addresses[i & (LOCAL - 1)]:
+                move_bytes(target, addresses[i & (LOCAL - 1)], nbytes)
+            else:
+                failed += not _copy_record(log, slot_of(log.rows.ring, max(ids[i], 0)), target, nbytes, READ)
             done += nbytes
     return failed
 
@@ -123,15 +132,18 @@ def copy_runs(source: ByteArray, starts: Int64Array, lengths: Int64Array, entry:
 
 @helper
 def _fill(out: ByteArray, filler: ByteArray) -> None:
-    for done in range(0, len(out), len(filler)):
-        move_bytes(start_of(out) + done, start_of(filler), min(len(filler), len(out) - done))
+    if len(filler) == 0:
+        zero_bytes(start_of(out), len(out))
+    else:
+        for done in range(0, len(out), len(filler)):
+            move_bytes(start_of(out) + done, start_of(filler), min(len(filler), len(out) - done))
 
 
 @nogil_kernel
 def pad_rows(
     source: ByteArray, lengths: Int64Array, entry: int, width: int, on_left: bool, filler: ByteArray, out: ByteArray
 ) -> None:
-    """Rows of `width` entries, which no length passes. `filler` holds whole numbers, of which an entry has some."""
+    """Rows of `width` entries, which no length passes. `filler` repeats one number, or is empty for 0."""
     done = 0
     for i in range(len(lengths)):
         row, nbytes = slice_of(out, i * width * entry, width * entry), lengths[i] * entry

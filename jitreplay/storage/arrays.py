@@ -97,10 +97,10 @@ class Arrays:
             return Reservation(SparseMapping(nbytes, run, huge=huge))
         return Reservation(aligned_zeros(nbytes, huge=huge, unit=mmap.PAGESIZE))
 
-    def region(self, name: str, nbytes: int) -> Reservation:
+    def region(self, name: str, nbytes: int, *, huge: bool) -> Reservation:
         """As `reserve`, but all of it can be read at once, and any process may be the first to ask for it."""
         try:
-            found = self._region(name, nbytes)
+            found = self._region(name, nbytes, huge)
         except (OSError, OverflowError) as error:
             raise TooLargeError(f"{format_bytes(nbytes)} of address space can't be reserved here: {error}") from None
         self._reserved.add(name)
@@ -109,8 +109,8 @@ class Arrays:
         self._register(name, reservation.data, nbytes, False)
         return reservation
 
-    def _region(self, name: str, nbytes: int) -> Reservation:
-        return Reservation(aligned_zeros(nbytes, huge=False, unit=mmap.PAGESIZE))
+    def _region(self, name: str, nbytes: int, huge: bool) -> Reservation:
+        return Reservation(aligned_zeros(nbytes, huge=huge, unit=mmap.PAGESIZE))
 
     def has(self, name: str) -> bool:
         """Whether this process or another has made an array of this name."""

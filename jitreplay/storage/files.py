@@ -146,7 +146,7 @@ class FileArrays(Arrays):
             file.close()
             raise
 
-    def _region(self, name: str, nbytes: int) -> Reservation:
+    def _region(self, name: str, nbytes: int, huge: bool) -> Reservation:
         path = self.folder / (name + SUFFIX)
         with _open_region(path, "a+b") as file:
             if 0 < os.fstat(file.fileno()).st_size < nbytes:

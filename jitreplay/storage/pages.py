@@ -93,9 +93,12 @@ def _advise(address: int, nbytes: int, advice: str) -> None:
         _system().madvise(address, nbytes, getattr(mmap, advice))
 
 
-def release_pages(memory: Bytes, *, is_shared: bool) -> None:
+def release_pages(memory: Bytes, start: int, stop: int, *, is_shared: bool) -> None:
     """Free the whole pages among some bytes, which may then hold anything. Those of a shared file become a hole."""
-    start, stop = memory.ctypes.data, memory.ctypes.data + len(memory)
+    address = memory.ctypes.data
+    if len(memory) >= LARGE_ARRAY and not is_shared:  # or the system would fill the gaps to make huge pages again
+        _advise(address, len(memory), "MADV_NOHUGEPAGE")
+    start, stop = address + start, address + stop
     start, stop = start + -start % mmap.PAGESIZE, stop - stop % mmap.PAGESIZE
     if start < stop:
         _advise(start, stop - start, "MADV_REMOVE" if is_shared else "MADV_DONTNEED")

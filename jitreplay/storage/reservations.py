@@ -120,7 +120,7 @@ class Reservation:
 
     def release(self, start: int, stop: int) -> None:
         """Give back the memory of bytes that nothing needs, where the system can. They must be secured again."""
-        release_pages(self.data[start:stop], is_shared=self.needs_securing)
+        release_pages(self.data, start, stop, is_shared=self.needs_securing)
 
 
 def _no_addresses(what: str, nbytes: int, reason: str) -> TooLargeError:

@@ -38,6 +38,7 @@ from jitreplay.utils.stored import CheckpointError
 STEP_BYTES = 24  # beside the lengths and the values: a reference, a header and padding
 
 _GRANT = 2**25  # bytes that a log may grow by between two looks at the free memory
+_HUGE = 512  # segments in a huge page, of which each ring may leave one half used
 _SPARE = 256  # segments that all rings together may keep spare, beside their share
 _SPARE_SHARE = 64  # one in so many
 
@@ -103,8 +104,8 @@ class RaggedLog:
             if number == REGIONS:
                 raise TooLargeError(f"{label(self.leaf.path)} can't take more than {log.mapped[0] * SEGMENT:,} bytes")
             if number not in self._regions:
-                count = envs * _size_of_region(number)
-                region = self._arrays.region(f"{self.name}.{number}", count * (SEGMENT + 8 * NOTE_WORDS))
+                count, is_huge = envs * _size_of_region(number), _size_of_region(number) >= _HUGE * min(envs, 16)
+                region = self._arrays.region(f"{self.name}.{number}", count * (SEGMENT + 8 * NOTE_WORDS), huge=is_huge)
                 region.secure(self._adding, count * SEGMENT, len(region.data))
                 self._regions.setdefault(number, region)
             log.regions[number] = self._regions[number].data.ctypes.data

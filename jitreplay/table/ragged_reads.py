@@ -7,8 +7,8 @@ import numpy as np
 
 from jitreplay.kernels.ragged import count_entries, read_values
 from jitreplay.table.logs import RaggedLog
-from jitreplay.utils.memory import require_memory
 from jitreplay.utils.nests import label
+from jitreplay.utils.recycling import recycled_bytes
 
 if TYPE_CHECKING:
     from jitreplay.table.plan import Block, Part
@@ -45,7 +45,6 @@ class ValuesStep:
             log.map_reached()
         ids, lengths, entry = block.flat[at.number], block.flat[part.number], log.leaf.entry
         count = count_entries(log.memory, ids, lengths)
-        require_memory("the values of this batch", count * log.memory.entry, "Ask for fewer steps at a time.")
-        data = np.empty(count * log.memory.entry, np.uint8)
+        data = recycled_bytes("the values of this batch", count * log.memory.entry)
         block.values[part.number] = np.ndarray((count, *entry.shape), entry.dtype, data)
         return read_values(log.memory, ids, lengths, data)

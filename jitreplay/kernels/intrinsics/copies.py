@@ -63,6 +63,15 @@ def _move_bytes(context: Any, builder: Any, target: Any, source: Any, count: Any
     cgutils.raw_memmove(builder, *pointers, count, 1)
 
 
+def zero_bytes(target: int, count: int) -> None:
+    bytes_at(target, count)[:] = 0
+
+
+@emits(zero_bytes)
+def _zero_bytes(context: Any, builder: Any, target: Any, count: Any) -> None:
+    cgutils.memset(builder, builder.inttoptr(target, ir.IntType(8).as_pointer()), count, 0)
+
+
 def copy_each(target: ByteArray, to: int, source: ByteArray, starts: Int64Array, shift: int, count: int) -> None:
     """Copy `count` bytes from `shift` past each of `starts`, and lay them end to end."""
     for i in range(len(starts)):

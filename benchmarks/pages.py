@@ -17,6 +17,7 @@ PARTS = {
     "atari": "Atari",
     "loop": "Other libraries in a training loop",
     "views": "Views",
+    "ragged": "Ragged fields",
     "disk": "Disk",
     "coverage": "Coverage",
     "processes": "Processes",

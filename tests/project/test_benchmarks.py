@@ -153,6 +153,19 @@ def test_the_floor_copies_the_same_bytes_into_as_many_new_tensors():
     assert second[0] is not first[0]
 
 
+def test_the_ragged_contenders_give_the_same_batches(monkeypatch):
+    from benchmarks import ragged
+
+    monkeypatch.setitem(ragged.ROWS, 30, 1)
+    rows = ragged.make_rows(30)
+    for make in ragged.CONTENDERS.values():
+        contender = make(rows)
+        contender.add()
+        lengths = torch.full((256,), len(rows[0]["tokens"]))
+        torch.testing.assert_close(contender.values(), [*(each.repeat(256) for each in rows[0].values()), lengths])
+        torch.testing.assert_close(contender.padded(), [*(each.repeat(256, 1) for each in rows[0].values()), lengths])
+
+
 def test_a_peer_is_given_its_best_way():
     assert harness.best_ways({"a": 3, "a / reused": 2, "a / other": 4, "b": 5}) == {"a": 2, "b": 5}
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, TypeVar
 
@@ -87,6 +88,33 @@ def race(calls: Mapping[K, Call], rounds: int = ROUNDS) -> dict[K, float]:
                 times[name].append(1e6 * _seconds(call, repeats[name]))
     torch.set_num_threads(threads)
     return {name: min(typical(each[0::2]), typical(each[1::2])) for name, each in times.items()}
+
+
+@dataclass
+class Burst:
+    """A call that uses its buffer up, so that it can run only so many times before an untimed `prepare`."""
+
+    call: Call
+    repeats: int
+    prepare: Call = lambda: None
+
+
+def race_bursts(bursts: Mapping[K, Burst], rounds: int = ROUNDS, per_turn: int = 1) -> dict[K, float]:
+    """As `race`, on one torch thread, for calls that change what they measure. The first round only warms up."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    times: dict[K, list[float]] = {name: [] for name in bursts}
+    with frozen_heap():
+        for _ in range(1 + rounds):
+            for name, burst in bursts.items():
+                settle()
+                turn = []
+                for _ in range(per_turn):
+                    burst.prepare()
+                    turn.append(_seconds(burst.call, burst.repeats))
+                times[name].append(1e6 * fmean(turn))
+    torch.set_num_threads(threads)
+    return {name: typical(each[1:]) for name, each in times.items()}
 
 
 def best_ways(times: Mapping[str, float]) -> dict[str, float]:

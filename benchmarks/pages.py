@@ -18,6 +18,7 @@ PARTS = {
     "loop": "Other libraries in a training loop",
     "views": "Views",
     "ragged": "Ragged fields",
+    "keeping": "What is drawn and kept",
     "disk": "Disk",
     "coverage": "Coverage",
     "processes": "Processes",

@@ -144,7 +144,8 @@ def lend_writer(parts: Parts, envs: Any) -> BufferWriter:
     chosen = parts.config.every_env if envs is None else env_numbers(envs, parts.config.envs)
     if not chosen.size:
         raise ValueError("a writer needs at least one env")
-    return BufferWriter(parts.lend(chosen.ravel()), parts.table, chosen, parts.reader)
+    parts.writer.lease.make_way(chosen.ravel())
+    return BufferWriter(parts.lend(), parts.table, chosen, parts.reader)
 
 
 def lend_reader(parts: Parts, options: dict[str, Any]) -> BufferReader:

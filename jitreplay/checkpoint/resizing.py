@@ -70,7 +70,7 @@ def _fill(old: Parts, new: Parts) -> Parts:
     move_steps(old, new, Progress(), 0)
     new.reader.assign_beta(old.reader.assigned_beta)
     new.begin()
-    new.writer.lease._left[:] = old.writer.lease._left  # so that it still cuts the episodes that a handle left open
+    new.writer.lease.take_place_of(old.writer.lease)
     return new
 
 

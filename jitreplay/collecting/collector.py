@@ -11,7 +11,7 @@ from collections.abc import Callable
 from types import MappingProxyType
 from typing import Any
 
-from jitreplay.buffer.calls import ReadCalls, reader_of
+from jitreplay.buffer.calls import ReadCalls, config_of, reader_of
 from jitreplay.collecting.delivery import is_remote
 from jitreplay.collecting.loops import Job
 from jitreplay.collecting.monitor import Monitor, table
@@ -77,6 +77,11 @@ class Collector(WatchedOptions):
         processes = check_int("num_workers", num_workers, 0, 2**16)
         if processes:
             require_posix("A collector with workers")
+        if processes > 1 and isinstance(buffer, ReadCalls) and not (keep := config_of(buffer).keep).keeps_order:
+            raise ValueError(
+                f"under keep={keep} a buffer can have only one writer, not num_workers={processes}. "
+                "Pass num_workers=1 or 0, with a vector env for more envs."
+            )
         steps = None if steps is None else check_int("steps", steps, 1, 2**62)
         episodes = None if episodes is None else check_int("episodes", episodes, 1, 2**53)
         self._method = check_choice("start_method", start_method, "spawn", "forkserver", "fork")

@@ -1,12 +1,14 @@
 """The calls that choose which steps a reader may draw."""
 
+import itertools
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from jitreplay.engine.reader import Reader
 from jitreplay.kernels.gates import EXCLUDED, STALE
-from jitreplay.samplers import Epochs, Fifo, Sampler
+from jitreplay.samplers import Epochs, Fifo, Sampler, SamplerState
 from jitreplay.samplers.bans import Handover
 from jitreplay.samplers.expiry import Expire, check_version
 from jitreplay.table.halves import EVERYTHING, Half, split_episodes
@@ -88,17 +90,22 @@ def uses_steps_up(sampler: Sampler, expire: Expire | None) -> bool:
 def rehearse(reader: Reader, counts: list[int]) -> None:
     """Wait as batches of these sizes would, and raise if they would. Nothing is drawn."""
     sampler = reader.sampler
-    is_one_draw = isinstance(sampler, Fifo) or not (sampler.distinct or isinstance(sampler, Epochs))
-    size = sum(counts) if is_one_draw else max(counts)
-    if reader.pace.waits_for_rows:
-        reader.wait_to_sample(size)
-
-    def draw() -> tuple[None, list[Change]]:
-        reader.state.journal.note(reader.state.rng)
-        reader.state.draw(np.empty(size, np.int64), np.empty(size), size)
-        reader.state.journal.take_back()
-        return None, []
-
+    if not uses_steps_up(sampler, reader.expire):
+        counts = [max(counts)]
+    elif isinstance(sampler, Fifo) or not (sampler.distinct or isinstance(sampler, Epochs)):
+        counts = [sum(counts)]
+    reader.wait_to_sample(max(counts))
     with reader.lock:
+        reader = reader.latest()
         reader.catch_up()
-        reader.state.journal.run(draw)
+        reader.state.journal.run(partial(_draw_in_vain, reader.state, sorted(counts)))
+
+
+def _draw_in_vain(state: SamplerState, counts: list[int]) -> tuple[None, list[Change]]:
+    state.journal.note(state.rng)
+    ids, masses, drawn = np.empty(sum(counts), np.int64), np.empty(sum(counts)), 0
+    for stop in itertools.accumulate(counts):
+        while drawn < stop:  # a pass's last batch may be short
+            drawn += state.draw_beside(ids[:drawn], ids[drawn:stop], masses[drawn:stop], stop - drawn)
+    state.journal.take_back()
+    return None, []

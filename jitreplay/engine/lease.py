@@ -82,13 +82,29 @@ class RingLease:
                 "this process has only a copy of the buffer, so its steps would be lost. Use storage=Shared()."
             )
         self.register_alive()
-        self._claims.take(new, self)
+        self._take(new, self)
         foreign = new[table.ring.ends[new] != self._left[new]]
         if len(foreign):  # their writer may have died between evicting a step and saying so, and `recount` wipes it
             atomic_add(table.ring.version, 0, 1)
         for each in table.outside if table.restored or not self._knows_frames else ():
             each.recount(new)
         return foreign
+
+    def _take(self, rings: Ids, writer: object) -> None:
+        try:
+            self._claims.take(rings, writer)
+        except ValueError:
+            if self.table.keep.keeps_order:
+                raise
+            raise ValueError(
+                f"this buffer already has a live writer, and under keep={self.table.keep} it can have only one. "
+                "Close that writer, or have one writer add every env's steps."
+            ) from None
+
+    def make_way(self, envs: Ids) -> None:
+        """Give up its rings for a handle that will write to these envs, and refuse if another writer has theirs."""
+        self.release()
+        self._take(envs % self.table.ring.envs, None)
 
     def register_alive(self) -> None:
         """Count as a live writer, for readers that a rate limit holds back."""
@@ -104,6 +120,10 @@ class RingLease:
         self._left[:] = self.table.ring.ends
         self.ready_envs[:] = 0
         self.is_ready = False
+
+    def take_place_of(self, other: "RingLease") -> None:
+        """Cut the episodes that a released lease of a table with the same ids would have."""
+        self._left[:] = other._left
 
     def release(self) -> None:
         with self.table.lock:

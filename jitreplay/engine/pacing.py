@@ -231,6 +231,8 @@ class QueuePace(_WaitingPace):
             self._wait(call, "reader", has_room, partial(self._claims.anyone, LEARNERS))
 
     def _has_room(self, steps: int, lanes: Ids) -> bool:
+        if self._closed:  # as by a resize, after which these rings say nothing
+            return False
         self._look()
         return not lacks_room(self._table.ring, steps, lanes)
 

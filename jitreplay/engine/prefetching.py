@@ -25,8 +25,6 @@ from jitreplay.utils.priorities import check_beta
 
 MAX_PREFETCH = 64
 
-_DRAWING_AHEAD: "weakref.WeakKeyDictionary[Reader, weakref.ref[_Prefetcher]]" = weakref.WeakKeyDictionary()
-
 
 class Batches(WatchedOptions):
     """Made by `batches(...)`. It ends when it is used up, closed or collected, and drops what it drew ahead.
@@ -110,7 +108,7 @@ class Batches(WatchedOptions):
 
 
 def _drawing_ahead(reader: Reader) -> "_Prefetcher | None":
-    last = _DRAWING_AHEAD.get(reader, lambda: None)()
+    last = None if reader.prefetcher is None else reader.prefetcher()
     return last if last is not None and last.is_open else None
 
 
@@ -134,11 +132,12 @@ class _Prefetcher:
         if last is not None:
             finish(last.give_way)
         with reader.lock:
+            reader = reader.latest()
             if reader.queued_size == size:
                 self._queue.extend(reader.queue)
                 self._streams.extend([reader.delivery.stream()] * len(self._queue))
-            _DRAWING_AHEAD[reader] = weakref.ref(self)
-            reader.queue, reader.queued_size, reader.queue_is_taken, self.is_open = self._queue, size, True, is_open
+            taken = set_attributes(reader, queue=self._queue, queued_size=size, prefetcher=weakref.ref(self))
+            commit(taken, set_attributes(self, is_open=is_open))
 
     @property
     def is_spent(self) -> bool:
@@ -153,7 +152,7 @@ class _Prefetcher:
             raise RuntimeError("the buffer's content was replaced during this loop: call batches() again")
         self._wait_until_begun()
         self._drop_early_draws(reader)
-        while len(self._streams) < min(self._depth + 1, wanted) and self._may_draw(reader):
+        while len(self._streams) < min(self._depth + 1, wanted) and self._may_draw(reader.latest()):
             self._ask(reader, beta)
         self._wait_for_front(reader)
         batch, stream, _ = commit(partial(self._queue.popleft), partial(self._streams.popleft), counted)

@@ -65,6 +65,7 @@ class Reader:
         dependents: What is called, once, when the jobs that it has given out no longer hold.
         awaits_table: Whether the holder of `lock` is about to wait for the table's, or is waiting.
         queue: The batches that were drawn ahead and not handed out yet, or the error that a draw raised.
+        prefetcher: A weak reference to the last one that took `queue` over, if any has.
     """
 
     def __init__(
@@ -115,7 +116,7 @@ class Reader:
         self._drop_shortcuts()
         self.queue: deque[Batch | BaseException] = deque()
         self.queued_size: int | tuple[int, ...] = 0
-        self.queue_is_taken = False
+        self.prefetcher: Callable[[], Any] | None = None
         self.episode_index = EpisodeIndex(self.snapshot.ungated())
         table.arrays.claims.watchers.add(self)
 
@@ -158,7 +159,7 @@ class Reader:
     def giving_way(self, new: "Reader") -> list[Change]:
         """What makes a reader that nobody uses yet its successor. Both locks are held."""
         self._drop_shortcuts()
-        kept = {name: getattr(self, name) for name in ("lock", "queue", "queued_size", "queue_is_taken", "_is_seeded")}
+        kept = {name: getattr(self, name) for name in ("lock", "queue", "queued_size", "prefetcher", "_is_seeded")}
         return [set_attributes(new, **kept), set_attributes(self, successor=new)]
 
     def locked(self, work: Callable[[], T]) -> T:
@@ -293,8 +294,8 @@ class Reader:
             snapshot = self.table.new_snapshot()
             snapshot.refresh()
             self.bans.inherit(old.bans, snapshot)
-        self.state.inner.take_place_of(old.state.inner)
         self.inherit_priorities(old)
+        self.state.inner.take_place_of(old.state.inner)
         if self.coverage is not None:
             self.coverage.inherit(old.coverage)
 
@@ -316,7 +317,7 @@ class Reader:
 
     def _dropping_loaded_queue(self) -> list[Change]:
         """What forgets the batches that a checkpoint brought, unless an iterator has taken them over."""
-        return [] if self.queue_is_taken or not self.queue else [partial(self.queue.clear)]
+        return [] if self.prefetcher is not None or not self.queue else [partial(self.queue.clear)]
 
     def accept(self, layout: Layout) -> None:
         self.delivery.accept(layout)
@@ -393,8 +394,9 @@ class Reader:
         if (rows := math.prod(batch_shape(n))) > self.table.capacity:
             raise ValueError(f"a queue of {self.table.capacity:,} steps can never give {rows:,} rows at once")
         with self.lock:
-            self.catch_up()
-            return self.state.count_servable() >= rows
+            reader = self.latest()
+            reader.catch_up()
+            return reader.state.count_servable() >= rows
 
     def draw(self, n: Any, beta: Any) -> Batch:
         """A sample that no rate limit holds back."""

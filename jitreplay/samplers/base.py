@@ -152,7 +152,7 @@ class SamplerState(ABC):
         return []
 
     def take_place_of(self, other: "SamplerState") -> None:  # noqa: B027
-        """Go on as the state of a buffer of another capacity would have, apart from priorities."""
+        """Go on as the state of a buffer of another capacity would have, once its priorities are inherited."""
 
     def clearing(self) -> list[Change]:
         """What changes when the buffer is emptied, beside what `catch_up` will see to."""
@@ -209,6 +209,8 @@ class SamplerState(ABC):
         able = servable if able is None else able
         if held == 0:
             return TooFewError("the buffer is empty: add steps before sampling")
+        if servable == 0 and self.snapshot.ring.is_bag:  # whose views hold nothing back
+            return TooFewError(f"none of the {held:,} steps held can be drawn, or a writer has just replaced them all")
         if servable == 0:
             return TooFewError(f"none of the {held:,} steps held starts a window that the views can serve yet")
         if able == 0:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from jitreplay.kernels.priorities import weigh
 from jitreplay.kernels.servable import ServableSet, follow_servable
-from jitreplay.samplers.base import Sampler, SamplerState
+from jitreplay.samplers.base import Sampler, SamplerState, TooFewError
 from jitreplay.samplers.numbering import HeldNumbering, Numbering, ServableNumbering
 from jitreplay.samplers.servable import following, new_servable_set
 from jitreplay.samplers.sumtree import largest_mass
@@ -96,7 +96,7 @@ class CustomSampler(Sampler):
         ids = steps.at(np.arange(len(steps)))
         masses = _masses_of(self, steps, ids)
         if not masses.any():
-            raise ValueError(f"{type(self).__name__} gives none of the {len(ids):,} steps any mass")
+            raise TooFewError(f"{type(self).__name__} gives none of the {len(ids):,} steps any mass")
         return rng.choice(ids, n, p=masses / masses.sum())
 
     def start(self, snapshot: Snapshot, arrays: Arrays, rng: Ids) -> SamplerState:

@@ -50,14 +50,15 @@ class _EpochsState(SamplerState):
 
     def draw(self, ids: Ids, masses: Floats, size: int) -> int:
         least = size if self._drop_last else 1
-        first = int(self._cursor[_NEXT])
         self.journal.note(self._cursor)
         for start in range(0, len(ids), size):
             found, position = self._next(size)
             if len(found) < least:
-                self._begin_pass(least, first)
-                found, position = self._next(size)
+                self._begin_pass(least)
+                position = min(size, self.pass_length)
+                found = self._order[:position]  # in a bag, a second look could find them replaced
             ids[start : start + len(found)] = found
+            self.journal.note(self._order[self._cursor[_NEXT] : position])  # which a later pass would overwrite
             self._cursor[_NEXT] = position
         return start + len(found)
 
@@ -84,18 +85,21 @@ class _EpochsState(SamplerState):
                 return ahead[found], length
             span *= 2
 
-    def _begin_pass(self, least: int, first: int) -> None:
-        """`first` is the position at which the draw under way began."""
+    def _begin_pass(self, least: int) -> None:
         ids = self.snapshot.servable_ids()
         if len(ids) < least:
             raise self.too_few(least)
         permute(self.rng, ids)
-        self.journal.note(self._order[first : self._cursor[_LENGTH]])
+        self.journal.note(self._order[self._cursor[_NEXT] : self._cursor[_LENGTH]])
         commit(
             set_items(self._cursor, slice(_PASSES), 0),  # first, in case of a kill
             set_items(self._order, slice(len(ids)), ids),
             set_items(self._cursor, ..., (0, len(ids), self._cursor[_PASSES] + 1)),
         )
+
+    def take_place_of(self, other: SamplerState) -> None:
+        if isinstance(other, _EpochsState):
+            self._cursor[_PASSES] = other._cursor[_PASSES]
 
     def clearing(self) -> list[Change]:
         return [set_items(self._cursor, slice(_PASSES), 0)]

@@ -133,7 +133,8 @@ class _PrioritizedState(MassState):
 
     def restore(self, exact: bool) -> None:
         super().restore(exact)
-        self._first_mass[0] = self._first_mass[0] or self.state.kept.max() or 1.0
+        if not self.snapshot.has_bans:  # with them, the tree will tell which masses count
+            self._first_mass[0] = self._first_mass[0] or self.state.kept.max() or 1.0
 
     def priorities(self, ids: Ids) -> Floats:
         alpha, eps = self._config.alpha, self._config.eps
@@ -148,6 +149,10 @@ class _PrioritizedState(MassState):
         masses = np.minimum(other.state.kept[other.snapshot.ring.slots_of(ids)], largest_mass(self.snapshot.capacity))
         priorities.set_masses(self.state, self.snapshot.ring.slots_of(ids), masses, len(ids))
         self._first_mass[0] = 0
+
+    def take_place_of(self, other: SamplerState) -> None:
+        if isinstance(other, _PrioritizedState) and self._config.continues(other._config):
+            self._first_mass[0] = min(priorities.fix_first_mass(other.state), largest_mass(self.snapshot.capacity))
 
     def weigh(self, masses: Floats, weights: NDArray[np.float32], size: int, beta: float | None) -> None:
         priorities.weigh_priorities(self._job, masses, weights, size, math.nan if beta is None else beta)

@@ -66,7 +66,8 @@ class HalfSnapshot(Snapshot):
 
 def split_episodes(snapshot: Snapshot, whole: Half, fraction: float, seed: int | None) -> tuple[Half, Half]:
     """Part the episodes of a snapshot, which are those of `whole` that are held."""
-    if not 0 < check_float("fraction", fraction, 0, 1) < 1:
+    fraction = check_float("fraction", fraction, 0, 1)
+    if not 0 < fraction < 1:
         raise ValueError(f"fraction must lie between 0 and 1, and be neither, not {fraction}")
     rng, cursors = np.random.default_rng(first_rng_state(seed) % 2**64), snapshot.cursors
     firsts, _ = episode_bounds(snapshot)

@@ -199,3 +199,47 @@ def test_an_iterator_and_a_compiled_handle_go_on():
         buffer.resize(1)
         handle.add({"x": 8})
         assert [next(batches).x.max() == 8 for _ in range(4)] == [False, False, True, True]
+
+
+def test_a_new_iterator_ends_one_from_before_the_resize():
+    buffer = counting(8)
+    with buffer.batches(2, prefetch=1) as first:
+        next(first)
+        buffer.resize(4)
+        with buffer.batches(2, prefetch=1), pytest.raises(RuntimeError, match="ended by a later batches"):
+            next(first)
+
+
+@pytest.mark.parametrize("pace", [{"rate_limit": jr.RateLimit(1, 2, 1)}, {"sampler": jr.Fifo(block=True)}], ids=str)
+def test_an_iterator_that_is_held_back_goes_on_waiting(pace):
+    buffer, drawn = counting(1, 8, **pace), []
+    learner = threading.Thread(target=lambda: drawn.extend(buffer.batches(2, count=1, prefetch=2)))
+    learner.start()
+    time.sleep(0.02)
+    buffer.resize(4)
+    buffer.add(x=1)
+    learner.join()
+    assert set(drawn[0].x.tolist()) <= {0, 1}
+
+
+def test_an_add_that_a_queue_holds_back_waits_for_the_resized_one():
+    buffer = counting(4, sampler=jr.Fifo(block=True))
+    actor = threading.Thread(target=lambda: buffer.extend(x=[4, 5]))
+    actor.start()
+    time.sleep(0.02)
+    buffer.resize(5)
+    assert buffer.sample(1).x.tolist() == [0]
+    actor.join()
+    assert buffer.sample(5).x.tolist() == [1, 2, 3, 4, 5]
+
+
+def test_the_mass_of_new_steps_and_the_count_of_passes_stay():
+    buffer, epochs = counting(1, 6, priority=[2], sampler=plain()), counting(2, sampler=jr.Epochs())
+    buffer.sample(1)
+    buffer.add(x=1, priority=100)
+    buffer.resize(8)
+    buffer.add(x=2)
+    assert buffer.masses(buffer.ids()).tolist() == [2, 100, 2]
+    epochs.sample(2)
+    epochs.resize(8)
+    assert epochs.stats()["passes"] == 1

@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
+import torch
 
 import jitreplay as jr
 from tests.helpers import assert_frequencies
@@ -81,3 +82,9 @@ def test_a_half_splits_again():
 def test_a_split_that_cannot_give_both_halves_an_episode_is_refused(lengths, fraction):
     with pytest.raises(ValueError, match=r"at least 2 episodes|fraction"):
         episodes_of(lengths).split(fraction)
+
+
+def test_a_fraction_may_be_a_tensor():
+    buffer = jr.ReplayBuffer(4)
+    buffer.extend(terminated=[True] * 4, truncated=[False] * 4)
+    assert [len(half) for half in buffer.split(torch.tensor(0.25))] == [3, 1]

@@ -229,3 +229,52 @@ def test_moments_leave_out_excluded_steps():
     buffer.advance(2)
     buffer.exclude(3)
     assert (buffer.moments("x").count, buffer.moments("x").max) == (3, 2)
+
+
+@pytest.mark.parametrize(
+    ("options", "size", "error"),
+    [
+        ({"sampler": jr.Epochs(), "expire": jr.Expire(uses=1)}, 8, ValueError),
+        ({"sampler": jr.Uniform(replace=False), "expire": jr.Expire(uses=1)}, (2, 4), ValueError),
+        ({"rate_limit": jr.RateLimit(1, 5, 0, timeout=0)}, 2, jr.RateLimitError),
+    ],
+    ids=["a short pass", "later batches", "a rate limit"],
+)
+def test_a_mix_asks_each_source_for_all_of_its_rows_before_it_spends_any(options, size, error):
+    queue, short = filled(sampler=jr.Fifo()), filled(3, **options)
+    with pytest.raises(error):
+        jr.mix({"queue": (queue, 0.5), "short": (short, 0.5)}).sample(size)
+    assert (counts(queue), counts(short)) == ((10, 10, 0, 0), (3, 3, 0, 0))
+
+
+def test_a_mix_draws_what_its_source_would_alone():
+    source, twin = (filled(5, sampler=jr.Epochs(), expire=jr.Expire(uses=9)) for _ in range(2))
+    mix = jr.mix({"only": (source, 1)})
+    drawn = [sorted(mix.sample(3).x.tolist()) for _ in range(2)]
+    assert drawn == [sorted(twin.sample(3).x.tolist()), sorted([*twin.sample(3).x.tolist(), *twin.sample(1).x])]
+
+
+@dataclass(frozen=True)
+class Odd(jr.CustomSampler):
+    def masses(self, steps, ids):
+        return ids % 2
+
+
+@pytest.mark.parametrize(("sampler", "too_many"), [(Odd(), 11), (jr.Epochs(drop_last=True), (11, 2))], ids=str)
+def test_a_sample_that_runs_out_of_uses_changes_no_later_one(sampler, too_many):
+    buffer, twin = (filled(sampler=sampler, expire=jr.Expire(uses=2)) for _ in range(2))
+    assert buffer.sample(2).x.tolist() == twin.sample(2).x.tolist()
+    with pytest.raises(ValueError, match="uses ran out"):
+        buffer.sample(too_many)
+    assert buffer.sample((4, 2)).x.tolist() == twin.sample((4, 2)).x.tolist()
+
+
+def test_a_reopened_folder_gives_new_steps_no_excluded_steps_mass(tmp_path):
+    options = {"sampler": jr.Prioritized(alpha=1, eps=0), "ends": jr.Ends(None, None)}
+    with jr.ReplayBuffer(4, storage=jr.Mapped(tmp_path), **options) as buffer:
+        buffer.extend(x=[0, 1], priority=[2, 100])
+        buffer.exclude(1)
+        buffer.sample(1)
+    with jr.ReplayBuffer(4, storage=jr.Mapped(tmp_path, "open"), **options) as buffer:
+        buffer.add(x=2)
+        assert buffer.masses(buffer.ids()).tolist() == [2, 0, 2]

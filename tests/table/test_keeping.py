@@ -1,6 +1,9 @@
 """`Reservoir` and `Best`."""
 
+import itertools
+import multiprocessing
 import pickle
+import re
 from collections import Counter
 
 import numpy as np
@@ -151,3 +154,44 @@ def test_calls_that_need_the_order_of_time_are_refused(tmp_path):
     with pytest.raises(ValueError, match="keep=Reservoir"):
         jr.load(tmp_path, keep=jr.Newest())
     assert buffer.sample(1).discount == 0.5
+
+
+def test_a_second_live_writer_is_refused_with_advice_that_fits():
+    buffer = jr.ReplayBuffer(4, num_envs=2, keep=jr.Reservoir())
+    first, second = buffer.writer(0), buffer.writer(1)
+    first.add(x=1)
+    for call in (lambda: second.add(x=2), lambda: buffer.add(x=[2, 2]), lambda: buffer.writer(1)):
+        with pytest.raises(ValueError, match=r"under keep=Reservoir\(per=None\) it can have only one"):
+            call()
+    with pytest.raises(ValueError, match="only one writer, not num_workers=2"):
+        jr.Collector(list, len, buffer, num_workers=2)
+    first.close()
+    second.add(x=3)
+    assert held(buffer) == [1, 3]
+
+
+def replace_steps(writer):
+    for x in itertools.count(4):
+        writer.add(x=x, copies=np.full(64, x))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sampler", [jr.Prioritized(), jr.Epochs(), jr.Epochs(drop_last=True)], ids=str)
+def test_no_row_is_torn_and_no_id_used_twice_beside_a_writer_in_another_process(tmp_path, sampler):
+    with jr.ReplayBuffer(4, keep=jr.Best("x"), sampler=sampler, storage=jr.Shared(tmp_path), output="numpy") as buffer:
+        buffer.extend(x=np.arange(4), copies=np.arange(4).repeat(64).reshape(4, 64))
+        actor, seen = multiprocessing.get_context("fork").Process(target=replace_steps, args=(buffer.writer(),)), {}
+        actor.start()
+        try:
+            while len(seen) < 100:
+                try:
+                    batch = buffer.sample(2)
+                except (ValueError, RuntimeError) as error:  # the writer may outrun it
+                    assert re.search("can be drawn|overwrote", str(error))  # noqa: PT017
+                    continue
+                assert len(batch.ids) > 0
+                assert (batch.copies == batch.x[:, None]).all()
+                assert all(seen.setdefault(i, x) == x for i, x in zip(batch.ids.tolist(), batch.x, strict=True))
+        finally:
+            actor.kill()
+            actor.join()

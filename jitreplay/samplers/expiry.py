@@ -45,17 +45,18 @@ class Expire:
     def step_bytes(self) -> int:
         return 3 + 8 * (self.uses is not None) + 10 * (self.field is not None)
 
-    def lowest_fresh_key(self, version: Version | None, dtype: np.dtype[Any]) -> int:
-        """The bound, as `key_at` would give it for a field of this dtype. A float is rounded as the field's are."""
-        if version is None:
-            return LOWEST
-        bound = Fraction(version) - Fraction(self.lag)
-        if dtype.kind in "iu" and dtype.itemsize == 8:
-            return min(max(math.ceil(bound) + (LOWEST if dtype.kind == "u" else 0), LOWEST), HIGHEST)
-        with np.errstate(over="ignore"):
-            value = np.float64(float(version) - self.lag).astype(dtype if dtype.kind == "f" else np.float64)
-        size = int(np.float64(abs(value)).view(np.int64))
-        return size if value >= 0 else -size
+
+def lowest_fresh_key(version: Version | None, lag: Version, dtype: np.dtype[Any]) -> int:
+    """The bound, as `key_at` would give it for a field of this dtype. A float is rounded as the field's are."""
+    if version is None:
+        return LOWEST
+    bound = Fraction(version) - Fraction(lag)
+    if dtype.kind in "iu" and dtype.itemsize == 8:
+        return min(max(math.ceil(bound) + (LOWEST if dtype.kind == "u" else 0), LOWEST), HIGHEST)
+    with np.errstate(over="ignore"):
+        value = np.float64(float(version) - lag).astype(dtype if dtype.kind == "f" else np.float64)
+    size = int(np.float64(abs(value)).view(np.int64))
+    return size if value >= 0 else -size
 
 
 def check_version(name: str, value: Any, lowest: int = LOWEST) -> Version:

@@ -13,7 +13,7 @@ from jitreplay.kernels.compiler.tasks import Task, new_task
 from jitreplay.kernels.gates import DEQUEUED, EXCLUDED, EXPIRED, STALE, USED_UP
 from jitreplay.samplers.bans import Bans
 from jitreplay.samplers.base import SamplerState, SamplerTasks, TooFewError
-from jitreplay.samplers.expiry import Version
+from jitreplay.samplers.expiry import Version, lowest_fresh_key
 from jitreplay.table.columns import column_of, new_tournament, require_number
 from jitreplay.table.snapshot import Snapshot
 from jitreplay.table.trails import follower_of, new_trail
@@ -91,7 +91,7 @@ class GatedState(SamplerState):
     def _lowest_fresh_key(self, version: Version | None) -> int:
         expire = self.bans.expire
         assert expire is not None
-        return expire.lowest_fresh_key(version, self.bans.table.nest[str(expire.field)].dtype)
+        return lowest_fresh_key(version, expire.lag, self.bans.table.nest[str(expire.field)].dtype)
 
     def catch_up(self) -> None:
         for follower in self._followers():

@@ -150,10 +150,6 @@ class _PrioritizedState(MassState):
         priorities.set_masses(self.state, self.snapshot.ring.slots_of(ids), masses, len(ids))
         self._first_mass[0] = 0
 
-    def take_place_of(self, other: SamplerState) -> None:
-        if isinstance(other, _PrioritizedState) and self._config.continues(other._config):
-            self._first_mass[0] = min(priorities.fix_first_mass(other.state), largest_mass(self.snapshot.capacity))
-
     def weigh(self, masses: Floats, weights: NDArray[np.float32], size: int, beta: float | None) -> None:
         priorities.weigh_priorities(self._job, masses, weights, size, math.nan if beta is None else beta)
 

@@ -233,13 +233,8 @@ def test_an_add_that_a_queue_holds_back_waits_for_the_resized_one():
     assert buffer.sample(5).x.tolist() == [1, 2, 3, 4, 5]
 
 
-def test_the_mass_of_new_steps_and_the_count_of_passes_stay():
-    buffer, epochs = counting(1, 6, priority=[2], sampler=plain()), counting(2, sampler=jr.Epochs())
-    buffer.sample(1)
-    buffer.add(x=1, priority=100)
-    buffer.resize(8)
-    buffer.add(x=2)
-    assert buffer.masses(buffer.ids()).tolist() == [2, 100, 2]
+def test_the_count_of_passes_stays():
+    epochs = counting(2, sampler=jr.Epochs())
     epochs.sample(2)
     epochs.resize(8)
     assert epochs.stats()["passes"] == 1

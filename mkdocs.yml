@@ -42,6 +42,7 @@ nav:
       - Samplers: samplers.md
       - A sampler of your own: custom-samplers.md
       - Episodes and views: views.md
+      - A view of your own: custom-views.md
       - What is drawn and kept: choosing.md
       - Frames: frames.md
       - Values that vary in length: ragged.md

@@ -27,7 +27,7 @@ from jitreplay.sharding import ShardedBuffer, ShardedWriter
 from jitreplay.storage import Heap, Mapped, Shared
 from jitreplay.table.keeping import Best, Newest, Reservoir
 from jitreplay.utils.stored import CheckpointError
-from jitreplay.views import Hindsight, NStep, Sequence, sequence_priority
+from jitreplay.views import CustomView, DrawnSteps, Hindsight, NStep, Offsets, Sequence, sequence_priority
 
 if not TYPE_CHECKING:  # which would take any misspelt name for a module
     __getattr__ = released_paths.moved_module
@@ -45,6 +45,8 @@ __all__ = [
     "CheckpointError",
     "Collector",
     "CustomSampler",
+    "CustomView",
+    "DrawnSteps",
     "Ends",
     "Epochs",
     "Expire",
@@ -59,6 +61,7 @@ __all__ = [
     "Moments",
     "NStep",
     "Newest",
+    "Offsets",
     "Prioritized",
     "Ragged",
     "RaggedArray",

@@ -26,7 +26,7 @@ from jitreplay.table.plan import Part, Plan
 from jitreplay.utils import nests
 from jitreplay.utils.checks import batch_shape, check_int
 from jitreplay.utils.messages import describe
-from jitreplay.views import NStep
+from jitreplay.views import NStep, Offsets
 from jitreplay.views import Sequence as SequenceView
 
 _MOST_SHAPES = 16  # of batches, that keep their plans
@@ -183,8 +183,10 @@ def _require_kernels(parts: Parts) -> None:
             f"compiled() serves Uniform, Prioritized and Fifo, but not {type(sampler).__name__}: it needs Python"
         )
     for view in parts.reader.views:
-        if not isinstance(view, NStep | SequenceView):
-            raise ValueError(f"compiled() serves NStep and Sequence, but not {type(view).__name__}: it needs Python")
+        if not isinstance(view, NStep | SequenceView | Offsets):
+            raise ValueError(
+                f"compiled() serves NStep, Sequence and Offsets, but not {type(view).__name__}: it needs Python"
+            )
     if ragged := Layout(parts.table.nest).ragged:
         raise ValueError(f"compiled() fills arrays of one shape, but {nests.label(ragged[0].path)} varies in length")
     if parts.config.rate_limit is not None:

@@ -69,6 +69,11 @@ def _written(parts: Parts, name: str, ends: Ids) -> Bytes:
 def while_frozen(parts: Parts, save: Callable[[], T]) -> T:
     """Keep everything from changing, except that other processes may add."""
     reader = parts.reader
+    # A load may bring another limit, so the steps that are stale under this one must be marked. A signal's handler
+    # can't do that, since the call that it has interrupted counts on its snapshot.
+    if reader.expire is not None and not (reader.lock._is_owned() or parts.table.lock._is_owned()):
+        with reader.lock:
+            reader.catch_up()
 
     def prepare_and_save() -> T:
         reader.state.before_save()

@@ -8,6 +8,7 @@ import numpy as np
 from jitreplay.delivery.batch import Batch, new_batch
 from jitreplay.delivery.forms import array_maker, batch_form
 from jitreplay.delivery.pool import BlockPool
+from jitreplay.fields import casting
 from jitreplay.fields.layout import Layout
 from jitreplay.fields.ragged import decode, new_ragged
 from jitreplay.fields.specs import Text
@@ -47,10 +48,10 @@ class Delivery:
         if not weighted:
             block.weights.fill(1)
         batch = self._dense_batch(plan, block)
-        return self.with_values(batch, plan, block) if plan.ragged else batch
+        return self.completed(batch, plan, block) if plan.ragged or plan.has_columns else batch
 
-    def with_values(self, batch: Batch, plan: Plan, block: Block) -> Batch:
-        """Put the values of ragged fields in the place of their lengths."""
+    def completed(self, batch: Batch, plan: Plan, block: Block) -> Batch:
+        """Put the values of ragged fields in the place of their lengths, and add the columns of custom views."""
         fields = vars(batch)
         for leaf in plan.layout.ragged:
             if leaf.path[0] in fields:
@@ -61,6 +62,13 @@ class Delivery:
                     value = new_ragged(self.convert(block.values[part.number]), nests.at(fields, leaf.path))
                 nests.put(fields, leaf.path, value)
         block.values.clear()
+        for name, column in block.columns.items():
+            fields[name] = nests.map_leaves(
+                lambda array: self.convert(array.reshape(plan.shape + array.shape[1:])), column
+            )
+        if plan.has_columns and plan.names is not None and block.ids.size:
+            casting.match(dict.fromkeys(fields), dict.fromkeys(plan.names), partial=True)
+            batch.__dict__ = {name: fields[name] for name in plan.names}
         return batch
 
     def _dense_batch(self, plan: Plan, block: Block) -> Batch:

@@ -151,7 +151,7 @@ class CopyDelivery(TensorDelivery):
             arrived = copy_out(self.convert(block.memory) if stage is None else stage.send(), self.cuts_of(plan))
         fields = nests.fill(plan.nest, map(arrived.__getitem__, plan.paths))
         batch = new_batch(fields, arrived["ids"], arrived["weights"], block[plan.ids].copy(), self.convert)
-        return self.with_values(batch, plan, block) if plan.ragged else batch
+        return self.completed(batch, plan, block) if plan.ragged or plan.has_columns else batch
 
     def stream(self) -> Any:
         return torch.cuda.current_stream(self.device) if self.is_cuda else None

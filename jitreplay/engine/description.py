@@ -20,7 +20,7 @@ from jitreplay.utils.checks import check_bool, check_choice, check_int
 from jitreplay.utils.messages import describe
 from jitreplay.utils.priorities import check_beta
 from jitreplay.utils.stored import check_list, check_short_name
-from jitreplay.views import View
+from jitreplay.views import Offsets, View
 
 _UNSAID = ("over", "steps")  # so that format 1 can describe a plain `Uniform`
 
@@ -88,7 +88,8 @@ def write_description(
     if config.keep != Newest():
         later["keep"] = _options(config.keep)
     is_ragged = bool((layout or Layout(table.declared)).ragged)
-    needs_more = later or is_ragged or "over" in (_options(config.sampler)["options"] or ())
+    has_offsets = any(isinstance(view, Offsets) for view in views)
+    needs_more = later or is_ragged or has_offsets or "over" in (_options(config.sampler)["options"] or ())
     return (later | {"format": 2} if needs_more else {}) | {
         "capacity": config.capacity,
         "num_envs": config.num_envs,

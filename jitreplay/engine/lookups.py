@@ -129,10 +129,11 @@ class _Getter:
         """A plan that is yet to be finished."""
         if self._views:
             reader.accept(self._layout)  # a second reader had no say in the fields
-            plan = reader.planner._plan(shape)
+            plan = reader.planner.new_plan(shape)
         else:
             plan = Plan(reader.table, self._layout, reader.snapshot, shape, 1)
-        if self._names is not None:
+        plan.names = self._names
+        if self._names is not None and not plan.has_columns:  # whose names are known only once they are computed
             casting.match(dict.fromkeys(plan.nest), dict.fromkeys(self._names), partial=True)
             plan.nest = {name: plan.nest[name] for name in self._names}
             if not plan.after_gather:  # which may need any field

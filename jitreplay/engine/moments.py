@@ -59,7 +59,7 @@ def _moments_of(reader: Reader, path: Path) -> Any:
         counted, lost = _Pass(reader, totals).run()
         if counted:
             return nests.fill(nest, (total.moments() for total in totals))
-        if not lost:
+        if not lost and reader.snapshot.cursors.version[0] == reader.table.ring.version[0]:
             raise ValueError("moments() needs at least one step, but every step held is excluded")
     raise RuntimeError(f"writers overwrote every step {MAX_REDRAWS} times in a row. Use a larger capacity.")
 

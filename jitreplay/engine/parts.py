@@ -20,6 +20,7 @@ from jitreplay.engine.writer import Writer
 from jitreplay.fields.declaring import complete
 from jitreplay.fields.layout import Layout
 from jitreplay.kernels.ring import cut_episodes
+from jitreplay.samplers.expiry import step_bytes_of
 from jitreplay.samplers.fifo import Fifo, blocks
 from jitreplay.storage import Arrays
 from jitreplay.storage.claims import READERS
@@ -56,7 +57,7 @@ def new_table(config: Config, arrays: Arrays) -> Table:
 
 def reader_bytes(config: Config) -> int:
     """The most that a reader takes for each step."""
-    return config.sampler.step_bytes + (0 if config.expire is None else config.expire.step_bytes)
+    return config.sampler.step_bytes + step_bytes_of(config.expire)
 
 
 def new_reader(
@@ -175,8 +176,8 @@ class Parts:
             self.reader.accept(layout := Layout(complete(self.table.declared)))
             self.writer.allocate(layout)
 
-    def lend(self, envs: Ids | None = None) -> Config:
-        """Prepare for a handle, which writes to these envs or reads. Returns what it needs to know."""
+    def lend(self) -> Config:
+        """Prepare for a handle. Returns what it needs to know."""
         table = self.table
         with table.lock:
             if table.layout is None and table.arrays.outlives_process:
@@ -186,9 +187,6 @@ class Parts:
                         "or add a first step"
                     )
                 self.fix_declared_fields()
-            if envs is not None:
-                self.writer.lease.release()
-                table.arrays.claims.take(envs % table.ring.envs, None)
             self.lent = True
             return replace(self.config, fields=table.nest, views=self.reader.views)
 

@@ -39,7 +39,7 @@ class Planner:
         self._table, self._snapshot, self._delivery = table, snapshot, delivery
         self.views = views
         self.states = {
-            type(view): kept.get(type(view)) or view.start(snapshot, rng)
+            type(view): kept.get(type(view)) or view.start_in(view.setting(views, table.ends), snapshot, rng)
             for view in sorted(views, key=lambda view: view.stage)
         }
         self.followers: tuple[Task, ...] = sum((state.followers for state in self.states.values()), ())
@@ -48,7 +48,7 @@ class Planner:
 
     def retuning(self, views: tuple[View, ...]) -> list[Change] | None:
         """What takes other options for one of the views, if every plan can stay as it is."""
-        if list(map(type, views)) != list(map(type, self.views)):
+        if list(map(type, views)) != list(map(type, self.views)) or self.states_for(views) is None:
             return None
         changed = [new for old, new in zip(self.views, views, strict=True) if new != old]
         if not changed:
@@ -58,10 +58,13 @@ class Planner:
 
     def states_for(self, views: tuple[View, ...]) -> dict[type, ViewState] | None:
         """The states that other views can go on with, or None if what follows the rings has to start again."""
-        ours, theirs = ({type(view): view for view in each if view.follows_rings} for each in (self.views, views))
+        ours, theirs = (
+            {type(view): (view, view.setting(each, self._table.ends)) for view in each if view.follows_rings}
+            for each in (self.views, views)
+        )
         return {kind: self.states[kind] for kind in ours} if ours == theirs else None
 
-    def _plan(self, shape: Shape) -> Plan:
+    def new_plan(self, shape: Shape) -> Plan:
         """A plan that is yet to be finished."""
         table = self._table
         assert table.layout is not None
@@ -74,16 +77,16 @@ class Planner:
     def pool(self, shape: Shape) -> BlockPool:
         pool = self.pools.get(shape)
         if pool is None:
-            pool = self._delivery.new_pool(self._plan(shape))
+            pool = self._delivery.new_pool(self.new_plan(shape))
             self.needs_python = pool.plan.fills() is None
         return pool
 
     def host_pool(self, shape: Shape) -> BlockPool:
-        return self.host_pools.get(shape) or BlockPool(self._plan(shape).finish())
+        return self.host_pools.get(shape) or BlockPool(self.new_plan(shape).finish())
 
     def numpy_pool(self, shape: Shape) -> BlockPool:
         """A new pool that a kernel can fill, whatever the delivery."""
-        return Delivery().new_pool(self._plan(shape))
+        return Delivery().new_pool(self.new_plan(shape))
 
     def roomy_pool(self, shape: Shape) -> BlockPool:
         """The pool that a kernel will choose for this shape.

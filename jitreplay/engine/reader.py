@@ -14,7 +14,7 @@ from jitreplay.delivery.batch import Batch
 from jitreplay.delivery.fetching import to_host
 from jitreplay.delivery.forking import WITHHELD, is_withheld
 from jitreplay.engine.coverage import Coverage
-from jitreplay.engine.pacing import Pace, RateLimitError
+from jitreplay.engine.pacing import UNLIMITED, Pace, RateLimitError
 from jitreplay.engine.planning import Planner, Shape
 from jitreplay.engine.redrawing import move_to_host, redraw
 from jitreplay.engine.shortcuts import Binder, Shortcut, decline
@@ -372,6 +372,8 @@ class Reader:
         self._followed[0] = version
 
     def sample(self, n: Any, beta: Any) -> Batch:
+        if self.pace is UNLIMITED:
+            return self.draw(n, beta)
         check_beta_of_sample(beta)
         while True:
             self.latest().wait_to_sample(n)
@@ -435,8 +437,8 @@ class Reader:
     def _bind_and_draw(self, shape: Shape, beta: float | None) -> Batch | None:
         """Give the shortcut a plan and a free block for this shape, if nothing needs Python, and try it again."""
         self._check_shape(shape)
-        binder, pools = self.binder(), self.planner.pools
-        if binder is None or not self.delivery.fills_in_place or self.planner.needs_python:
+        pools = self.planner.pools
+        if self.planner.needs_python or not self.delivery.fills_in_place or (binder := self.binder()) is None:
             return None
         pools.take(self.planner.roomy_pool(shape), len(self.queue))
         if self.planner.needs_python:

@@ -197,10 +197,10 @@ def split_up(lengths: Ids, cut: Callable[[int, int], Any]) -> NDArray[Any]:
     return np.fromiter(map(cut, [0, *stops], stops), object, lengths.size).reshape(lengths.shape)
 
 
-def decode(array: RaggedArray) -> NDArray[Any]:
+def decode(array: RaggedArray, errors: str = "strict") -> NDArray[Any]:
     """The bytes of a `Text` on the host, as an array of `str` objects."""
     data = array.values.tobytes()
-    return split_up(array.lengths, lambda start, stop: data[start:stop].decode())
+    return split_up(array.lengths, lambda start, stop: data[start:stop].decode("utf-8", errors))
 
 
 def _bytes(array: NDArray[Any]) -> Bytes:

@@ -90,8 +90,9 @@ def claim(gates: Gates, ids: Int64Array, masses: Float64Array) -> int:
     """Move the rows whose steps have a use left to the front, and take those uses for now. Returns their number."""
     ring, kept = gates.cursors.ring, 0
     for i in range(len(ids)):
-        prefetch(gates.claims, slot_of(ring, ids[i]))
-        prefetch(gates.uses, slot_of(ring, ids[i]))
+        slot = slot_of(ring, ids[i])
+        prefetch(gates.claims, slot)
+        prefetch(gates.uses, slot)
     for i in range(len(ids)):
         slot = slot_of(ring, ids[i])
         if not _is_fully_claimed(gates, slot):
@@ -139,7 +140,9 @@ def draw_within_uses(job: LimitedDraw, ids: Int64Array, masses: Float64Array, si
                 job.changed[i] = before[i]
             break
         drawn += claim(job.regating.gates, slice_of(ids, drawn, count), slice_of(masses, drawn, count))
-    hold_back(job.regating, slice_of(ids, 0, drawn), True)
+    hold_back(job.regating, slice_of(ids, 0, held_back), True)
+    for i in range(held_back, drawn):  # whose gates were never closed
+        job.regating.gates.claims[slot_of(job.regating.gates.cursors.ring, ids[i])] = 0
     return drawn == len(ids)
 
 
@@ -153,6 +156,9 @@ class UseJob(Struct):
 def count_uses(job: UseJob, block: int, first: int, stop: int) -> int:
     gates, slots, count = job.regating.gates, local_ints(), 0
     ids = int64s_at(block + job.ids_at + 8 * first, stop - first)
+    for i in range(len(ids)):
+        prefetch(gates.bans, slot_of(gates.cursors.ring, ids[i]))
+        prefetch(gates.servable, slot_of(gates.cursors.ring, ids[i]))
     for i in range(len(ids)):
         if is_held(gates.cursors, ids[i]):
             slot, bans = slot_of(gates.cursors.ring, ids[i]), DEQUEUED if gates.is_queue else 0

@@ -65,6 +65,7 @@ class MassTree(Struct):
     kept: Float64Array
     servable: ByteArray
     decided: Int64Array  # per env: the first id that may yet become servable
+    narrowing: int  # `Snapshot.narrowing`
     taken: Int64Array  # per env: the first id that has no mass yet
     opened: Int64Array  # per env: `decided`, when the tree last followed it
     dropped: Int64Array  # per env: its oldest id, when the tree last followed it
@@ -251,6 +252,10 @@ def follow_rings(masses: MassTree, first_mass: float, alpha: float, eps: float, 
                 set_leaf(masses.tree, slot, 0.0 if gated else mass)
                 count = _touch(touched, count, slot)
                 step += ring.envs
+            for step in range(oldest, min(oldest + masses.narrowing * ring.envs, end), ring.envs):
+                if not masses.servable[slot_of(ring, step)]:
+                    set_leaf(masses.tree, slot_of(ring, step), 0.0)
+                    count = _touch(touched, count, slot_of(ring, step))
             masses.dropped[env] = oldest
             masses.taken[env] = end
         if gated:

@@ -65,7 +65,7 @@ def gather(job: GatherJob, block: int, start: int, stop: int) -> int:
     ids, out, starts = int64s_at(block + job.ids_at, job.count), bytes_at(block, job.nbytes), local_ints()
     finish_reads()  # the caller has read the count of edits
     reach = min(columns.stop - columns.start, _MOST_PREFETCHED)
-    for first in range(start - _AHEAD, stop, _GROUP):
+    for first in range(start - _AHEAD, stop if len(columns.sizes) > 0 else start - _AHEAD, _GROUP):  # or only a check
         for i in range(first + _AHEAD, min(first + _AHEAD + _GROUP, stop)):
             row = starts[(i - start) & (LOCAL - 1)] = (
                 select(slot_of(ring, ids[i]), ids[i] >= 0, ring.slots) * rows.width

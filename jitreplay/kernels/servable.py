@@ -89,6 +89,25 @@ def draw_servable(job: SetDraw, ids: Int64Array, masses: Float64Array, size: int
 
 
 @kernel
+def try_for_servable(job: SetDraw, ids: Int64Array, masses: Float64Array, size: int) -> int:
+    """As `draw_servable`, but with other draws. Where most slots are servable, trying slots is faster than a search."""
+    cursors, bits, written, drawn = job.steps.cursors, job.steps.bits, job.steps.length, 0
+    if cursors.ring.envs == 1:
+        written = min(cursors.ends[0] + 1, written)
+    if 2 * count_members(bits) < written:
+        return draw_servable(job, ids, masses, size)
+    while drawn < len(ids):
+        first, state = drawn, skip(job.rng, len(ids) - drawn)
+        for i in range(first, len(ids)):
+            ids[i] = int(fraction_after(state, i - first + 1) * written)
+        for i in range(first, len(ids)):
+            slot = ids[drawn] = ids[i]
+            drawn += is_member(bits, slot)
+    slots_to_ids(cursors, ids)
+    return True
+
+
+@kernel
 def draw_distinct_servable(job: SetDraw, ids: Int64Array, masses: Float64Array, size: int) -> int:
     """Draw runs of `size` distinct steps, as `tree.draw_distinct` would. Returns False if too few are servable."""
     bits = job.steps.bits

@@ -11,7 +11,7 @@ from jitreplay.kernels.ring import Cursors, is_bag, is_slot_held, slot_after, sl
 
 LEFT = 0  # it holds no step. This may be said twice.
 ARRIVED = 1  # it holds a new step, maybe in place of one that was never said to have left
-DECIDED = 2  # the views have decided on its step
+DECIDED = 2  # the views have decided on its step, maybe anew
 EDITED = 3  # a watched field of its step may have been assigned
 # Gates use the same tasks.
 REGATED = 4
@@ -24,6 +24,7 @@ class Trail(Struct):
     taken: Int64Array  # per env: its end, at the last look
     dropped: Int64Array  # per env: its oldest id then, or a bag's origin
     decided: Int64Array  # per env: the first id that the views haven't decided on; empty if none holds steps back
+    narrowing: int  # `Snapshot.narrowing`
     opened: Int64Array  # `decided`, at the last look
     edits: Int64Array  # `Table.edits`, or empty for a follower that reads no field
     seen_edits: Int64Array  # one word
@@ -49,6 +50,8 @@ def _follow_rings(trail: Trail) -> None:
         oldest, end = cursors.oldest[env], cursors.ends[env]
         _visit_ids(trail, max(trail.dropped[env], end - ring.slots), oldest, LEFT)
         _visit_ids(trail, max(trail.taken[env], oldest), end, ARRIVED)
+        if trail.narrowing > 0 and trail.dropped[env] < oldest:
+            _visit_ids(trail, oldest, min(oldest + trail.narrowing * ring.envs, end), DECIDED)
         trail.dropped[env], trail.taken[env] = max(trail.dropped[env], oldest), max(trail.taken[env], end)
         if len(trail.decided) > 0:
             _visit_ids(trail, max(trail.opened[env], oldest), trail.decided[env], DECIDED)

@@ -41,9 +41,10 @@ class Expire:
                 "Expire needs uses= or field=, and lag= needs field=, as in Expire(uses=2, field='version', lag=4)"
             )
 
-    @property
-    def step_bytes(self) -> int:
-        return 3 + 8 * (self.uses is not None) + 10 * (self.field is not None)
+
+def step_bytes_of(expire: Expire | None) -> int:
+    """The most memory that it takes per step, for the check that a buffer fits."""
+    return 0 if expire is None else 3 + 8 * (expire.uses is not None) + 10 * (expire.field is not None)
 
 
 def lowest_fresh_key(version: Version | None, lag: Version, dtype: np.dtype[Any]) -> int:

@@ -50,7 +50,7 @@ class GatedState(SamplerState):
             servable=snapshot.servable,
         )
         self._forget = follower_of(new_trail(snapshot.cursors, gates.forget_bans, self._gates, taken=bans.taken))
-        self._follow = follower_of(new_trail(snapshot.cursors, gates.follow_gates, self._gates, decided=viewed.decided))
+        self._follow = follower_of(new_trail(snapshot.cursors, gates.follow_gates, self._gates, decisions=viewed))
         self._forget()
         self._follow()
         self._inner = inner = start(snapshot)

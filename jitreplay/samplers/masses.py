@@ -50,6 +50,7 @@ class MassState(SamplerState):
             kept=self._nodes[: ring.slots],
             servable=snapshot.servable,
             decided=snapshot.decided,
+            narrowing=snapshot.narrowing,
             taken=self._taken,
             opened=np.zeros(ring.envs, np.int64),
             dropped=np.arange(ring.envs, dtype=np.int64),

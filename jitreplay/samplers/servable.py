@@ -35,7 +35,7 @@ def new_servable_set(snapshot: Snapshot, *, by_env: bool) -> ServableSet:
 
 def following(snapshot: Snapshot, visit: Callable[..., int], job: Struct) -> tuple[Task, Task]:
     """A task that has `visit` catch up with the snapshot, and one that tells it of gates."""
-    return follower_of(new_trail(snapshot.cursors, visit, job, decided=snapshot.decided)), new_task(visit, job)
+    return follower_of(new_trail(snapshot.cursors, visit, job, decisions=snapshot)), new_task(visit, job)
 
 
 class SetState(SamplerState):

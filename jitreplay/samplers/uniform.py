@@ -95,7 +95,9 @@ class _HeldState(_UniformState):
 class _ServableState(_UniformState, SetState):
     def refresh_gates(self) -> None:
         self.steps = new_servable_set(self.snapshot, by_env=False)
-        kernel = servable.draw_servable if self._config.replace else servable.draw_distinct_servable
+        kernel = servable.draw_servable if self.snapshot.has_first_draws else servable.try_for_servable
+        if not self._config.replace:
+            kernel = servable.draw_distinct_servable
         draw = new_task(kernel, servable.SetDraw(steps=self.steps, rng=self.rng))
         self.follow(servable.follow_servable, self.steps, draw)
 

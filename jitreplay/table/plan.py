@@ -73,6 +73,16 @@ def _map_frames(pool: FramePool, block: "Block") -> int:
     return 0
 
 
+def row_columns(reads: list[tuple[Leaf, Part]]) -> RowColumns:
+    return RowColumns(
+        offsets=np.array([leaf.offset for leaf, _ in reads], np.int64),
+        sizes=np.array([leaf.size for leaf, _ in reads], np.int64),
+        places=np.array([out.offset for _, out in reads], np.int64),
+        start=min((leaf.offset for leaf, _ in reads), default=0),
+        stop=max((leaf.offset + leaf.size for leaf, _ in reads), default=0),
+    )
+
+
 class BlockLayout:
     """Where arrays lie in a block of `nbytes`, after the header that its tensors need."""
 
@@ -103,6 +113,7 @@ class Plan(BlockLayout):
         outputs: For each field of the batch, its part.
         patched: The fields that a view changes after the gathers, which the host must therefore make.
         ragged: The parts that hold lengths, for each of which a block gets values.
+        has_columns: Whether a view puts arrays of its own into each block's `columns`.
         deferred: The fields that a device gathers instead, and the ids to read them at. They have no part.
     """
 
@@ -124,8 +135,10 @@ class Plan(BlockLayout):
         self.outputs: dict[Path, Part] = {}
         self.patched: set[Path] = set()
         self.deferred: dict[Path, Part] = {}
+        self.has_columns = False
         self.ragged: list[Part] = []
         self.nest = dict(layout.nest)
+        self.names: tuple[str, ...] | None = None  # the only ones that a batch gets
         self.extra: Any = None  # for the delivery
 
     def part(self, shape: tuple[int, ...], dtype: DTypeLike) -> Part:
@@ -193,14 +206,7 @@ class Plan(BlockLayout):
         return self.read([references], at)[0]
 
     def _read_rows(self, at: Part, reads: list[tuple[Leaf, Part]]) -> None:
-        columns = RowColumns(
-            offsets=np.array([leaf.offset for leaf, _ in reads], np.int64),
-            sizes=np.array([leaf.size for leaf, _ in reads], np.int64),
-            places=np.array([out.offset for _, out in reads], np.int64),
-            start=min((leaf.offset for leaf, _ in reads), default=0),
-            stop=max((leaf.offset + leaf.size for leaf, _ in reads), default=0),
-        )
-        count = math.prod(at.shape)
+        columns, count = row_columns(reads), math.prod(at.shape)
         job = GatherJob(
             rows=self.table.rows,
             cursors=self.snapshot.cursors,
@@ -234,6 +240,8 @@ class Plan(BlockLayout):
 
     def fill(self, block: "Block") -> int:
         """Read the steps of a block's ids. Returns how many may have been overwritten meanwhile."""
+        if self.has_columns:
+            block.columns, block.further = {}, {}
         return sum([step(block) for step in self.steps])
 
     def checks(self) -> list[FillStep]:
@@ -253,8 +261,8 @@ class Plan(BlockLayout):
     def overwritten(self, block: "Block") -> Mask:
         """For each row of a filled block: whether any step that it read is no longer held."""
         lost = np.zeros(len(block.ids), bool)
-        for part in self.read_at:
-            ids = block.flat[part.number].reshape(len(lost), -1)
+        for read in [*(block.flat[part.number] for part in self.read_at), *block.further.values()]:
+            ids = read.reshape(len(lost), -1)
             lost |= ((ids >= 0) & ~self.snapshot.holds(ids)).any(axis=1)
         return lost
 
@@ -265,11 +273,25 @@ class Block:
     Attributes:
         flat: Each part as a flat array, for kernels.
         owner: The memory again, as the one array that a batch's arrays and tensors refer to.
+        columns: Further fields of the batch, with its rows along one axis.
+        further: The ids of the steps that were read for those.
         values: For each part that holds lengths, by its number: those values, end to end.
         extra: For the delivery.
     """
 
-    __slots__ = ("address", "extra", "flat", "ids", "masses", "memory", "owner", "values", "weights")
+    __slots__ = (
+        "address",
+        "columns",
+        "extra",
+        "flat",
+        "further",
+        "ids",
+        "masses",
+        "memory",
+        "owner",
+        "values",
+        "weights",
+    )
 
     def __init__(self, plan: Plan, memory: Bytes | None = None) -> None:
         self.memory = aligned_zeros(plan.nbytes) if memory is None else memory
@@ -277,6 +299,8 @@ class Block:
             self.memory.data, np.uint8
         )  # numpy looks past an array for a base, but not past this
         self.extra: Any = None
+        self.columns: dict[str, Any] = {}
+        self.further: dict[Any, Ids] = {}
         self.values: dict[int, NDArray[Any]] = {}
         self.address = self.memory.ctypes.data
         self.flat = [np.ndarray(math.prod(p.shape), p.dtype, self.memory, p.offset) for p in plan.parts]
@@ -304,6 +328,8 @@ class Block:
                 order[rows] = len(ours) + sources
                 self.values[number] = select_values(both, order).values
             ours[rows] = theirs[sources]
+        for path, column in nests.leaves(self.columns):
+            column[rows] = nests.at(other.columns, path)[sources]
 
     def items(self, part: Part, at: Part) -> NDArray[Any]:
         """A part with one leading axis, along which it has an item for each of the ids in `at`."""

@@ -22,7 +22,9 @@ class Snapshot:
 
     Attributes:
         has_bans: Whether a reader's gates have set `servable`. A byte may then change, and is 0 for an empty slot.
+        has_first_draws: Whether the first release could serve these steps, so that a seed must draw as it did there.
         history: How many steps before a drawn one the views show.
+        narrowing: For how many of each ring's oldest steps a byte may go back to 0, as the steps before them leave.
         own: For a half, a byte per slot that says whether its step is the half's.
         followers: The tasks that `refresh` runs after it has read the cursors.
     """
@@ -57,10 +59,12 @@ class Snapshot:
         """One that shares what the views decided, with new bytes for a reader's gates to set."""
         other = copy.copy(self)
         other.servable, other.has_bans = self.derived.scratch("gates", self.ring.slots, np.uint8, per_step=True), True
+        other.has_first_draws = False
         return other
 
     def _serve_all(self) -> None:
-        self.has_bans, self.history = False, 0
+        self.has_bans = self.has_first_draws = False
+        self.history = self.narrowing = 0
         self.servable: Bytes = np.zeros(0, np.uint8)
         self.decided: Ids = self.cursors.ends
         self.derived = Arrays()  # the arrays that follow from the rings and the views alone

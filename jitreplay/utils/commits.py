@@ -66,6 +66,10 @@ def finalize_now(finalizer: "weakref.finalize[..., Any]") -> None:
         finalizer.detach()
 
 
+class TakenBackError(ValueError):
+    """A refusal for which a `Journal` takes everything back."""
+
+
 class Journal:
     """Takes back what an interrupted call has changed in place, where that can't be built aside."""
 
@@ -89,7 +93,7 @@ class Journal:
             commit(*changes, partial(self._notes.clear))
             return result
         except BaseException as error:
-            if not isinstance(error, Exception):
+            if isinstance(error, TakenBackError) or not isinstance(error, Exception):
                 self.take_back()
             raise
         finally:

@@ -1,6 +1,7 @@
 """The contract between a buffer's reader and its views."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from jitreplay.fields.layout import Layout
@@ -20,8 +21,8 @@ _DONE_NAMES = ("done", "dones", "terminal", "terminals", "is_terminal", "termina
 class View(ABC):
     """A choice of what to read: a frozen dataclass with no state, so that one can serve many buffers."""
 
-    #: Views edit a plan in this order, whatever order the user lists them in. The package's own take 0 to 2.
-    stage: ClassVar[int] = 3
+    #: Views edit a plan in this order, whatever order the user lists them in. The package's own take 0 to 3.
+    stage: ClassVar[int] = 4
     #: Whether its options include functions. A checkpoint then holds only its name, and otherwise its options too.
     holds_code: ClassVar[bool] = False
     #: Whether its state has followers. A change of other views alone leaves those, and the sampler, as they are.
@@ -54,6 +55,16 @@ class View(ABC):
 
     def check_ring(self, steps: int) -> None:  # noqa: B027
         """Refuse rings of this many steps, if they are too short."""
+
+    def check_beside(self, other: "View", layout: Layout | None, ends: Ends) -> None:  # noqa: B027
+        """Refuse another view that it can't work with."""
+
+    def setting(self, views: Sequence["View"], ends: Ends) -> Any:
+        """What its state needs to know of the other views. It starts again when that changes."""
+        return None
+
+    def start_in(self, setting: Any, snapshot: Snapshot, rng: Ids) -> "ViewState":
+        return self.start(snapshot, rng)
 
     @abstractmethod
     def rewrites(self, layout: Layout, ends: Ends) -> set[str]:
@@ -101,9 +112,11 @@ def check_views(given: Any, table: Table, layout: Layout | None) -> tuple[View, 
     """A user's views as a tuple, if they work with each other and with the fields, where those are known."""
     views = as_views(given)
     for view in views:
+        view.check_ring(table.capacity // table.ring.envs)
         if view.needs_order:
             table.keep.require_order(type(view).__name__ if view.holds_code else view)
-        view.check_ring(table.capacity // table.ring.envs)
+        for other in views:
+            view.check_beside(other, layout, table.ends)
         if taken := (layout.nest if layout else table.declared).keys() & (set(view.adds) - set(view.may_be_stored)):
             name = min(taken)
             raise ValueError(f"{type(view).__name__} sets batch.{name}, so no field can be named {name!r}: rename it")

@@ -88,7 +88,7 @@ class _SequenceState(ViewState):
         self._config, self._snapshot = config, snapshot
         arrived, snapshot.decided, unbroken, starts = np.zeros((4, snapshot.ring.envs), np.int64)
         snapshot.servable = snapshot.derived.new("windows.servable", snapshot.ring.slots, np.uint8, per_step=True)
-        snapshot.history = config.burn_in
+        snapshot.history, snapshot.has_first_draws = config.burn_in, True
         self._windows = Windows(
             cursors=snapshot.cursors,
             length=config.length,

@@ -17,13 +17,25 @@ from jitreplay.diagnostics import cli
 from jitreplay.fields.declaring import RESERVED_NAMES
 from jitreplay.samplers import Sampler
 from jitreplay.storage import Storage
+from jitreplay.table.keeping import Keep
 from jitreplay.views import View
 
 LISTING = Path(__file__).with_name("public.txt")
 MODULES = ("", "classic", "datasets", "plots", "adapters.sb3", "adapters.torchrl")
 
 #: Only the library makes these, so their constructors aren't public.
-HANDED_OUT = ("Audit", "Batches", "BufferReader", "BufferWriter", "Candidates", "Finding", "ShardedWriter", "Worker")
+HANDED_OUT = (
+    "Audit",
+    "Batches",
+    "BufferReader",
+    "BufferWriter",
+    "Candidates",
+    "DrawnSteps",
+    "Finding",
+    "Moments",
+    "ShardedWriter",
+    "Worker",
+)
 SPECIAL = ("__bool__", "__contains__", "__enter__", "__getitem__", "__iter__", "__len__", "__next__")
 
 
@@ -51,10 +63,12 @@ def attributes(kind):
 
 def members(kind):
     """The public members that jitreplay gives a class. An instance's attribute is None."""
-    if issubclass(kind, Sampler | View | Storage) and not inspect.isabstract(kind):
+    if issubclass(kind, Sampler | View | Storage | Keep) and not inspect.isabstract(kind):
         return dict.fromkeys(sorted(field.name for field in dataclasses.fields(kind)))  # the rest is for a buffer
     if kind is jr.CustomSampler:
         return {name: vars(kind)[name] for name in ("beta", "draw", "masses", "prioritized")}
+    if kind is jr.CustomView:
+        return {name: vars(kind).get(name) for name in ("choose", "compute", "reads")}
     found = {}
     for base in filter(is_ours, reversed(kind.__mro__)):
         found |= {name: None for name in attributes(base) if name not in found} | vars(base)

@@ -206,6 +206,14 @@ def test_a_load_revives_nothing(tmp_path, overrides, expected):
     assert counts(jr.load(tmp_path, **overrides)) == expected
 
 
+def test_a_step_that_came_stale_just_before_a_save_stays_expired_under_another_limit(tmp_path):
+    buffer = filled(1, expire=jr.Expire(field="x"))
+    buffer.advance(5)
+    buffer.add(x=4)
+    buffer.save(tmp_path)
+    assert counts(jr.load(tmp_path, expire=None)) == (2, 0, 0, 2)
+
+
 def test_a_draw_ahead_that_found_too_few_does_not_end_the_loop():
     buffer = filled(2, expire=jr.Expire(uses=1))
     with buffer.batches(2, prefetch=2) as batches:

@@ -34,7 +34,9 @@ def sources_of(layout: Layout, values: list[Any]) -> list[NDArray[Any]]:
     for leaf, value in zip(layout.leaves.values(), values, strict=True):
         arrays.append(value.lengths if leaf.ragged else value)
         if leaf.ragged:
-            further += [value.values, np.ascontiguousarray(value.offsets[:: leaf.ragged.count or 1])]
+            firsts = np.zeros(value.lengths.size // (count := leaf.ragged.count or 1) + 1, np.int64)
+            firsts[1:] = value.lengths.cumsum()[count - 1 :: count]
+            further += [value.values, firsts]
     return arrays + further
 
 
@@ -53,6 +55,10 @@ def _cast_ragged(
     group = () if spec.count is None else (spec.count,)
     if isinstance(value, RaggedArray) and isinstance(spec, Ragged):
         return _cast_whole(path, spec, value, lead + group, keep)
+    if not lead + group and keep is None and isinstance(spec, Ragged) and hasattr(value, "dtype"):  # the usual add
+        entries = _entries(path, spec, value)
+        if len(entries) <= spec.max_length:
+            return new_ragged(casting.cast(path, entry, entries, entries.shape[:1]), np.array(len(entries), np.int64))
     steps = _items(path, [value], lead, "its steps or envs")
     if keep is not None:
         steps, lead = [step for step, is_kept in zip(steps, keep.flat, strict=True) if is_kept], (int(keep.sum()),)

@@ -278,6 +278,17 @@ def tidy(log: Log, envs: Int64Array) -> int:
     return 0
 
 
+@kernel
+def find_excess(log: Log, envs: Int64Array, first: int, least: int, share: int) -> int:
+    """The first lane from `first` on whose ring has twice the spare segments that it may keep, or else -1."""
+    for lane in range(first, len(envs)):
+        if envs[lane] >= 0:
+            counts = counts_of(log, envs[lane])
+            if counts[SPARE] > 2 * (least + counts[LOGGED] // share):
+                return lane
+    return -1
+
+
 @helper
 def _size_in_row(log: Log, slot: int) -> int:
     """That of a slot's record, or -1 if its lengths are impossible."""

@@ -177,19 +177,17 @@ class RaggedLog:
                 self._grow(0, missing)
             except TooLargeError:  # the steps have been added, and a later add will try again
                 return
-        counts = self._counts[lanes]
-        allowed = self._least_spare + counts[:, LOGGED] // _SPARE_SHARE
-        for lane in np.flatnonzero(counts[:, SPARE] > 2 * allowed).tolist():
-            if lanes[lane] >= 0:
-                self._shrink(int(lanes[lane]), int(allowed[lane]))
+        lane = -1
+        while (lane := kernels.find_excess(self.memory, lanes, lane + 1, self._least_spare, _SPARE_SHARE)) >= 0:
+            self._shrink(int(lanes[lane]))
 
-    def _shrink(self, env: int, spare: int) -> None:
-        segments, stock = np.empty(int(self._counts[env, SPARE]) - spare, np.int64), self._stocks[env]
-        if len(segments):
-            kernels.list_spare(self.memory, env, segments)
-            stock.lowest = min(stock.lowest, int(segments.min()))
-            commit(bind(kernels.remove_segments, self.memory, env, segments), set_items(stock.is_taken, segments, 0))
-            self._release(env, segments)
+    def _shrink(self, env: int) -> None:
+        counts, stock = self._counts[env], self._stocks[env]
+        segments = np.empty(counts[SPARE] - self._least_spare - counts[LOGGED] // _SPARE_SHARE, np.int64)
+        kernels.list_spare(self.memory, env, segments)
+        stock.lowest = min(stock.lowest, int(segments.min()))
+        commit(bind(kernels.remove_segments, self.memory, env, segments), set_items(stock.is_taken, segments, 0))
+        self._release(env, segments)
 
     def _release(self, env: int, segments: Ids) -> None:
         for region, start, stop in self._spans(env, segments):

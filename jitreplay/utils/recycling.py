@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from jitreplay.utils.memory import require_memory
 
 _LEAST = 2**17  # bytes; the allocator reuses smaller ones by itself
-_MOST_BYTES = 2**27  # that are kept, in all
+_MOST_BYTES = 2**28  # that are kept, in all
 _MOST_OWNERS = 16
 
 _owners: list[NDArray[np.uint8]] = []

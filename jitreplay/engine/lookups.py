@@ -155,6 +155,10 @@ class _Getter:
         plan, block = self._take_block(reader, ids.shape)
         in_use = block.owner  # noqa: F841 (so that a view's function, or a handler, isn't given this block)
         block.ids[:] = ids.ravel()
+        if not ids.size:  # which no step is run for
+            block.values = {
+                part.number: np.zeros((0, *entry.shape), entry.dtype) for part, entry in plan.ragged.items()
+            }
         for _ in range(MAX_REDRAWS):
             _require_held(reader.snapshot, ids)  # again, since a shortcut that declined has moved the snapshot
             if self._views:

@@ -112,7 +112,7 @@ class Plan(BlockLayout):
         sources: For each field to gather, the ids to read it at.
         outputs: For each field of the batch, its part.
         patched: The fields that a view changes after the gathers, which the host must therefore make.
-        ragged: The parts that hold lengths, for each of which a block gets values.
+        ragged: The parts that hold lengths, for each of which a block gets values with these entries.
         has_columns: Whether a view puts arrays of its own into each block's `columns`.
         deferred: The fields that a device gathers instead, and the ids to read them at. They have no part.
     """
@@ -136,7 +136,7 @@ class Plan(BlockLayout):
         self.patched: set[Path] = set()
         self.deferred: dict[Path, Part] = {}
         self.has_columns = False
-        self.ragged: list[Part] = []
+        self.ragged: dict[Part, Field] = {}
         self.nest = dict(layout.nest)
         self.names: tuple[str, ...] | None = None  # the only ones that a batch gets
         self.extra: Any = None  # for the delivery
@@ -190,7 +190,7 @@ class Plan(BlockLayout):
         if ragged := [RaggedRead(self.table.logs[leaf.path], at, out) for leaf, at, out in reads if leaf.ragged]:
             checks = self._checks_of({read.at for read in ragged})
             self.steps.append(ValuesStep(ragged, checks, is_shared=self.table.arrays.outlives_process))
-            self.ragged += [read.lengths for read in ragged]
+            self.ragged |= {read.lengths: read.log.leaf.entry for read in ragged}
         return [out for _, _, out in reads]
 
     def _read_frames(self, pool: FramePool, reads: list[tuple[Leaf, Part, Part]]) -> None:

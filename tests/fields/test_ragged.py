@@ -24,6 +24,8 @@ def test_values_come_back_as_they_were_added(options):
     batch = buffer.sample((2, 20))
     assert batch.text == [[TEXTS[i] for i in row] for row in batch.other.tolist()]
     assert batch.pair[1]["points"].tolist() == [[[[i, i]] * (i % 4) for i in row] for row in batch.other.tolist()]
+    nothing = buffer.get([])
+    assert (nothing.text, tuple(nothing.pair[1]["points"].padded().shape)) == ([], (0, 0, 2))
     assert type(batch.pair[1]["points"].values) is type(batch.ids)
 
 

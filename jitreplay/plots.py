@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from jitreplay.buffer.calls import ReadCalls, reader_of
 from jitreplay.buffer.cards import Adapter
 from jitreplay.delivery.batch import Batch
-from jitreplay.fields.specs import Field, Frames
+from jitreplay.fields.specs import Field, Frames, Ragged, Text
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import Floats, Ids, check_item_count, to_int_array
 from jitreplay.utils.checks import check_int
@@ -282,13 +282,19 @@ def _image_field(fields: dict[str, Any], name: str | None) -> tuple[nests.Path, 
     leaves = list(nests.leaves(fields))
     for path, spec in leaves:
         if name is None or (isinstance(name, str) and name == nests.dotted(path)):
+            if isinstance(spec, Ragged | Text):
+                if name is None:
+                    continue
+                raise ValueError(f"frames() needs images of one shape, but {nests.label(path)} is {spec}")
             is_numbers = spec.dtype.kind in "biuf" and 0 not in spec.shape
             sides = _picture(np.broadcast_to(0, spec.shape), spec).shape[:2] if is_numbers else ()
             if len(sides) == 2 and (name is not None or isinstance(spec, Frames) or min(sides) >= _LEAST_SIDE):
                 return path, spec
             if name is not None:
                 raise ValueError(f"{nests.label(path)} holds no images, but {spec.dtype} of shape {spec.shape}")
-    shapes = describe({nests.dotted(path): spec.shape for path, spec in leaves})
+    shapes = describe(
+        {nests.dotted(path): spec if isinstance(spec, Ragged | Text) else spec.shape for path, spec in leaves}
+    )
     if name is not None:
         raise ValueError(f"there is no field {describe(name)} among {shapes}")
     raise ValueError(f"frames() found no field of images among {shapes}. Name a small one with field=.")

@@ -9,7 +9,7 @@ import numpy as np
 from jitreplay.engine import gating
 from jitreplay.engine.config import Config
 from jitreplay.engine.reader import Reader
-from jitreplay.fields.specs import Field, Frames
+from jitreplay.fields.specs import Field, Frames, Ragged, Text
 from jitreplay.table.episodes import episode_table
 from jitreplay.table.halves import Half, HalfSnapshot
 from jitreplay.table.ring import steps_added
@@ -111,7 +111,13 @@ def _spread(values: Any) -> str:
     return mean if low == high else f"mean {mean}, from {low} to {high}"
 
 
-def _cells(spec: Field | Frames) -> tuple[str, str, str]:
+def _cells(spec: Field | Frames | Ragged | Text) -> tuple[str, str, str]:
+    if isinstance(spec, Ragged | Text):
+        group = () if spec.count is None else (spec.count,)
+        most = f"up to {spec.max_length:,} {'bytes' if isinstance(spec, Text) else 'entries'}{' each' if group else ''}"
+        if isinstance(spec, Text):
+            return str(group), "str", most
+        return str((*group, "ragged", *spec.shape)).replace("'", ""), str(spec.dtype), most
     if isinstance(spec, Field):
         return str(spec.shape), str(spec.dtype), format_bytes(spec.nbytes) if spec.nbytes != 1 else "1 byte"
     kept = f"{count_of(spec.stack, 'frame')}, {'compressed' if spec.compress else 'shared'}"

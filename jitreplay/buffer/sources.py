@@ -8,6 +8,7 @@ from jitreplay.buffer.calls import ReadCalls, config_of, reader_of
 from jitreplay.delivery.batch import Batch, host_ids
 from jitreplay.delivery.joining import WEIGHTS, SourceRows, device_of
 from jitreplay.delivery.tags import SOURCE, tag_step_ids
+from jitreplay.delivery.varying import reshape_rows, shape_and_dtype
 from jitreplay.engine import gating
 from jitreplay.samplers.fifo import blocks
 from jitreplay.utils import nests
@@ -94,7 +95,7 @@ def rows_of(name: str, source: Any, draw: Draw) -> SourceRows:
     if "step_ids" in batch:  # a buffer's `fields` is a copy, which takes time
         tag_step_ids(leaves, bits, getattr(source, "fields", ()))
     if ids.ndim > 1:
-        leaves = {path: leaf.reshape(ids.size, *leaf.shape[2:]) for path, leaf in leaves.items()}
+        leaves = {path: reshape_rows(leaf, 2, (ids.size,)) for path, leaf in leaves.items()}
     return SourceRows(position, batch, leaves, ids.ravel() | bits)
 
 
@@ -112,7 +113,8 @@ def require_alike(names: tuple[str, ...], first: SourceRows, other: SourceRows) 
         raise ValueError(f"source {has!r} gives {label(path)}, but {lacks!r} doesn't. {_ALIKE}")
     for path, x in first.leaves.items():
         y = other.leaves[path]
-        if x.dtype != y.dtype or x.shape[1:] != y.shape[1:]:
+        are_dense = hasattr(x, "dtype") and hasattr(y, "dtype")
+        if (x.dtype != y.dtype or x.shape[1:] != y.shape[1:]) if are_dense else _row(x) != _row(y):
             raise ValueError(f"{label(path)} is {_row(x)} in source {a!r}, but {_row(y)} in {b!r}. {_ALIKE}")
 
 
@@ -121,4 +123,5 @@ def _output(device: Any) -> str:
 
 
 def _row(leaf: Any) -> str:
-    return f"{str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape[1:])}"
+    shape, dtype = shape_and_dtype(leaf)
+    return f"{dtype}[{', '.join(map(str, shape[1:]))}]"

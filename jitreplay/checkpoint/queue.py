@@ -1,22 +1,24 @@
 """The batches that an iterator has drawn ahead. They are saved whole, since their steps may have left the buffer."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jitreplay.delivery.batch import Batch
+from jitreplay.delivery.varying import encode, is_text, is_varying, map_arrays
 from jitreplay.engine.prefetching import MAX_PREFETCH
 from jitreplay.engine.reader import Reader
 from jitreplay.fields.declaring import declare
-from jitreplay.fields.layout import Layout
+from jitreplay.fields.layout import MAX_LEAVES, Layout
+from jitreplay.fields.ragged import RaggedArray, decode
 from jitreplay.fields.serializing import read_nest, write_nest
 from jitreplay.fields.specs import Field
 from jitreplay.samplers.base import TooFewError
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import Bytes
-from jitreplay.utils.checks import batch_shape
-from jitreplay.utils.stored import check_list
+from jitreplay.utils.checks import batch_shape, check_bool, check_int
+from jitreplay.utils.stored import as_checkpoint_error, check_list
 
 QUEUE = "queue"  # the array's name
 
@@ -31,38 +33,94 @@ def pack_queue(reader: Reader) -> tuple[dict[str, Any] | None, Bytes]:
             continue
         if not isinstance(batch, Batch):  # the error that a draw raised
             break
-        host = batch.numpy()
-        fields = nests.map_leaves(lambda array: Field(array.shape, array.dtype), vars(host))
-        described.append({"shape": host.ids.shape, "fields": write_nest(fields)})
-        data += [array.ravel().view(np.uint8) for _, array in nests.leaves((vars(host), host.ids, host.weights))]
+        description, arrays = _pack_batch(batch.numpy())
+        described.append(description)
+        data += [array.ravel().view(np.uint8) for array in arrays]
     queue = {"size": reader.queued_size, "batches": described} if described else None
     return queue, np.concatenate(data)
+
+
+def _pack_batch(batch: Batch) -> tuple[dict[str, Any], list[Any]]:
+    """A leaf that varies in length has its lengths among the fields, and its values after the weights."""
+    dense, values, ragged = [], [], []
+    for number, (_, leaf) in enumerate(nests.leaves(vars(batch))):
+        if is_varying(leaf):
+            array = encode(leaf) if is_text(leaf) else leaf
+            ragged.append({"leaf": number, "text": is_text(leaf), "values": write_nest(_field_of(array.values))})
+            values.append(array.values)
+            leaf = array.lengths
+        dense.append(leaf)
+    description = {"shape": batch.ids.shape, "fields": write_nest(nests.fill(vars(batch), map(_field_of, dense)))}
+    return description | ({"ragged": ragged} if ragged else {}), [*dense, batch.ids, batch.weights, *values]
+
+
+def _field_of(array: Any) -> Field:
+    return Field(array.shape, array.dtype)
+
+
+class _Values(NamedTuple):
+    leaf: int  # its position among the batch's leaves
+    is_text: bool
+    field: Field
+
+
+class _QueuedBatch(NamedTuple):
+    dense: tuple[dict[str, Any], Field, Field]  # its fields, ids and weights
+    ragged: list[_Values]
+
+    @property
+    def arrays(self) -> list[Field]:
+        return [field for _, field in nests.leaves(self.dense)] + [values.field for values in self.ragged]
 
 
 @dataclass(frozen=True)
 class Queue:
     size: int | tuple[int, ...]
-    batches: list[tuple[dict[str, Any], Field, Field]]  # each one's fields, ids and weights
+    batches: list[_QueuedBatch]
 
     def unpack(self, data: Bytes, reader: Reader) -> None:
         reader.queued_size = self.size
         for batch in self.batches:
-            reader.delivery.accept(Layout(batch[0]))
-            values = []
-            for _, field in nests.leaves(batch):
-                array = data[: field.nbytes].copy().view(field.dtype).reshape(field.shape)
+            leaves: list[Any] = []
+            for field in batch.arrays:
+                leaves.append(data[: field.nbytes].copy().view(field.dtype).reshape(field.shape))
                 data = data[field.nbytes :]
-                values.append(reader.delivery.convert(array))
-            reader.queue.append(Batch(*nests.fill(batch, iter(values))))
+            entries = batch.arrays
+            for values in reversed(batch.ragged):
+                with as_checkpoint_error("a queued batch"):
+                    array = RaggedArray(leaves.pop(), leaves[values.leaf])
+                    leaves[values.leaf] = decode(array).tolist() if values.is_text else array
+                entries[values.leaf] = values.field
+            reader.delivery.accept(Layout(nests.fill(batch.dense[0], iter(entries))))
+            delivered = (map_arrays(reader.delivery.convert, leaf) for leaf in leaves)
+            reader.queue.append(Batch(*nests.fill(batch.dense, delivered)))
 
 
 def read_queue(stored: Any, nbytes: int) -> Queue:
     shape, batches = batch_shape(stored["size"]), []
     for batch in check_list(stored["batches"], MAX_PREFETCH + 1):
         ids = Field(batch_shape(batch["shape"]), np.int64)
-        batches.append((declare(read_nest(batch["fields"], 0)), ids, Field(ids.shape, np.float32)))
-        if any(field.shape[: len(shape)] != ids.shape for _, field in nests.leaves(batches[-1])):
+        fields = declare(read_nest(batch["fields"], 0))
+        leaves = [field for _, field in nests.leaves(fields)]
+        if not all(isinstance(field, Field) and field.shape[: len(shape)] == ids.shape for field in [*leaves, ids]):
             raise ValueError("a queued batch's fields don't have its shape")
-    if sum(field.nbytes for _, field in nests.leaves(tuple(batches))) != nbytes:
+        ragged = _read_values(batch.get("ragged", []), leaves)
+        batches.append(_QueuedBatch((fields, ids, Field(ids.shape, np.float32)), ragged))
+    if sum(field.nbytes for batch in batches for field in batch.arrays) != nbytes:
         raise ValueError(f"the queued batches don't take the {nbytes:,} bytes that were saved for them")
     return Queue(shape if len(shape) > 1 else shape[0], batches)
+
+
+def _read_values(stored: Any, leaves: list[Field]) -> list[_Values]:
+    found: list[_Values] = []
+    for each in check_list(stored, MAX_LEAVES):
+        leaf = check_int(
+            "a queued batch's ragged leaf", each["leaf"], found[-1].leaf + 1 if found else 0, len(leaves) - 1
+        )
+        is_text, field = check_bool("text", each["text"]), read_nest(each["values"], 0)
+        if leaves[leaf].dtype != np.int64 or not isinstance(field, Field) or not field.shape or 0 in field.shape[1:]:
+            raise ValueError("a queued batch's ragged field needs int64 lengths, and an array of entries")
+        if is_text and field != Field(field.shape[0], np.uint8):
+            raise ValueError(f"a queued batch's text must be bytes, not {field}")
+        found.append(_Values(leaf, is_text, field))
+    return found

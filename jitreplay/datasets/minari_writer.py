@@ -14,7 +14,7 @@ from jitreplay.datasets.minari_reader import PADDED_INFOS
 from jitreplay.datasets.steps import jumps
 from jitreplay.datasets.tree import key_of
 from jitreplay.fields.spaces import map_spaces
-from jitreplay.fields.specs import Ends, Field, plain_field
+from jitreplay.fields.specs import Ends, Field, Ragged, Text, plain_field
 from jitreplay.utils import nests
 from jitreplay.utils.checks import check_choice
 from jitreplay.utils.extras import needed_by
@@ -151,6 +151,12 @@ def _check_fields(fields: dict[str, Any]) -> None:
     for name in _NEEDED:
         if name not in fields:
             raise ValueError(f"Minari needs the fields {list(_NEEDED)}, but {name!r} is not among {list(fields)}")
+    for path, field in nests.leaves(fields):
+        if isinstance(field, Ragged | Text):
+            raise TypeError(
+                f"to_minari() writes arrays of one shape, but {nests.label(path)} is {field}. "
+                "Copy the other fields into a buffer of their own, or use save()."
+            )
     if nests.is_container(fields["reward"]):
         raise ValueError("Minari needs field 'reward' to be one array, but it holds several")
     for name in ("obs", "infos"):

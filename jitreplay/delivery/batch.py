@@ -9,7 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jitreplay.delivery.varying import describe_varying, is_varying, map_arrays, select_varying
+from jitreplay.delivery.varying import (
+    as_objects,
+    describe_varying,
+    is_text,
+    is_varying,
+    map_arrays,
+    select_varying,
+    shape_and_dtype,
+)
+from jitreplay.fields.ragged import RaggedArray, new_ragged
 from jitreplay.fields.specs import Ragged, Text
 from jitreplay.kernels.intrinsics.primitives import int64s_at
 from jitreplay.utils import nests
@@ -105,7 +114,7 @@ class Batch(Mapping[str, Any]):
         return f"Batch({', '.join([f'batch_size={self.batch_size}', *describe_leaves(self.__dict__)])})"
 
     def _repr_html_(self) -> str:
-        return batch_card(self)
+        return batch_card(self, _cells)
 
     def _ipython_key_completions_(self) -> list[str]:
         return list(self)
@@ -134,11 +143,14 @@ class Batch(Mapping[str, Any]):
         return self._map(lambda value: torch.as_tensor(value).to(device, non_blocking=non_blocking))
 
     def to_tensordict(self) -> Any:
-        """The same batch as a `TensorDict`, with `ids` and `weights` among its keys. A tuple becomes a dict."""
+        """The same batch as a `TensorDict`, with `ids` and `weights` among its keys. A tuple becomes a dict.
+
+        A `RaggedArray` becomes its `"padded"` and its `"mask"`, and a `Text` a stack of non-tensor data.
+        """
         with needed_by("to_tensordict()", extra="torchrl"):
             from tensordict import TensorDict
         batch = self.to("cpu") if isinstance(self.ids, np.ndarray) else self
-        content = _with_text_keys({**batch, "ids": batch.ids, "weights": batch.weights})
+        content = _with_text_keys({**batch, "ids": batch.ids, "weights": batch.weights}, batch.ids.shape)
         return TensorDict(content, batch_size=batch.ids.shape, device=batch.ids.device)
 
     def _map(self, function: Callable[[Any], Any]) -> "Batch":
@@ -157,13 +169,34 @@ def usable_device(device: Any) -> Any:
         raise ValueError(f"device={describe(device)} can't be used here: {str(error).splitlines()[0]}") from None
 
 
-def _with_text_keys(nest: Any) -> Any:
+def _cells(leaf: Any) -> tuple[str, str]:
+    if not (is_varying(leaf) or (hasattr(leaf, "shape") and hasattr(leaf, "dtype"))):
+        return "", describe(leaf)
+    shape, dtype = shape_and_dtype(leaf)
+    if is_text(leaf) and 0 not in shape:
+        dtype += f", such as {describe(as_objects(leaf).flat[0])}"
+    return str(shape).replace("'", ""), dtype
+
+
+def _tensordict_entry(leaf: Any, rows: tuple[int, ...]) -> Any:
+    from tensordict import NonTensorData, NonTensorStack
+
+    if isinstance(leaf, RaggedArray):
+        return {"padded": leaf.padded(), "mask": leaf.mask()}
+    if not is_text(leaf):
+        return leaf
+    if not rows or 0 in rows:
+        return NonTensorData(data=leaf, batch_size=rows)
+    return NonTensorStack(*(_tensordict_entry(row, rows[1:]) for row in leaf))
+
+
+def _with_text_keys(nest: Any, rows: tuple[int, ...]) -> Any:
     if not nests.is_container(nest):
-        return nest
+        return _tensordict_entry(nest, rows)
     keys = getattr(nest, "_fields", None) or [str(key) for key, _ in nests.children(nest)]
     if len(set(keys)) < len(keys):
         raise ValueError(f"a TensorDict's keys are strings, so it can't tell {describe(list(nest))} apart")
-    return {key: _with_text_keys(child) for key, (_, child) in zip(keys, nests.children(nest), strict=True)}
+    return {key: _with_text_keys(child, rows) for key, (_, child) in zip(keys, nests.children(nest), strict=True)}
 
 
 def _with_own_memory(value: Any) -> Any:
@@ -182,7 +215,24 @@ def register_pytree() -> None:
         if not _is_a_pytree and "torch" in sys.modules:
             with contextlib.suppress(ValueError):  # a call that was interrupted, or its handler, has done it
                 register_pytree_of(Batch)
+            with contextlib.suppress(ValueError):
+                _register_ragged_array()
             _is_a_pytree = True
+
+
+def _register_ragged_array() -> None:
+    from torch.utils import _pytree
+
+    _pytree.register_pytree_node(
+        RaggedArray,
+        lambda array: ([array.values, array.lengths], None),
+        lambda members, _: new_ragged(*members),
+        serialized_type_name="jitreplay.RaggedArray",
+        flatten_with_keys_fn=lambda array: (
+            [(_pytree.GetAttrKey(name), getattr(array, name)) for name in ("values", "lengths")],
+            None,
+        ),
+    )
 
 
 def register_pytree_of(kind: type[Batch]) -> None:

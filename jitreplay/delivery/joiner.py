@@ -8,6 +8,7 @@ import numpy as np
 from jitreplay.delivery.batch import Batch
 from jitreplay.delivery.forms import array_maker, batch_form, tensor_maker
 from jitreplay.delivery.tags import SOURCE, STEP_IDS
+from jitreplay.delivery.varying import is_varying
 from jitreplay.fields.intake import int64s, nodes_of, notice_torch
 from jitreplay.kernels import joining
 from jitreplay.kernels.compiler.decorators import bind
@@ -22,6 +23,8 @@ MOST_ROWS = 2**16
 
 def can_join_like(batch: Batch) -> bool:
     """Whether a kernel can read arrays such as this batch has."""
+    if any(is_varying(leaf) for _, leaf in nests.leaves(vars(batch))):
+        return False
     is_on_host = isinstance(batch.ids, np.ndarray) or batch.ids.is_cpu
     return AVAILABLE and is_on_host and all(code_of(x.dtype) and x.size for _, x in nests.leaves(dict(batch.numpy())))
 

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitreplay.delivery.batch import Batch, converter_of
+from jitreplay.delivery.varying import is_varying, join_varying
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import Ids, select_rows
 from jitreplay.utils.nests import Path
@@ -38,7 +39,9 @@ def join(parts: list[SourceRows], order: Ids) -> Batch:
     joined, order_on_device = [], None
     for path in first.leaves:
         pieces = [part.leaves[path] for part in parts]
-        if device is None:
+        if not hasattr(pieces[0], "dtype") and is_varying(pieces[0]):
+            joined.append(join_varying(pieces, order))
+        elif device is None:
             joined.append(_join_arrays(pieces, order))
         elif (arrays := _host_arrays(pieces)) is not None:
             joined.append(convert(_join_arrays(arrays, order)))

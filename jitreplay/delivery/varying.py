@@ -63,3 +63,27 @@ def join_varying(leaves: Sequence[Any], order: Ids) -> Any:
 
 def describe_varying(leaf: Any) -> str:
     return describe_ragged(leaf) if isinstance(leaf, RaggedArray) else f"str{list(as_objects(leaf).shape)}"
+
+
+def shape_and_dtype(leaf: Any) -> tuple[tuple[int | str, ...], str]:
+    """Of any leaf. The axis along which a `RaggedArray`'s values differ is "ragged"."""
+    if isinstance(leaf, RaggedArray):
+        shape, dtype = shape_and_dtype(leaf.values)
+        return (*leaf.lengths.shape, "ragged", *shape[1:]), dtype
+    if is_text(leaf):
+        return as_objects(leaf).shape, "str"
+    return tuple(leaf.shape), str(leaf.dtype).removeprefix("torch.")
+
+
+def encode(text: Any) -> RaggedArray:
+    """The UTF-8 bytes of a `Text`."""
+    objects = as_objects(text)
+    pieces = [each.encode() for each in objects.flat]
+    lengths = np.array([len(piece) for piece in pieces], np.int64).reshape(objects.shape)
+    return new_ragged(np.frombuffer(b"".join(pieces), np.uint8), lengths)
+
+
+def nbytes_of(leaf: Any) -> int:
+    """Of any leaf."""
+    leaf = encode(leaf) if is_text(leaf) else leaf
+    return int(leaf.values.nbytes + leaf.lengths.nbytes if isinstance(leaf, RaggedArray) else leaf.nbytes)

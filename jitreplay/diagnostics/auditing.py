@@ -6,20 +6,29 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from jitreplay.buffer.calls import ReadCalls, reader_of
+from jitreplay.diagnostics.columns import (
+    Column,
+    are_comparable,
+    columns_of,
+    differ,
+    entries_of,
+    form_of,
+    join,
+    show,
+    steps_with,
+)
 from jitreplay.diagnostics.findings import WORDS, Audit, Finding
 from jitreplay.engine import gating
-from jitreplay.fields.specs import is_flag, plain_field, twin_of
+from jitreplay.fields.specs import Ragged, Text, entry_of, is_flag, plain_field, twin_of
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import Ids, Mask
-from jitreplay.utils.comparing import any_in_step, differ
 from jitreplay.utils.messages import count_of, describe
 from jitreplay.utils.nests import Path, dotted
 from jitreplay.views.nstep import NStep, rewards_unlike_discount
 
-Leaves = dict[Path, NDArray[Any]]
+Leaves = dict[Path, Column]
 
 _CHUNK_BYTES = 2**23
 _CHUNK_STEPS = 2**16
@@ -42,8 +51,7 @@ def audit(buffer: Any) -> Audit:
         return Audit(0, 0, ())
     ids, starts, banned = _steps_to_scan(buffer, ids)
     fields, ends = buffer.fields, buffer.ends
-    step_bytes = sum(field.nbytes for _, spec in nests.leaves(fields) if (field := plain_field(spec)))
-    size = max(1, min(_CHUNK_STEPS, _CHUNK_BYTES // max(step_bytes, 1)))
+    size = max(1, min(_CHUNK_STEPS, _CHUNK_BYTES // max(_step_bytes(buffer, len(ids)), 1)))
 
     flags = [name for name in (ends.terminated, ends.truncated) if name is not None]
     scan = _Scan(ids, starts, flags)
@@ -60,6 +68,19 @@ def audit(buffer: Any) -> Audit:
             findings.append(scan.finding("broadcasts", path, scan.all, False, shapes))
     findings.sort(key=lambda finding: (not finding.fault, list(WORDS).index(finding.kind)))
     return Audit(scan.all.count, len(ids) - scan.all.count, tuple(findings), **banned)
+
+
+def _step_bytes(buffer: Any, steps: int) -> int:
+    """Values that vary in length take no more than their limits allow, nor than a step's share of the buffer."""
+    fixed = varying = 0
+    for _, spec in nests.leaves(buffer.fields):
+        if isinstance(spec, Ragged | Text):
+            varying += (spec.count or 1) * (8 + spec.max_length * entry_of(spec).nbytes)
+        elif field := plain_field(spec):
+            fixed += field.nbytes
+    if varying and hasattr(buffer, "nbytes"):
+        varying = min(varying, buffer.nbytes // max(steps, 1))
+    return fixed + varying
 
 
 def _steps_to_scan(buffer: Any, ids: Ids) -> tuple[Ids, Ids, dict[str, int]]:
@@ -107,19 +128,20 @@ class _Scan:
         self.all.add(ids[is_new])
         np.add.at(self._lengths, episodes[is_new], 1)
         for path, column in columns.items():
-            if column.dtype.kind in "fc" and not np.isfinite(column).all():
-                self._found["nan", path].add(ids[any_in_step(np.isnan(column)) & is_new])
-                self._found["inf", path].add(ids[any_in_step(np.isinf(column)) & is_new])
+            entries = entries_of(column)
+            if entries.dtype.kind in "fc" and not np.isfinite(entries).all():
+                self._found["nan", path].add(ids[steps_with(column, np.isnan(entries)) & is_new])
+                self._found["inf", path].add(ids[steps_with(column, np.isinf(entries)) & is_new])
             if path not in self._firsts:
-                self._firsts[path] = column[:1].copy()
+                self._firsts[path] = column[np.zeros(1, np.int64)]
             if path not in self._varied and differ(column, self._firsts[path]).any():
                 self._varied.add(path)
             twin = twin_of(path)
             if (later := columns.get(twin)) is None:
                 continue
-            if (column.dtype, column.shape) != (later.dtype, later.shape):
+            if form_of(column) != form_of(later):
                 self._found["unlike", twin].add(ids[is_new])
-            if _are_comparable(column, later):
+            if are_comparable(column, later):
                 self._found["mismatch", twin].add(ids[:-1][follows & differ(column[1:], later[:-1])])
                 moved = differ(column, later)
                 self._compared[twin] = self._compared.get(twin, False) or bool(moved.any())
@@ -133,10 +155,11 @@ class _Scan:
         for path, first in self._firsts.items():
             if path in self._varied:
                 continue
-            if path[0] in self._flags and first.dtype.kind in "biuf" and not first.any():
+            is_dense = isinstance(first, np.ndarray)
+            if path[0] in self._flags and is_dense and first.dtype.kind in "biuf" and not first.any():
                 yield self.finding("never_set", path, self.all, False)
             elif several:
-                value = f" at {first.flat[0]!s}" if first.size == 1 else ""
+                value = f" at {show(first.flat[0])}" if is_dense and first.size == 1 else ""
                 yield self.finding("constant", path, self.all, path in (("obs",), ("next_obs",)), value)
         if not several:
             return
@@ -164,7 +187,7 @@ class _Scan:
 def _read(buffer: Any, ids: Ids, places: Ids) -> tuple[Ids, Leaves]:
     """The places whose steps are still held, and those steps."""
     try:
-        return places, _columns(buffer.get(ids[places]))
+        return places, columns_of(buffer.get(ids[places]))
     except ValueError:
         held = np.isin(ids[places], buffer.ids())
         if held.all():
@@ -174,28 +197,11 @@ def _read(buffer: Any, ids: Ids, places: Ids) -> tuple[Ids, Leaves]:
     while waiting:
         if len(piece := waiting.pop()):
             try:
-                pieces.append((piece, _columns(buffer.get(ids[piece]))))
+                pieces.append((piece, columns_of(buffer.get(ids[piece]))))
             except ValueError:
                 if len(piece) > 1:
                     waiting += reversed(np.array_split(piece, 2))
     if not pieces:
         return places[:0], {}
-    columns = {path: np.concatenate([read[path] for _, read in pieces]) for path in pieces[0][1]}
+    columns = {path: join([read[path] for _, read in pieces]) for path in pieces[0][1]}
     return np.concatenate([piece for piece, _ in pieces]), columns
-
-
-def _columns(batch: Any) -> Leaves:
-    """Each array that holds anything, with each member of a structured dtype as an array of its own."""
-    columns, waiting = {}, list(nests.leaves(dict(batch.numpy())))
-    while waiting:
-        path, array = waiting.pop(0)
-        if array.dtype.names:
-            waiting[:0] = [((*path, name), array[name]) for name in array.dtype.names]
-        elif array.size:
-            columns[path] = array
-    return columns
-
-
-def _are_comparable(a: NDArray[Any], b: NDArray[Any]) -> bool:
-    kinds = {a.dtype.kind, b.dtype.kind}
-    return a.shape == b.shape and (a.dtype == b.dtype or kinds <= set("biufc") or kinds in ({"U"}, {"S"}))

@@ -11,8 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitreplay.delivery.tags import RESTORES, SHARD, SOURCE
+from jitreplay.delivery.varying import join_varying
 from jitreplay.engine.pacing import RateLimit, writers_lead
-from jitreplay.fields.layout import Layout
+from jitreplay.fields.layout import Layout, Leaf
+from jitreplay.fields.ragged import new_ragged
+from jitreplay.fields.specs import Text
 from jitreplay.sharding import cluster
 from jitreplay.sharding.cluster import CallFailure
 from jitreplay.sharding.shard import LearnerNews, Shard, ShardReport, ShardRows
@@ -207,6 +210,10 @@ class ShardActors:
             )
         columns = []
         for path, leaf in Layout(self.spec.fields).leaves.items():
+            if leaf.ragged is not None:
+                order = shards.argsort(kind="stable").argsort().reshape(ids.shape)
+                columns.append(join_varying([answers[shard][path] for shard in rows] or [_no_rows(leaf)], order))
+                continue
             column = np.empty((ids.size, *leaf.field.shape), leaf.field.dtype)
             for shard, leaves in answers.items():
                 column[rows[shard]] = leaves[path]
@@ -238,6 +245,12 @@ class ShardActors:
         """Whether each id is -1, or may be from before its shard was restored."""
         restores = np.array(self.restores + [0] * (MAX_SHARDS - len(self.restores)))[shards]
         return (ids == -1) | ((SOURCE.read(ids) == 0) & (RESTORES.read(ids) < restores))
+
+
+def _no_rows(leaf: Leaf) -> Any:
+    if isinstance(leaf.ragged, Text):
+        return []
+    return new_ragged(np.zeros((0, *leaf.entry.shape), leaf.entry.dtype), np.zeros((0, *leaf.field.shape), np.int64))
 
 
 def _shards_of(ids: Ids) -> Ids:

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from jitreplay.fields.layout import Layout, Leaf
+from jitreplay.fields.ragged_casting import as_added
 from jitreplay.utils.arrays import Floats, Ids, Mask
 
 
@@ -19,7 +19,7 @@ class StepBlock(NamedTuple):
     cut_first: list[bool]  # per env: whether its episode was cut before these steps
     cuts: Mask  # per step: whether it was cut after it
     priorities: Floats  # NaN for a step that was given none
-    columns: list[NDArray[Any]]  # per leaf: its values, or for `Frames`, positions in `frames`
+    columns: list[Any]  # per leaf: its values as `read_steps` gives them, or for `Frames`, positions in `frames`
     frames: list[bytes]  # per pool of the layout, deflated if the pool compresses
 
     def runs(self) -> Iterator[tuple[int, slice, bool]]:
@@ -39,7 +39,7 @@ def _compresses(pool: list[Leaf]) -> bool:
     return pool[0].frames is not None and pool[0].frames.compress
 
 
-def share_frames(layout: Layout, values: list[NDArray[Any]]) -> tuple[list[NDArray[Any]], list[bytes]]:
+def share_frames(layout: Layout, values: list[Any]) -> tuple[list[Any], list[bytes]]:
     """A block's `columns` and `frames`, from each leaf's values.
 
     A table's pool won't do here: it compares a frame only with those of the same env's last step.
@@ -56,7 +56,7 @@ def share_frames(layout: Layout, values: list[NDArray[Any]]) -> tuple[list[NDArr
     return list(columns.values()), pools
 
 
-def values_of(layout: Layout, block: StepBlock) -> list[NDArray[Any]]:
+def values_of(layout: Layout, block: StepBlock) -> list[Any]:
     """Each leaf's values, as they were added."""
     columns = dict(zip(layout.leaves, block.columns, strict=True))
     for leaves, pool in zip(layout.pools, block.frames, strict=True):
@@ -67,4 +67,4 @@ def values_of(layout: Layout, block: StepBlock) -> list[NDArray[Any]]:
             stacks = frames.reshape(-1, runs, piece)[positions].swapaxes(1, 2)
             flat = np.ascontiguousarray(stacks).reshape(-1)
             columns[leaf.path] = flat.view(leaf.field.dtype).reshape(-1, *leaf.field.shape)
-    return list(columns.values())
+    return [as_added(leaf, columns[path]) for path, leaf in layout.leaves.items()]

@@ -15,6 +15,7 @@ from jitreplay.buffer.options import ADVICE, options_of
 from jitreplay.buffer.replay import ReplayBuffer
 from jitreplay.checkpoint.sharing import only_saver
 from jitreplay.delivery.batch import Batch
+from jitreplay.delivery.varying import is_varying, join_varying
 from jitreplay.engine.description import CodeStandIn
 from jitreplay.engine.pacing import RateLimit, hold_back, peer_gone_error
 from jitreplay.engine.writer import env_numbers
@@ -351,5 +352,8 @@ def counting_as_writer(buffer: ShardedBuffer) -> Iterator[None]:
 def _stack(batches: list[Drawn]) -> Drawn:
     fields, ids, odds = zip(*batches, strict=True)
     by_batch = [[leaf for _, leaf in nests.leaves(each)] for each in fields]
-    leaves = map(np.stack, zip(*by_batch, strict=True))
+    order = np.arange(len(ids) * len(ids[0])).reshape(len(ids), -1)
+    leaves = (
+        join_varying(each, order) if is_varying(each[0]) else np.stack(each) for each in zip(*by_batch, strict=True)
+    )
     return Drawn(nests.fill(fields[0], leaves), np.stack(ids), None if odds[0] is None else np.stack(odds))

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from jitreplay.delivery.joining import scatter
 from jitreplay.delivery.tags import tag_step_ids
+from jitreplay.delivery.varying import is_varying, join_varying, nbytes_of
 from jitreplay.samplers import Prioritized
 from jitreplay.sharding.actors import PendingCalls, ShardActors
 from jitreplay.sharding.shard import ShardReport, ShardRows
@@ -143,14 +143,16 @@ class Rounds:
         shuffled = self._rng.permuted(np.arange(count * size).reshape(count, size), axis=1)
         places[owners.argsort(kind="stable")] = shuffled.ravel()
 
-        def join(arrays: Any) -> NDArray[Any]:
+        def join(arrays: Any) -> Any:
+            if is_varying(arrays[0]):
+                return join_varying(arrays, places.argsort().reshape(count, size))
             return scatter(arrays, places, (count, size))
 
         nest = parts[asked[0]].fields
         by_shard = [self._leaves(shard, rows) for shard, rows in parts.items()]
         leaves = [join(arrays) for arrays in zip(*by_shard, strict=True)]
         ids = join([rows.ids | self._actors.tag(shard) for shard, rows in parts.items()])
-        self._row_bytes = sum(leaf.nbytes for leaf in leaves) // ids.size + 16
+        self._row_bytes = sum(map(nbytes_of, leaves)) // ids.size + 16
         odds, sampler = None, self._actors.spec.sampler
         if isinstance(sampler, Prioritized):
             reports = {shard: report for shard, (report, _) in answers.items()}
@@ -166,7 +168,7 @@ class Rounds:
             fields = dict(zip(nest, values, strict=True)) if is_flat else nests.fill(nest, values)
             current.batches.append(Drawn(fields, ids[i], None if odds is None else odds[i]))
 
-    def _leaves(self, shard: int, rows: ShardRows) -> list[NDArray[Any]]:
+    def _leaves(self, shard: int, rows: ShardRows) -> list[Any]:
         leaves = dict(nests.leaves(rows.fields))
         tag_step_ids(leaves, self._actors.tag(shard), self._actors.spec.fields)
         return list(leaves.values())

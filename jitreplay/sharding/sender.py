@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from jitreplay.engine.appending import Appender
 from jitreplay.engine.lease import RingLease
 from jitreplay.engine.pacing import Pace, RateLimit, RateLimitError, hold_back, peer_gone_error
 from jitreplay.fields.layout import Layout
+from jitreplay.fields.ragged_casting import appended_values
 from jitreplay.fields.specs import plain_field
 from jitreplay.kernels.ring import CUT
 from jitreplay.sharding import cluster
@@ -22,6 +23,7 @@ from jitreplay.sharding.cluster import Address
 from jitreplay.sharding.links import Link, new_writer_id
 from jitreplay.sharding.spec import HEARTBEAT, PAUSES, Spec
 from jitreplay.storage import Heap
+from jitreplay.table.plan import read_steps
 from jitreplay.table.ring import id_ranges
 from jitreplay.table.table import Table
 from jitreplay.utils import nests
@@ -46,7 +48,9 @@ class Sender(Pace):
         table.is_viewed[0] = spec.has_views
         self.lease = RingLease(table, np.arange(count, dtype=np.int64), is_own=True)
         self._table, self._lock, self._appender = table, table.lock, Appender(self.lease)
-        self._stored = [table.column(leaf) for leaf in plain.leaves.values()]
+        self._stored = {path: table.column(leaf) for path, leaf in plain.leaves.items() if leaf.ragged is None}
+        self._ragged = plain.ragged
+        self._unsent_bytes = 0  # of ragged values
         self._sent = table.ring.ends.copy()
         self._unsent = 0  # at most, of one env
         self._blocks = 0
@@ -83,17 +87,30 @@ class Sender(Pace):
         if not self.links:
             self._open()
         width = len(lanes)
+        sizes = self._ragged_bytes(sources, steps, width) if self._ragged and steps else None
         while steps:
-            if self._unsent == self._depth:
+            if self._unsent == self._depth or self._unsent_bytes >= _BLOCK_BYTES:
                 self._send()
             count = min(steps, self._depth - self._unsent)
+            if sizes is not None:
+                totals = self._unsent_bytes + sizes[-steps:][:count].cumsum()
+                count = min(count, int(totals.searchsorted(_BLOCK_BYTES)) + 1)
+                self._unsent_bytes = int(totals[count - 1])
             self._unsent += count
             self._room -= count * width
             self._appender.append(sources, count, lanes, priorities[: count * width])
             steps -= count
             if steps:
-                sources = sources + count * width * self._layout.value_bytes
+                sources = sources + count * width * self._layout.source_strides
                 priorities = priorities[count * width :]
+
+    def _ragged_bytes(self, sources: Ids, steps: int, width: int) -> Ids:
+        """What each step of an append has outside its rows."""
+        sizes = np.zeros(steps, np.int64)
+        for leaf in self._layout.ragged if width else ():
+            lengths = appended_values(self._layout, leaf, sources, steps * width).lengths
+            sizes += lengths.reshape(steps, -1).sum(axis=1) * leaf.entry.nbytes
+        return sizes
 
     def _open(self) -> None:
         cluster.join(self._address)
@@ -156,7 +173,7 @@ class Sender(Pace):
         """What goes wrong is kept for the next call, which can still be refused whole."""
         self._blocks += 1
         starts, self._sent = self._sent, self._table.ring.ends.copy()
-        self._unsent, self._was_cut, self._last_send = 0, False, time.monotonic()
+        self._unsent, self._unsent_bytes, self._was_cut, self._last_send = 0, 0, False, time.monotonic()
         try:
             for link, lanes in self.links.items():
                 link.send(self._blocks, self._block(link.envs, lanes, starts))
@@ -183,8 +200,12 @@ class Sender(Pace):
             (before & CUT != 0).tolist(),
             marks & CUT != 0,
             ring.given_priorities(ids),
-            *share_frames(self._layout, [column[slots] for column in self._stored]),
+            *share_frames(self._layout, self._columns(ids, slots)),
         )
+
+    def _columns(self, ids: Ids, slots: Ids) -> list[Any]:
+        ragged = iter(read_steps(self._table, self._ragged, ids) if self._ragged else ())
+        return [self._stored[path][slots] if path in self._stored else next(ragged) for path in self._layout.leaves]
 
     def deliver(self) -> None:
         """Flush, but keep a fault for the writer's next call."""

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from jitreplay.buffer.calls import reader_of
 from jitreplay.buffer.replay import ReplayBuffer, load
 from jitreplay.delivery.tags import SHARD
+from jitreplay.delivery.varying import is_varying, reshape_rows, select_varying
 from jitreplay.fields.layout import Layout
 from jitreplay.samplers import Prioritized
 from jitreplay.sharding import cluster
@@ -126,15 +126,17 @@ class Shard:
         # Rows come in random order, so the first of them are a fair draw too.
         wanted = np.flatnonzero(np.arange(width) < counts[:, None])
 
-        def trim(array: NDArray[Any]) -> NDArray[Any]:
-            flat = array.reshape(len(counts) * width, *array.shape[2:])
+        def trim(leaf: Any) -> Any:
+            flat = reshape_rows(leaf, 2, (len(counts) * width,))
+            if is_varying(flat):
+                return select_varying(flat, wanted)
             return flat[: len(wanted)] if wanted[-1] < len(wanted) else flat.take(wanted, axis=0)
 
         ids = trim(batch.ids)
         masses = self._buffer.masses(ids) if self._spec.sampler.prioritized else np.zeros(0)
         return report, ShardRows(nests.map_leaves(trim, dict(batch)), ids, masses)
 
-    def get(self, ids: Ids) -> dict[nests.Path, NDArray[Any]]:
+    def get(self, ids: Ids) -> dict[nests.Path, Any]:
         """The leaves of these steps. The ids keep their tags, so that an error names one that the user knows."""
         reader, own = reader_of(self._buffer), SHARD.strip(ids)
         reader.catch_up()

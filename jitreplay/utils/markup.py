@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jitreplay.utils import nests
-from jitreplay.utils.messages import describe, printable
+from jitreplay.utils.messages import printable
 
 _MOST_ROWS = 24
 _MOST_LETTERS = 160
@@ -52,19 +52,13 @@ def field_table(nest: Any, headings: Sequence[str], cells_of: Callable[[Any], Se
     return _table(rows, "width:100%")
 
 
-def batch_card(batch: Any) -> str:
-    """Shapes and dtypes alone, so that showing a batch never waits for a GPU."""
+def batch_card(batch: Any, cells_of: Callable[[Any], Sequence[str]]) -> str:
+    """`cells_of` gives a leaf's shape and dtype, and reads no tensor, so that showing a batch never waits for a GPU."""
     ids = batch.ids
     where = f"tensors on {ids.device}" if type(ids).__module__.startswith("torch") else "arrays"
     rows = " × ".join(f"{size:,}" for size in ids.shape) or "1"
-    table = field_table(batch, ("shape", "dtype"), _shape_and_dtype, ids=ids, weights=batch.weights)
+    table = field_table(batch, ("shape", "dtype"), cells_of, ids=ids, weights=batch.weights)
     return card("Batch", f"{rows} {'row' if rows == '1' else 'rows'}, as {where}", table)
-
-
-def _shape_and_dtype(value: Any) -> tuple[str, str]:
-    if not (hasattr(value, "shape") and hasattr(value, "dtype")):
-        return "", describe(value)
-    return str(tuple(value.shape)), str(value.dtype).removeprefix("torch.")
 
 
 def _table(rows: list[str], style: str = "") -> str:

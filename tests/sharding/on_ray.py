@@ -28,6 +28,7 @@ from jitreplay.checkpoint.sharing import only_saver
 from tests.buffer import test_protocols as protocols
 from tests.helpers import ROOT, plain
 from tests.sharding.ray_actor import count
+from tests.varying import FIELDS, assert_follows_from_x, steps
 
 X = {"x": jr.Field((), "int64")}
 STEP = X | {"terminated": jr.Field((), bool), "truncated": jr.Field((), bool)}
@@ -400,6 +401,31 @@ def test_a_writer_finds_its_shard_again_after_a_failure_that_ray_does_not_call_a
                 writer.flush()
         assert (seen(buffer), writer.lost_steps) == ([0, 2], 1)
     assert "Ray says: the node was running low on memory" in caplog.text
+
+
+def test_values_that_vary_in_length_are_added_drawn_saved_and_loaded(tmp_path):
+    with sharded(40, FIELDS, output="torch", block=4, sampler=jr.Prioritized()) as buffer:
+        with buffer.writer(0) as writer:
+            writer.extend(steps(range(11)))  # in several blocks
+        with buffer.writer([0, 1]) as writer:
+            writer.add(steps([11, 12]))
+            writer.add(steps([13, 14]), where=np.array([False, True]))
+        for size in (5, 5, 5, 5, 1, (3, 4), 512):
+            assert_follows_from_x(batch := buffer.sample(size))
+        assert set(batch.x.tolist()) == {*range(13), 14}
+        for ids in (batch.ids[:24].reshape(4, 6), batch.ids[0], batch.ids[:0]):
+            assert_follows_from_x(buffer.get(ids))
+        buffer.save(tmp_path)
+    with jr.ShardedBuffer.load(tmp_path, output="numpy") as loaded:
+        assert loaded.fields == FIELDS
+        assert_follows_from_x(again := loaded.get(batch.ids))
+        assert again.x.tolist() == batch.x.tolist()
+        with loaded.writer(1) as writer:  # more bytes than a block takes
+            large = [np.full((2**19, 2), x, "float32") for x in (20, 21, 22)]
+            writer.extend(steps([20, 21, 22]) | {"points": large})
+        loaded.flush()
+        last = loaded.get(batch.ids[batch.x == 14][0].item() + np.arange(1, 4))
+        assert np.array_equal(last.points.values, np.concatenate(large))
 
 
 class NotOnTheNodes(jr.Sequence):

@@ -17,7 +17,9 @@ from jitreplay.buffer.mixing import Mix
 from jitreplay.buffer.replay import ReplayBuffer, parts_of
 from jitreplay.buffer.sources import uses_steps_up
 from jitreplay.delivery.batch import Batch, register_pytree_of
+from jitreplay.fields.ragged import RaggedArray, map_ragged
 from jitreplay.samplers import Epochs
+from jitreplay.utils import nests
 from jitreplay.utils.assignments import WatchedOptions
 from jitreplay.utils.checks import batch_shape, check_int
 from jitreplay.utils.messages import describe
@@ -40,8 +42,13 @@ class _LoadedBatch(Batch):
         return self._take
 
     def _take(self, fields: dict[str, Any]) -> None:
-        vars(self).update(fields)
+        vars(self).update(nests.map_leaves(_with_tensors, fields))
         self.ids, self.weights = default_convert([self.ids, self.weights])  # type: ignore[no-untyped-call]
+
+
+def _with_tensors(leaf: Any) -> Any:
+    """The loader has converted all other leaves."""
+    return map_ragged(default_convert, leaf) if isinstance(leaf, RaggedArray) else leaf
 
 
 def _refuse_to_stack(*_: object, **__: object) -> None:

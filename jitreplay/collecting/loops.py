@@ -10,13 +10,15 @@ from typing import Any
 import numpy as np
 
 from jitreplay.adapters.recording import record
-from jitreplay.adapters.transitions import adder, check_extra, copied, copied_action, transition
+from jitreplay.adapters.transitions import adder, check_extra, copiers, is_dense, transition
 from jitreplay.collecting.delivery import is_remote
 from jitreplay.collecting.monitor import WorkerReport
 from jitreplay.collecting.policy import Worker, copy_policy, load_weights, split_result, version_in_use, wrap_policy
 from jitreplay.collecting.stats import BLOCKED, STOP, VERSION, SharedWorkerStats, WorkerStats, steps_word
+from jitreplay.delivery.varying import nbytes_of
 from jitreplay.engine.pacing import RateLimitError
-from jitreplay.fields.spaces import env_count
+from jitreplay.fields.ragged import RaggedArray
+from jitreplay.fields.spaces import env_count, spaces_of
 from jitreplay.fields.specs import Ends
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import to_array
@@ -51,6 +53,14 @@ class NullWriter:
         pass
 
     end_episode = close = add
+
+
+def _size_of(path: nests.Path, value: Any) -> int:
+    if isinstance(value, str | RaggedArray):
+        return nbytes_of(value)
+    if isinstance(value, list) and value and not np.isscalar(value[0]):  # its items may differ in length
+        return sum(_size_of(path, leaf) for item in value for _, leaf in nests.leaves(item))
+    return to_array(nests.label(path), value).nbytes
 
 
 class Loop:
@@ -133,7 +143,7 @@ class Loop:
     def add(self, values: dict[str, Any], **options: Any) -> None:
         report = self._report
         if not report.step_bytes:
-            sizes = (to_array(nests.label(path), value).nbytes for path, value in nests.leaves(values))
+            sizes = (_size_of(path, value) for path, value in nests.leaves(values))
             report.step_bytes = sum(sizes) / (self.num_envs or 1)
         start = clock()
         try:
@@ -161,7 +171,9 @@ class SingleLoop(Loop):
 
     def _begin(self, transform: Any) -> None:
         self._add = adder(self, transform)
-        self._is_plain = transform is None and self.ends == Ends()
+        self._copy_obs, self._copy_action = copiers(self._worker.env)
+        self._is_dense = is_dense(spaces_of(self._worker.env)[0])  # so the env's observations can be added as they are
+        self._is_plain = transform is None and self.ends == Ends() and self._is_dense
         self._state = self._worker.env.reset(seed=self._worker.seed)[0], 0.0, 0
         self.end_episode()
 
@@ -173,12 +185,12 @@ class SingleLoop(Loop):
         in_policy = in_env = in_buffer = 0.0
         try:
             while True:
-                obs = env_obs.copy() if type(env_obs) is array else copied(env_obs)  # either side may write over it
+                obs = env_obs.copy() if type(env_obs) is array else self._copy_obs(env_obs)  # either may write over it
                 action = taken = act(env_obs)
                 extra = None
                 if type(action) not in _NUMBER_TYPES:
                     action, extra = split_result(action, self._space)
-                    taken = action.copy() if type(action) is array else self._copy_action(action)
+                    taken = action.copy() if type(action) is array else self._taken(action)
                 acted = clock()
                 in_policy += acted - now
                 env_obs, reward, terminated, truncated, info = step(action)
@@ -205,7 +217,8 @@ class SingleLoop(Loop):
                 if not is_direct:
                     extra = extra or {}
                     check_extra(extra, self.ends, _CLASH)
-                    self._add(transition(obs, taken, reward, env_obs, extra), terminated, truncated, info)
+                    next_obs = env_obs if self._is_dense else self._copy_obs(env_obs)
+                    self._add(transition(obs, taken, reward, next_obs, extra), terminated, truncated, info)
                     now = clock()
                 words[word] = count = count + 1
                 total += float(reward)
@@ -227,8 +240,8 @@ class SingleLoop(Loop):
             report.env_time += in_env
             report.buffer_time += in_buffer
 
-    def _copy_action(self, action: Any) -> Any:
-        return action if type(action) in _NUMBER_TYPES else copied_action(self._space, action)
+    def _taken(self, action: Any) -> Any:
+        return action if type(action) in _NUMBER_TYPES else self._copy_action(action)
 
 
 class VectorLoop(Loop):

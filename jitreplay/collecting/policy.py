@@ -95,6 +95,8 @@ def wrap_policy(policy: Any) -> Callable[[Any], Any]:
     device, dtype = like.device, like.dtype
 
     def to_tensor(value: Any) -> Any:
+        if isinstance(value, str):
+            return value
         tensor = value if isinstance(value, torch.Tensor) else torch.from_numpy(np.array(value, order="C"))
         return tensor.to(device, dtype if tensor.is_floating_point() else None)
 
@@ -129,6 +131,7 @@ def split_result(result: Any, space: Any) -> tuple[Any, dict[str, Any]]:
     if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping):
         parts = getattr(space, "spaces", None)
         second = getattr(parts[1], "spaces", None) if isinstance(parts, tuple) and len(parts) == 2 else None
+        second = getattr(getattr(space, "feature_space", None), "spaces", second)  # a `Sequence` of dicts
         if not (isinstance(second, Mapping) and second.keys() == result[1].keys()):  # then the pair is the action
             result, extra = result[0], nests.map_leaves(_copy_extra, result[1])
     return nests.map_leaves(_for_env, result), extra

@@ -227,7 +227,7 @@ def test_from_env_declares_the_spaces_and_takes_overrides():
 @pytest.mark.parametrize(
     "space",
     [
-        spaces.Text(5),
+        spaces.Sequence(spaces.Text(5)),
         spaces.Sequence(spaces.Discrete(2)),
         spaces.OneOf([spaces.Discrete(2)]),
         spaces.Graph(spaces.Discrete(2), None),

@@ -5,6 +5,7 @@ import functools
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
@@ -121,3 +122,44 @@ def test_spaces_that_are_nothing_but_text_or_a_sequence():
     batch = buffer.get(buffer.ids())
     assert batch.next_obs == [text_at(1), text_at(2), text_at(3)] * 2
     assert batch.action.tolist() == [[1, 2]] * 3 + [[]] * 3
+
+
+@pytest.mark.parametrize(
+    ("make_env", "workers"),
+    [
+        (Talk, 0),
+        *((functools.partial(talks, mode), 0) for mode in AutoresetMode),
+        pytest.param(Talk, 1, marks=pytest.mark.slow),
+    ],
+)
+def test_a_collector_stores_them(make_env, workers):
+    options = {"storage": jr.Shared(), "num_envs": 1} if workers else {}
+    with jr.ReplayBuffer.from_env(make_env(), 32, FIELDS, **options) as buffer:
+        jr.Collector(make_env, act, buffer, num_workers=workers, steps=12, start_method="fork").run()
+        assert len(buffer) == 12
+        assert_true_steps(buffer)
+
+
+def test_a_module_gets_text_as_it_is_and_may_act_with_a_sequence_of_two_dicts():
+    class Policy(torch.nn.Module):
+        def forward(self, obs):
+            return {"kind": len(obs["text"])}, {"kind": len(obs["points"])}
+
+    def make_env():
+        space = Talk().observation_space["items"]
+        return gym.wrappers.TransformAction(Talk(), lambda action: ("", action), space)
+
+    buffer = jr.ReplayBuffer.from_env(make_env(), 8, FIELDS | {"action": {"kind": NUMBERS}})
+    jr.Collector(make_env, Policy(), buffer, num_workers=0, steps=3).run()
+    assert buffer.get(buffer.ids()).action["kind"].tolist() == [[0, 0], [2, 1], [4, 2]]
+
+
+def test_other_libraries_buffers_refuse_them():
+    from jitreplay.adapters import sb3, torchrl
+
+    with pytest.raises(TypeError, match="stores tensors of one shape, so .*tokens.* can't be Ragged"):
+        torchrl.ReplayBuffer(8, {("next", "tokens"): NUMBERS})
+    with pytest.raises(TypeError, match="can only be Frames"):
+        sb3.ReplayBuffer(8, spaces.Box(0, 1, (2,)), spaces.Discrete(2), fields={"obs": NUMBERS})
+    with pytest.raises(NotImplementedError, match="Text.* not supported"):
+        sb3.ReplayBuffer(8, spaces.Text(4), spaces.Discrete(2))

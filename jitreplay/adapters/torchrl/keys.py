@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from jitreplay.fields.declaring import RESERVED_NAMES
+from jitreplay.fields.specs import Ragged, Text
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import to_array
 from jitreplay.utils.messages import describe
@@ -95,7 +96,14 @@ def declared(fields: Any) -> dict[Key, Any]:
     """A user's `fields`, which may nest or have tuples for keys."""
     if not isinstance(fields, Mapping):
         raise TypeError(f"fields must be a dict, not {describe(fields)}. For example: fields={{'pixels': Frames(4)}}")
-    return {tuple(part for key in path for part in as_key(key)): spec for path, spec in nests.leaves(fields)}
+    specs = {tuple(part for key in path for part in as_key(key)): spec for path, spec in nests.leaves(fields)}
+    for key, spec in specs.items():
+        if isinstance(spec, Ragged | Text):
+            raise TypeError(
+                f"this buffer stores tensors of one shape, so {label(key)} can't be {spec}. "
+                "Use a jitreplay.ReplayBuffer, and its batches' to_tensordict()."
+            )
+    return specs
 
 
 def read(data: Any, prefix: Key = ()) -> tuple[Columns, dict[Key, int]]:

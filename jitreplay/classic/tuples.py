@@ -56,14 +56,18 @@ class Tuples:
             raise ValueError(f"expected a tuple of {len(names)} items, like the first, not of {len(items)}")
         values = dict(zip(names, items))  # noqa: B905 (checked above)
         kinds = tuple(getattr(value, "dtype", type(value)) for value in values.values())
-        if self._kinds.get(kinds):
-            self.buffer.add(values)
-            return
-        fields = self._widened(values) if self._fields else self._first_fields(values)
-        if fields == self._fields:
-            self.buffer.add(values)
-        else:
-            self._rebuild(fields, names, values)
+        try:
+            if self._kinds.get(kinds):
+                self.buffer.add(values)
+                return
+            fields = self._widened(values) if self._fields else self._first_fields(values)
+            if fields == self._fields:
+                self.buffer.add(values)
+            else:
+                self._rebuild(fields, names, values)
+        except ValueError as error:  # these classes take no fields
+            error.args = (str(error).replace("varies, declare it:", "varies, use a jr.ReplayBuffer with"),)
+            raise
         self._kinds[kinds] = not any(isinstance(value, tuple | list | dict) for value in values.values())
 
     def _field_for(self, path: Path, values: dict[str, Any], value: Any) -> Field:

@@ -8,7 +8,7 @@ from torch.utils import _pytree
 from torch.utils.data import DataLoader
 
 import jitreplay as jr
-from jitreplay import plots
+from jitreplay import classic, plots
 from jitreplay.diagnostics.cli import main
 from tests.buffer.test_torch import compiles
 from tests.stored import read_arrays, read_sealed, write_arrays, write_sealed
@@ -224,3 +224,11 @@ def test_a_dataset_fills_them_and_minari_refuses_them(tmp_path, monkeypatch):
     with pytest.raises(TypeError, match="writes arrays of one shape, but field 'obs' is Text"):
         jr.datasets.to_minari(buffer, "text-v0")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_classic_memory_refuses_them_and_says_what_takes_them():
+    memory = classic.TransitionMemory(4)
+    memory.push([1], 0)
+    with pytest.raises(ValueError, match=r"use a jr\.ReplayBuffer with fields=\{'item 0': jr\.Ragged"):
+        memory.push([1, 2], 0)
+    assert len(memory) == 1

@@ -30,7 +30,7 @@ def test_a_mix_joins_them_whatever_their_limits(options):
     for size in (1, 8, 8, (3, 5)):
         assert_follows_from_x(batch := mixed.sample(size))
         assert batch.source.tolist() == (batch.x // 10).tolist()
-    for ids in (batch.ids, batch.ids[0, 0]):
+    for ids in (batch.ids, batch.ids[0, 0], batch.ids[0, :0]):
         assert_follows_from_x(mixed.get(ids))
     assert mixed.get(batch.ids).x.tolist() == batch.x.tolist()
 
@@ -112,7 +112,7 @@ def test_a_tensordict_has_them_padded_or_as_text(output):
     assert data["said", "text"] == [[text(1), text(2)], [text(4), ""]]
     assert (data[1, 0]["said", "text"], data[1, 0]["names"]) == (text(4), ["4", ""])
     assert buffer.get(1).to_tensordict()["said", "text"] == text(1)
-    assert buffer.get([1])[:0].to_tensordict().batch_size == (0,)
+    assert buffer.get([]).to_tensordict().batch_size == (0,)
 
 
 @compiles
@@ -143,7 +143,7 @@ def test_cards_and_the_command_show_them(tmp_path, capsys):
     card = buffer.get([1, 2])._repr_html_()
     assert all(part in card for part in ("(2, ragged, 2)", "(2, 2, ragged)", "str, such as &#x27;&lt;b&gt;🙂1"))
     assert all(part in buffer._repr_html_() for part in ("(ragged, 2)", "up to 64 bytes", "up to 8 entries each"))
-    assert "(0,)" in buffer.get([1])[:0]._repr_html_()
+    assert "(0,)" in buffer.get([])._repr_html_()
     buffer.save(tmp_path)
     assert main(["info", str(tmp_path)]) == main(["verify", str(tmp_path)]) == 0
     assert "said.group.0: Ragged('int32', max_length=8, count=2)" in capsys.readouterr().out

@@ -61,6 +61,7 @@ nav:
       - GPUs and prefetching: gpu.md
   - Other libraries:
       - Gymnasium: gymnasium.md
+      - PettingZoo and several agents: agents.md
       - Stable-Baselines3: sb3.md
       - TorchRL: torchrl.md
       - torch and JAX: torch.md

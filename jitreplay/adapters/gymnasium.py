@@ -25,7 +25,7 @@ from jitreplay.utils.checks import check_function
 from jitreplay.utils.messages import describe
 
 
-class _Recording(WatchedOptions):
+class Recording(WatchedOptions):
     _buffer: Any
     _copy_action: Callable[[Any], Any]
     _is_behind = False  # whether the env may have moved on unseen, so that the next step's `obs` isn't known
@@ -55,7 +55,7 @@ class _Recording(WatchedOptions):
         self._is_behind = False
 
 
-class Recorder(gymnasium.Wrapper[Any, Any, Any, Any], _Recording):
+class Recorder(gymnasium.Wrapper[Any, Any, Any, Any], Recording):
     _refusals = AssertionError, LookupError, TypeError, ValueError, gymnasium.error.Error
 
     def __init__(self, env: gymnasium.Env[Any, Any], buffer: Any, transform: Transform) -> None:
@@ -101,7 +101,7 @@ class Recorder(gymnasium.Wrapper[Any, Any, Any, Any], _Recording):
         return result
 
 
-class VectorRecorder(VectorWrapper, _Recording):
+class VectorRecorder(VectorWrapper, Recording):
     def __init__(self, env: VectorEnv[Any, Any, Any], buffer: Any, transform: Transform) -> None:
         super().__init__(env)
         self._buffer, self._add = buffer, adder(buffer, transform)
@@ -215,14 +215,17 @@ def is_env(value: object) -> bool:
     return isinstance(value, gymnasium.Env | VectorEnv)
 
 
-def wrap(env: Any, buffer: Any, transform: Transform) -> Any:
-    if not is_env(env):
-        raise TypeError(f"record() needs a Gymnasium env or vector env, not {describe(env)}")
+def check_recording(buffer: Any, transform: Transform, count: int | None) -> None:
     if not hasattr(buffer, "end_episode"):
         raise TypeError(f"record() needs a ReplayBuffer or a RolloutBuffer, not {describe(buffer)}")
     if transform is not None:
         check_function("transform", transform)
-    count = env.num_envs if isinstance(env, VectorEnv) else None
     if buffer.num_envs != count:
         raise ValueError(f"this env needs a buffer with num_envs={count}, not num_envs={buffer.num_envs}")
+
+
+def wrap(env: Any, buffer: Any, transform: Transform) -> Any:
+    if not is_env(env):
+        raise TypeError(f"record() needs a Gymnasium env or vector env, or a PettingZoo env, not {describe(env)}")
+    check_recording(buffer, transform, env.num_envs if isinstance(env, VectorEnv) else None)
     return VectorRecorder(env, buffer, transform) if isinstance(env, VectorEnv) else Recorder(env, buffer, transform)

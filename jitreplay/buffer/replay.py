@@ -26,7 +26,8 @@ from jitreplay.engine.config import Config
 from jitreplay.engine.pacing import RateLimit
 from jitreplay.engine.parts import Parts, open_parts
 from jitreplay.engine.writer import merge_values
-from jitreplay.fields.spaces import env_count, fields_of
+from jitreplay.fields.agent_spaces import fields_and_ends
+from jitreplay.fields.spaces import env_count
 from jitreplay.fields.specs import Ends
 from jitreplay.samplers import Sampler, Uniform
 from jitreplay.samplers.expiry import Expire
@@ -126,11 +127,13 @@ class ReplayBuffer(ReadCalls, WriteCalls):
         """A buffer for a Gymnasium env's `obs`, `action`, `reward`, `next_obs` and flags. A vector env sets `num_envs`.
 
         `fields` overrides those or adds more, as in `{"obs": Frames()}`. As when inferring, float64 becomes float32.
+        A PettingZoo parallel env gets the fields that `record` stores, and `per_agent` ends.
         """
         ends = options.get("ends", Ends())
         check_instance("ends", ends, Ends, "Ends()")
         options.setdefault("num_envs", env_count(env))
-        return cls(capacity, fields_of(env, fields, ends), **options)
+        fields, options["ends"] = fields_and_ends(env, fields, ends)
+        return cls(capacity, fields, **options)
 
     def assign(self, ids: Any, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
         """Overwrite fields of these steps, skipping -1 and ids that have left. Among equal ids the last wins.

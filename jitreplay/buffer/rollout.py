@@ -219,8 +219,10 @@ class RolloutBuffer(HasCard, HoldsBuffer, WatchedOptions):
                 following[needed] = self._bootstraps_from_fields(next_values, ids[needed], shape)
             else:
                 following[needed] = self._bootstraps_from_array(next_values, ids[needed], shape)
+            if self.ends.per_agent and self.ends.terminated is not None:
+                terminated = table.column(table.layout.leaves[self.ends.terminated,])[slots] != 0
             # The envs lie one after another, and each ends with a break, so they are one sequence to `gae`.
-            flags = [flag.reshape(-1, *[1] * len(shape)) for flag in (terminated, broken)]
+            flags = [flag.reshape(*flag.shape, *[1] * (rewards.ndim - flag.ndim)) for flag in (terminated, broken)]
             flags = [np.broadcast_to(flag, rewards.shape) for flag in flags]
             advantages, returns = gae(rewards, values, following, *flags, gamma=gamma, lam=lam)
             edits = int(table.ring.version[1])

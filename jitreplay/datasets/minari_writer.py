@@ -40,6 +40,8 @@ def to_minari(buffer: ReplayBuffer, dataset_id: str, *, partial: str | None = No
         import minari.dataset._storages.hdf5_storage  # Minari would miss h5py only after making the folder
     if not isinstance(buffer, ReplayBuffer):
         raise TypeError(f"to_minari takes a ReplayBuffer, not {describe(buffer)}")
+    if buffer.ends.per_agent:
+        raise ValueError("Minari holds one flag a step, but the buffer has one for each agent. Use save().")
     if metadata.pop("jpeg_encoding", False):
         raise ValueError("jpeg_encoding=True would change the images, so it isn't offered")
     folder = _new_folder(dataset_id)

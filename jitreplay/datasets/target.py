@@ -39,6 +39,10 @@ class Target:
                 if value is not None:
                     raise TypeError(f"{name}= is for a new buffer, so it can't be given with into=")
             self.fields, self.ends, num_envs = into.fields, into.ends, into.num_envs
+        if self.ends.per_agent:
+            raise ValueError(
+                f"a dataset has one flag a step, so it can't fill {self.ends}. Add its arrays with extend()."
+            )
         self._num_envs = None if num_envs is None else check_int("num_envs", num_envs, 1, MAX_ENVS)
 
     def fill(self, source: StepSource) -> ReplayBuffer:

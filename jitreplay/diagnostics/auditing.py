@@ -54,17 +54,17 @@ def audit(buffer: Any) -> Audit:
     size = max(1, min(_CHUNK_STEPS, _CHUNK_BYTES // max(_step_bytes(buffer, len(ids)), 1)))
 
     flags = [name for name in (ends.terminated, ends.truncated) if name is not None]
-    scan = _Scan(ids, starts, flags)
+    scan = _Scan(ids, starts, flags, ends.terminated if ends.per_agent else None)
     for start in range(0, len(ids), size):
         # Each chunk reads the step before it again, to compare across the seam.
         places, columns = _read(buffer, ids, np.arange(max(start - 1, 0), min(start + size, len(ids))))
         if len(places):
             scan.take(places, columns, places >= start)
     findings = list(scan.findings())
-    if scan.all.count and flags and not any(is_flag(fields.get(name)) for name in flags):
+    if scan.all.count and flags and not any(is_flag(fields.get(name), ends.per_agent) for name in flags):
         findings.append(scan.finding("no_flag", (flags[0],), scan.all, False))
     if scan.all.count and any(isinstance(view, NStep) for view in getattr(buffer, "views", ())):
-        for path, shapes in rewards_unlike_discount(fields):
+        for path, shapes in rewards_unlike_discount(fields, ends):
             findings.append(scan.finding("broadcasts", path, scan.all, False, shapes))
     findings.sort(key=lambda finding: (not finding.fault, list(WORDS).index(finding.kind)))
     return Audit(scan.all.count, len(ids) - scan.all.count, tuple(findings), **banned)
@@ -112,7 +112,8 @@ class _Tally:
 class _Scan:
     """What the chunks have shown so far. A step's place is its position in `ids`, and episodes begin at `starts`."""
 
-    def __init__(self, ids: Ids, starts: Ids, flags: list[str]) -> None:
+    def __init__(self, ids: Ids, starts: Ids, flags: list[str], by_agent: str | None) -> None:
+        self._by_agent = by_agent  # the name of the agents' terminations
         self._ids, self._starts, self._flags = ids, starts, flags
         self.all = _Tally()
         self._found: dict[tuple[str, Path], _Tally] = defaultdict(_Tally)
@@ -125,6 +126,9 @@ class _Scan:
     def take(self, places: Ids, columns: Leaves, is_new: Mask) -> None:
         ids, episodes = self._ids[places], np.searchsorted(self._starts, places, "right") - 1
         follows = (np.diff(places) == 1) & (np.diff(episodes) == 0)
+        if self._by_agent is not None and isinstance(gone := columns.get((self._by_agent,)), np.ndarray):
+            was_gone = np.roll(gone != 0, 1, axis=0) & np.append(False, follows)[:, None]
+            follows &= ~((gone != 0) & ~was_gone).any(1)[:-1]  # zeros may follow an agent's last observation
         self.all.add(ids[is_new])
         np.add.at(self._lengths, episodes[is_new], 1)
         for path, column in columns.items():

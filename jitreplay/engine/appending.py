@@ -6,7 +6,7 @@ import numpy as np
 
 from jitreplay.engine.lease import RingLease
 from jitreplay.engine.pacing import NoRoomError
-from jitreplay.fields.intake import int64s
+from jitreplay.fields.intake import int64s, numbers_of
 from jitreplay.fields.layout import Layout
 from jitreplay.fields.specs import is_flag
 from jitreplay.kernels import ring
@@ -113,11 +113,15 @@ class Appender:
 
 def _flags_of(layout: Layout, table: Table) -> Flags:
     """Which bytes of a row make a flag true: any bit, except a float's sign."""
-    found = []
-    for name, mark in ((table.ends.terminated, ring.TERMINATED), (table.ends.truncated, ring.TRUNCATED)):
-        if name is not None and is_flag(layout.nest.get(name)):
-            leaf = layout.leaves[(name,)]
-            sign = np.array([-0.0]).astype(leaf.field.dtype).view(np.uint8).tolist()
-            found += [(leaf.offset + i, 0xFF & ~bits, mark) for i, bits in enumerate(sign)]
+    ends, found, terminations = table.ends, [], None
+    for name, mark in ((ends.terminated, ring.TERMINATED), (ends.truncated, ring.TRUNCATED)):
+        if name is None or not is_flag(layout.nest.get(name), ends.per_agent):
+            continue
+        leaf = layout.leaves[(name,)]
+        if ends.per_agent and mark == ring.TERMINATED:
+            terminations = leaf
+        else:
+            signs = np.full(leaf.field.shape, -0.0).astype(leaf.field.dtype).tobytes()
+            found += [(leaf.offset + i, 0xFF & ~bits, mark) for i, bits in enumerate(signs)]
     offsets, masks, marks = np.array(found, np.int64).reshape(-1, 3).T.copy()
-    return Flags(offsets=offsets, masks=masks, marks=marks)
+    return Flags(offsets=offsets, masks=masks, marks=marks, terminations=numbers_of(terminations))

@@ -90,14 +90,14 @@ def write_description(
     is_ragged = bool((layout or Layout(table.declared)).ragged)
     has_offsets = any(isinstance(view, Offsets) for view in views)
     needs_more = later or is_ragged or has_offsets or "over" in (_options(config.sampler)["options"] or ())
-    return (later | {"format": 2} if needs_more else {}) | {
+    return (later | {"format": 2} if needs_more or config.ends.per_agent else {}) | {
         "capacity": config.capacity,
         "num_envs": config.num_envs,
         "fields": write_nest(table.declared if layout is None else layout.nest),
         "complete": layout is not None,
         "sampler": _options(config.sampler),
         "views": [_options(view) for view in views],
-        "ends": dataclasses.asdict(config.ends),
+        "ends": config.ends.__getstate__(),
         "device": str(config.device or "cpu") if type(config.device) is not int else f"cuda:{config.device}",
         "transfer": config.transfer,
         "output": config.output,

@@ -1,6 +1,7 @@
 """Describe a nest of fields to the kernels that read users' values in place, and to those that build batches."""
 
 import itertools
+import math
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -8,11 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jitreplay.fields.layout import Layout
+from jitreplay.fields.layout import Layout, Leaf
 from jitreplay.kernels.intake import COUNTS, FieldForms, Intake
 from jitreplay.kernels.interpreter import AVAILABLE, INTERPRETER, learn_torch
 from jitreplay.kernels.intrinsics.numbers import code_of
 from jitreplay.kernels.nests import DICT, LEAF, Nodes
+from jitreplay.kernels.numbers import Numbers
 from jitreplay.kernels.values import data_address
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import Ids
@@ -33,6 +35,15 @@ def notice_torch() -> None:
 
 def int64s(values: Iterable[int]) -> Ids:
     return np.array(list(values), np.int64)
+
+
+def numbers_of(leaf: Leaf | None) -> Numbers:
+    if leaf is None:
+        return Numbers(offset=0, count=0, size=0, code=0)
+    field = leaf.field
+    return Numbers(
+        offset=leaf.offset, count=math.prod(field.shape), size=field.dtype.itemsize, code=code_of(field.dtype)
+    )
 
 
 def _walk(container: Any, depth: int) -> Iterator[tuple[int, Any, Any]]:

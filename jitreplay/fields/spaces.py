@@ -110,14 +110,17 @@ def fields_of(env: Any, given: Any, ends: Ends) -> dict[str, Any]:
     """The fields of an env's transitions, with `given` laid over them. `next_obs` follows `obs` unless it is given."""
     spaces = spaces_of(env)
     if any(space is None for space in spaces):
-        raise TypeError(f"from_env needs a Gymnasium env or vector env, not {describe(env)}")
+        raise TypeError(f"from_env needs a Gymnasium env or vector env, or a PettingZoo env, not {describe(env)}")
+    obs, action = (map_spaces(_spec_of, space) for space in spaces)
+    return with_overrides(transition_fields(obs, action, ends), given)
+
+
+def with_overrides(fields: dict[str, Any], given: Any) -> dict[str, Any]:
     given = {} if given is None else given
     if not isinstance(given, Mapping):
         raise TypeError(f"fields must be a dict, not {describe(given)}")
-    obs, action = (map_spaces(_spec_of, space) for space in spaces)
-    fields = transition_fields(obs, action, ends)
     if given.get("obs") is not None:
-        fields["next_obs"] = _overlay(obs, given["obs"], ("obs",))
+        fields["next_obs"] = _overlay(fields["obs"], given["obs"], ("obs",))
     fields = _overlay(fields, given)
     for path, leaf in nests.leaves(fields):
         if isinstance(leaf, _Unstorable) and leaf.declaration is not None:

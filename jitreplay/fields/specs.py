@@ -1,7 +1,7 @@
 """The kinds of field that a step can have, and the names of its episode flags."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -182,12 +182,19 @@ class Ends:
     """The names of the two fields that end an episode. `None` says that the data has no such flag.
 
     After `terminated` nothing follows, so nothing is bootstrapped. After `truncated` the episode was only cut short.
+
+    Args:
+        per_agent: The flags have the shape (agents,), which is the reward's first axis too. An episode ends at a step
+            where every agent is terminated, or any is truncated.
     """
 
     terminated: str | None = "terminated"
     truncated: str | None = "truncated"
+    _: KW_ONLY
+    per_agent: bool = False
 
     def __post_init__(self) -> None:
+        set_frozen(self, per_agent=check_bool("per_agent", self.per_agent))
         for name in (self.terminated, self.truncated):
             if name is not None and not isinstance(name, str):
                 raise TypeError(f"Ends takes the names of fields, or None, not {describe(name)}")
@@ -195,14 +202,26 @@ class Ends:
             raise ValueError(
                 f"{self.terminated!r} can't be both flags. Write Ends(terminated={self.terminated!r}, truncated=None)."
             )
+        if self.per_agent and self.terminated is None and self.truncated is None:
+            raise ValueError("per_agent=True gives the flags an axis of agents, so it needs the name of at least one")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Its arguments, with `per_agent` only if it is set, so that older versions can read the rest."""
+        names = {"terminated": self.terminated, "truncated": self.truncated}
+        return names | {"per_agent": True} if self.per_agent else names
+
+    def __repr__(self) -> str:
+        return f"Ends({', '.join(f'{name}={value!r}' for name, value in self.__getstate__().items())})"
 
 
-def is_flag(spec: object) -> bool:
-    """Whether a field is one number a step, as an episode flag must be."""
-    return isinstance(spec, Field) and math.prod(spec.shape) == 1 and spec.dtype.kind in "biuf" and spec.nbytes <= 8
+def is_flag(spec: object, per_agent: bool = False) -> bool:
+    """Whether a field is one number a step, or one for each agent, as an episode flag must be."""
+    if not isinstance(spec, Field) or spec.dtype.kind not in "biuf" or spec.dtype.itemsize > 8:
+        return False
+    return len(spec.shape) == 1 and spec.shape[0] > 0 if per_agent else math.prod(spec.shape) == 1
 
 
 def float_flags(nest: dict[str, Any], ends: Ends) -> list[str]:
     """The names of the episode flags that can hold NaN."""
     names = [name for name in (ends.terminated, ends.truncated) if name is not None]
-    return [name for name in names if is_flag(nest.get(name)) and nest[name].dtype.kind == "f"]
+    return [name for name in names if is_flag(nest.get(name), ends.per_agent) and nest[name].dtype.kind == "f"]

@@ -3,7 +3,7 @@
 from jitreplay.kernels.compiler.arguments import ByteArray, Float64Array, Int64Array, Struct
 from jitreplay.kernels.compiler.decorators import helper, kernel
 from jitreplay.kernels.interpreter import Interpreter
-from jitreplay.kernels.intrinsics.numbers import BOOL, FLOAT64, INT64, load_number
+from jitreplay.kernels.intrinsics.numbers import BOOL, FLOAT32, FLOAT64, INT64, load_number
 from jitreplay.kernels.intrinsics.objects import address_of
 from jitreplay.kernels.intrinsics.primitives import bytes_at, float64s_at, local_ints, slice_of, start_of, word_at
 from jitreplay.kernels.nests import Nodes, find_leaves
@@ -32,7 +32,7 @@ class Intake(Struct):
     is_batched: bool  # whether values have an axis for envs
     largest_priority: float
     keeps_priorities: bool
-    float_flags: Int64Array  # the leaves of one float that Python must look at if it is NaN
+    float_flags: Int64Array  # the leaves of floats that Python must look at if one is NaN
     named_in: Int64Array  # per env of the writer: the last call that named it
     # The results, beside the sources.
     lanes: Int64Array
@@ -123,8 +123,10 @@ def has_nan_flag(intake: Intake, count: int) -> bool:
     forms = intake.forms
     for i in range(len(intake.float_flags)):
         leaf = intake.float_flags[i]
-        for item in range(count):
-            flag = load_number(forms.sources[leaf] + item * forms.sizes[leaf], forms.codes[leaf])
+        code = forms.codes[leaf]
+        size = 8 if code == FLOAT64 else 4 if code == FLOAT32 else 2
+        for offset in range(0, count * forms.sizes[leaf], size):
+            flag = load_number(forms.sources[leaf] + offset, code)
             if flag != flag:
                 return True
     return False

@@ -7,7 +7,8 @@ from jitreplay.kernels.intake import LANES, PRIORITIES, Intake, take_steps
 from jitreplay.kernels.intrinsics.copies import copy_bytes
 from jitreplay.kernels.intrinsics.objects import address_of, length_of
 from jitreplay.kernels.intrinsics.primitives import bytes_at, fetch_add, finish_writes, slice_of
-from jitreplay.kernels.ring import HAS_PRIORITY, ID_LIMIT, Ring, publish, slot_of
+from jitreplay.kernels.numbers import Numbers, are_all_set
+from jitreplay.kernels.ring import HAS_PRIORITY, ID_LIMIT, TERMINATED, Ring, publish, slot_of
 from jitreplay.kernels.rows import Rows
 from jitreplay.kernels.warming import warm
 
@@ -18,6 +19,7 @@ class Flags(Struct):
     offsets: Int64Array
     masks: Int64Array
     marks: Int64Array
+    terminations: Numbers  # each agent's flag, if its `count` isn't 0: it takes all of them to terminate a step
 
 
 class AppendJob(Struct):
@@ -43,6 +45,8 @@ def write_row(job: AppendJob, slot: int, sources: Int64Array, item: int, priorit
     for f in range(len(flags.marks)):
         if rows.data[row + flags.offsets[f]] & flags.masks[f]:
             mark |= flags.marks[f]
+    if flags.terminations.count > 0 and are_all_set(rows, flags.terminations, slot):
+        mark |= TERMINATED
     if len(priorities) > 0:
         ring.priorities[slot] = priorities[item]
         mark |= HAS_PRIORITY

@@ -19,7 +19,8 @@ from jitreplay.delivery.varying import is_varying, join_varying
 from jitreplay.engine.description import CodeStandIn
 from jitreplay.engine.pacing import RateLimit, hold_back, peer_gone_error
 from jitreplay.engine.writer import env_numbers
-from jitreplay.fields.spaces import env_count, fields_of
+from jitreplay.fields.agent_spaces import fields_and_ends
+from jitreplay.fields.spaces import env_count
 from jitreplay.fields.specs import Ends
 from jitreplay.samplers import Prioritized, Sampler, Uniform
 from jitreplay.sharding import folders
@@ -123,7 +124,8 @@ class ShardedBuffer(LoopCalls, WatchedOptions):
         ends = options.get("ends", Ends())
         check_instance("ends", ends, Ends, "Ends()")
         options.setdefault("num_envs", env_count(env) or 1)
-        return cls(capacity, fields_of(env, fields, ends), **options)
+        fields, options["ends"] = fields_and_ends(env, fields, ends)
+        return cls(capacity, fields, **options)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], **options: Any) -> "ShardedBuffer":

@@ -1,4 +1,4 @@
-"""NaN where it would mislead: in a field that decides what is kept or drawn, and in an episode flag under views."""
+"""NaN where it would mislead: in a field that decides what is kept or drawn, and in a flag per agent or under views."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ def check_added_flags(table: Table, layout: Layout, arrays: list[NDArray[Any]]) 
     """Refuse the values of an add, one array for each leaf, if one that must be a number is NaN."""
     if table.watched:
         refuse_watched_nan(table, dict(zip(layout.leaves, arrays, strict=True)))
-    if not table.is_viewed[0]:
+    if not table.is_viewed[0] and not table.ends.per_agent:
         return
     for name in float_flags(layout.nest, table.ends):
         if np.isnan(arrays[list(layout.leaves).index((name,))]).any():
@@ -45,7 +45,7 @@ def _check_held_flags(table: Table, layout: Layout) -> None:
     for name in float_flags(layout.nest, table.ends):
         column = table.column(layout.leaves[name,])
         for ids in snapshot.slices():
-            unknown = ids[np.isnan(column[table.ring.slots_of(ids)]).ravel()]
+            unknown = ids[np.isnan(column[table.ring.slots_of(ids)]).any(tuple(range(1, column.ndim)))]
             if len(unknown):
                 raise ValueError(
                     f"field {name!r} is NaN in the step with id {unknown[0]}, which a view would take for the end of "

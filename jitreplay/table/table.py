@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from jitreplay.fields.agents import check_agent_fields
 from jitreplay.fields.layout import Layout, Leaf
 from jitreplay.fields.specs import Ends
 from jitreplay.kernels.compiler.decorators import bind
@@ -100,6 +101,7 @@ class Table:
 
     def check_fields(self, nest: dict[str, Any], *, is_complete: bool) -> None:
         self.keep.check_fields(nest, is_complete=is_complete)
+        check_agent_fields(nest, self.ends)
         for name, user in self.watched.items():
             require_number(user, name, nest, is_complete=is_complete)
 

@@ -137,14 +137,16 @@ def check_flags(view: str, layout: Layout, ends: Ends) -> None:
         if name not in layout.nest:
             terminated = next((n for n in (ends.terminated, *_DONE_NAMES) if n in layout.nest), None)
             truncated = ends.truncated if ends.truncated in layout.nest else None
-            line = f"Ends(terminated={terminated!r}, truncated={truncated!r})".replace("'", '"')
+            more = ", per_agent=True" if ends.per_agent else ""
+            line = f"Ends(terminated={terminated!r}, truncated={truncated!r}{more})".replace("'", '"')
             raise ValueError(
                 f"{view} must know where episodes end, but there is no field {name!r} among {list(layout.nest)}. "
                 f"Add it, or say which flags there are, as in ends=jr.{line}. "
                 "A flag named as terminated stops bootstrapping, so keep time limits out of it if you can."
             )
-        if not is_flag(layout.nest[name]):
-            raise ValueError(f"{view} needs field {name!r} to be one flag a step, not {layout.nest[name]}")
+        if not is_flag(spec := layout.nest[name], ends.per_agent):
+            advice = ". For one flag per agent, pass ends=jr.Ends(per_agent=True)." if is_flag(spec, True) else ""
+            raise ValueError(f"{view} needs field {name!r} to be one flag a step, not {spec}{advice}")
 
 
 def require_real(view: str, name: str, spec: Any) -> Field:

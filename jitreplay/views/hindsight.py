@@ -97,6 +97,10 @@ class Hindsight(View):
         flags = [ends.terminated] if self.terminated_fn and ends.terminated else []
         if self.terminated_fn and not flags:
             raise ValueError("terminated_fn needs a field for its result, but ends has terminated=None")
+        if self.terminated_fn and ends.per_agent:
+            raise ValueError(
+                "terminated_fn gives one flag a step, but ends has per_agent=True: pass terminated_fn=None"
+            )
         return {"reward", *flags, *(str(path[0]) for path in goals.desired)}
 
     def start(self, snapshot: Snapshot, rng: Ids) -> ViewState:

@@ -7,11 +7,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from jitreplay.fields.agents import count_agents
+from jitreplay.fields.intake import numbers_of
 from jitreplay.fields.layout import Layout, Leaf
 from jitreplay.fields.specs import Ends, Field, is_flag
-from jitreplay.kernels.compiler.tasks import new_task
-from jitreplay.kernels.intrinsics.numbers import code_of
-from jitreplay.kernels.returns import Numbers, ReturnsJob, sum_returns
+from jitreplay.kernels.compiler.tasks import Task, new_task
+from jitreplay.kernels.returns import AgentReturnsJob, ReturnsJob, sum_agent_returns, sum_returns
 from jitreplay.table.plan import Plan
 from jitreplay.table.snapshot import Snapshot
 from jitreplay.table.table import Table
@@ -31,7 +32,8 @@ class NStep(View):
     """`reward` becomes the discounted sum over k ≤ n steps, ending early at an episode's end or the newest step.
 
     The `next_*` fields and the flags come from the last of those steps. `batch.discount` is `gamma ** k`, or 0 if
-    that step terminated. A stored `discount` field multiplies gamma step by step.
+    that step terminated. A stored `discount` field multiplies gamma step by step. With
+    `Ends(per_agent=True)`, each agent's sum stops at its own termination, and `discount` has the axis of agents.
     """
 
     n: int
@@ -54,23 +56,29 @@ class NStep(View):
         for path, spec in list(nests.leaves(layout.nest.get("reward"), ("reward",))) or [(("reward",), None)]:
             if require_real("NStep", nests.dotted(path), spec).nbytes == 0:
                 raise ValueError(f"NStep needs rewards, but {nests.label(path)} is empty")
-        if "discount" in layout.nest and not is_flag(layout.nest["discount"]):
-            raise ValueError(f"NStep needs field 'discount' to be one number a step, not {layout.nest['discount']}")
         if "discount" in layout.nest:
-            require_real("NStep", "discount", layout.nest["discount"])
+            _check_discount(layout.nest["discount"], count_agents(layout.nest, ends))
         return {"reward", "discount", *_from_the_last_step(layout, ends)}
 
     def start(self, snapshot: Snapshot, rng: Ids) -> ViewState:
         return _NStepState(self, snapshot.capacity // snapshot.ring.envs)
 
 
+def _check_discount(spec: Any, agents: int | None) -> None:
+    if not is_flag(spec) and not (is_flag(spec, per_agent=True) and spec.shape == (agents,)):
+        each = "" if agents is None else f" or one for each of the {agents} agents"
+        raise ValueError(f"NStep needs field 'discount' to be one number a step{each}, not {spec}")
+    require_real("NStep", "discount", spec)
+
+
 def _from_the_last_step(layout: Layout, ends: Ends) -> list[str]:
     return [name for name in layout.nest if name.startswith("next_") or name in (ends.terminated, ends.truncated)]
 
 
-def rewards_unlike_discount(nest: dict[str, Any]) -> list[tuple[Path, str]]:
+def rewards_unlike_discount(nest: dict[str, Any], ends: Ends) -> list[tuple[Path, str]]:
     """The rewards of one number that `reward + discount * v` would broadcast over the batch, each with both shapes."""
-    shape = getattr(nest.get("discount"), "shape", ())
+    agents = count_agents(nest, ends)
+    shape = getattr(nest.get("discount"), "shape", ()) if agents is None else (agents,)
     return [
         (path, f"has shape {spec.shape} and NStep's discount {shape}")
         for path, spec in nests.leaves(nest.get("reward"), ("reward",))
@@ -86,20 +94,11 @@ def excuse_reward_shape(table: Table) -> None:
 def _warn_once_of_shapes(table: Table) -> None:
     if table not in _WARNED:
         _WARNED.add(table)
-        for path, shapes in rewards_unlike_discount(table.nest)[:1]:
+        for path, shapes in rewards_unlike_discount(table.nest, table.ends)[:1]:
             warn_caller(
                 f"{nests.label(path)} {shapes}, so `batch.reward + batch.discount * v` broadcasts to (B, B). "
                 "Add scalars, as in reward=reward[..., 0], or use batch.discount.reshape(batch.reward.shape)."
             )
-
-
-def _numbers(leaf: Leaf | None) -> Numbers:
-    if leaf is None:
-        return Numbers(offset=0, count=0, size=0, code=0)
-    field = leaf.field
-    return Numbers(
-        offset=leaf.offset, count=math.prod(field.shape), size=field.dtype.itemsize, code=code_of(field.dtype)
-    )
 
 
 def _dtype(*leaves: Leaf | None) -> Any:
@@ -126,7 +125,9 @@ class _NStepState(ViewState):
         if self._terms[0] > 1:
             plan.lasts = plan.part(shape, np.int64)
             plan.read_from(plan.lasts, _from_the_last_step(plan.layout, plan.table.ends))
-        discount = plan.compute(("discount",), shape + (stored.field.shape if stored else ()), _dtype(stored, *rewards))
+        agents = count_agents(plan.layout.nest, plan.table.ends)
+        each = (agents,) if agents else stored.field.shape if stored else ()
+        discount = plan.compute(("discount",), shape + each, _dtype(stored, *rewards))
         swaps = plan.swaps
         self._has_swaps = swaps is not None
         for leaf in rewards:
@@ -134,8 +135,8 @@ class _NStepState(ViewState):
                 rows=plan.table.rows,
                 cursors=plan.snapshot.cursors,
                 terms=self._terms,
-                rewards=_numbers(leaf),
-                discounts=_numbers(stored),
+                rewards=numbers_of(leaf),
+                discounts=numbers_of(stored),
                 count=math.prod(shape),
                 firsts_at=plan.positions.offset,
                 lasts_at=plan.lasts.offset,
@@ -147,4 +148,10 @@ class _NStepState(ViewState):
                 new_rewards_at=swaps.rewards.offset if swaps else 0,
                 new_ends_at=swaps.ends.offset if swaps and swaps.ends else 0,
             )
-            plan.add_task(new_task(sum_returns, job), plan.positions)
+            plan.add_task(_agents_task(plan, job, agents) if agents else new_task(sum_returns, job), plan.positions)
+
+
+def _agents_task(plan: Plan, job: ReturnsJob, agents: int) -> Task:
+    name = plan.table.ends.terminated
+    terminations = numbers_of(None if name is None else plan.layout.leaves[name,])
+    return new_task(sum_agent_returns, AgentReturnsJob(returns=job, agents=agents, terminations=terminations))

@@ -46,6 +46,7 @@ nav:
       - What is drawn and kept: choosing.md
       - Frames: frames.md
       - Values that vary in length: ragged.md
+      - Language models: language-models.md
       - On-policy: on-policy.md
       - Your own compiled loops: compiled.md
       - Classic classes: classic.md

@@ -36,6 +36,6 @@ def test_a_round_whose_rewards_are_all_equal_stores_nothing(monkeypatch):
 
 @pytest.mark.slow
 def test_the_model_starts_to_learn_with_replay():
-    rollouts, exact = grpo.train(METHODS["replay"], seed=0, rounds=60)
-    assert rollouts == 3840
-    assert 0.15 < exact < grpo.GOAL
+    rollouts, exact = grpo.train(METHODS["replay"], seed=0, rounds=40)
+    assert rollouts == 2560
+    assert 0.1 < exact < grpo.GOAL

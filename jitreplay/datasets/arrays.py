@@ -7,6 +7,8 @@ from typing import Any
 from jitreplay.buffer.replay import ReplayBuffer
 from jitreplay.datasets import layouts, sources
 from jitreplay.datasets.request import Request
+from jitreplay.datasets.robots import flat
+from jitreplay.datasets.robots.loader import Loader
 from jitreplay.datasets.target import Target
 from jitreplay.datasets.transitions import Transitions
 
@@ -21,6 +23,7 @@ def from_arrays(
     extras: str | Sequence[str] = (),
     ignore: str | Sequence[str] = (),
     max_episode_steps: int | float | None = None,
+    episode_ends: Any = None,
     **options: Any,
 ) -> ReplayBuffer:
     """A buffer of `obs`, `action`, `reward`, `next_obs` and the two flags, from arrays with a row for each step.
@@ -38,8 +41,18 @@ def from_arrays(
         extras: Other keys to store, such as `"infos/qpos"` or all of `"infos"`.
         ignore: Keys to leave unread. Other unread keys are named in a warning, or refused if they seem to matter.
         max_episode_steps: The env's time limit, for data with no timeouts. `math.inf` says that it had none.
+        episode_ends: The row after each episode's last, or the key that lists those. The data is then taken as
+            demonstrations: every row is stored under its own keys, and no reward, flag or observation is made up.
         options: For the new buffer's constructor.
     """
+    if episode_ends is not None:
+        for name, value in {"names": names, "extras": extras, "max_episode_steps": max_episode_steps}.items():
+            if value is not None and not (isinstance(value, tuple | list) and not value):
+                raise TypeError(f"with episode_ends=, every key is stored as it is, so {name}= can't be given")
+        loader = Loader(into, capacity, fields, options)
+        with ExitStack() as files:
+            tree = sources.columns_of(sources.open_source(source, files, sources.open_npz))
+            return loader.fill(flat.from_tree(tree, episode_ends, ignore, loader.fields))
     target = Target(into, capacity, fields, options)
     request = Request(names, extras, ignore, max_episode_steps, target.ends, target.fields)
     with ExitStack() as files:

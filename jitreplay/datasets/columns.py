@@ -12,12 +12,18 @@ from jitreplay.utils import nests
 from jitreplay.utils.arrays import check_item_count, check_tensor, to_array
 from jitreplay.utils.messages import describe
 
+_LARGEST_SLAB = 2**27  # bytes
+
 
 class Deferred:
-    """A column that is made from its key only if it is read, so that a fault in an unread one stops nothing."""
+    """A column that is made from its key only if it is read, so that a fault in an unread one stops nothing.
 
-    def __init__(self, make: Callable[[str], Any]) -> None:
-        self._make = make
+    Attributes:
+        cells: If known, gives each row's value by itself, for a field whose values vary in length.
+    """
+
+    def __init__(self, make: Callable[[str], Any], cells: Callable[[], Sequence[Any]] | None = None) -> None:
+        self._make, self.cells = make, cells
         self._made: Any = None
 
     def get(self, key: str) -> Any:
@@ -42,6 +48,11 @@ class Column:
         if not self._data.shape:
             raise ValueError(f"{self.name} must have a row for each step, but it is a scalar")
         self.shape = tuple(self._data.shape)
+
+    @property
+    def itemsize(self) -> int:
+        """As it is declared, or else that of the widest usual number."""
+        return getattr(getattr(self._data, "dtype", self._data), "itemsize", 8)
 
     def __getitem__(self, part: slice) -> NDArray[Any]:
         return to_array(self.name, self._data[part])
@@ -150,6 +161,26 @@ def select_rows(data: Any, runs: Sequence[tuple[int, int]]) -> Deferred:
         return Joined([Piece(column, start, stop) for start, stop in runs])
 
     return Deferred(join)
+
+
+class Slabs:
+    """An array in compressed chunks of `depth` rows, read so that going through it in order unpacks each chunk once."""
+
+    def __init__(self, read: Callable[[slice], Any], shape: tuple[int, ...], dtype: Any, depth: int) -> None:
+        self._read, self.shape, self.itemsize = read, shape, dtype.itemsize
+        self._depth = max(min(depth, _LARGEST_SLAB // max(math.prod(shape[1:]) * self.itemsize, 1)), 1)
+        self._start, self._held = 0, np.zeros(0)
+
+    def __getitem__(self, part: slice) -> NDArray[Any]:
+        start, stop, _ = part.indices(self.shape[0])
+        end = self._start + len(self._held)
+        if self._start <= start < stop <= end:
+            return self._held[start - self._start : stop - self._start]
+        kept = self._held[start - self._start :].copy() if self._start <= start else self._held[:0].copy()
+        self._start, self._held = start + len(kept), np.zeros(0)
+        self._held = self._read(slice(self._start, min(-(-stop // self._depth) * self._depth, self.shape[0])))
+        fresh = self._held[: stop - self._start]
+        return np.concatenate([kept, fresh]) if len(kept) else fresh
 
 
 class Flattened:

@@ -87,7 +87,8 @@ class Choice:
         if len(groups) > 1:
             return ValueError(
                 f"the steps lie in {len(groups):,} groups, such as {groups[0]!r} and {groups[1]!r}. For a Minari "
-                "dataset, use from_minari(). Otherwise pass the groups one by one, with into=."
+                "dataset, use from_minari(), and for robomimic's, from_robomimic(). Otherwise pass the groups one by "
+                "one, with into=."
             )
         if role == "obs":
             advice = "If several keys make it up, rename them as 'obs/<name>'."

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from zipfile import BadZipFile, ZipFile
 
 from numpy.lib.npyio import NpzFile
@@ -20,9 +20,10 @@ from jitreplay.utils.extras import needed_by
 from jitreplay.utils.messages import describe
 
 Opener = Callable[[Path, ExitStack], Any]
+_Name = TypeVar("_Name", str, Path)
 
 _ZARR_FILES = {".zgroup", ".zarray", "zarr.json"}
-_ZARR_ADVICE = "Open it with zarr, and pass its arrays as a mapping."
+_ZARR_ADVICE = "Use from_zarr() for Diffusion Policy's layout. Otherwise open it, and pass its arrays as a mapping."
 
 
 def open_source(source: Any, files: ExitStack, default: Opener) -> Any:
@@ -109,15 +110,15 @@ def _open_folder(folder: Path, files: ExitStack) -> Any:
     """Only a known library's. In any other folder, it isn't known whether one file's rows go on in the next."""
     if (folder / "meta.json").is_file() or (folder / "storage/meta.json").is_file():
         return torchrl.read_folder(folder)
-    if (folder / "state.json").is_file() and (parts := _in_order(folder.glob("data-*.arrow"))):
+    if (folder / "state.json").is_file() and (parts := in_order(folder.glob("data-*.arrow"))):
         return tables.join([_open_table(part, files) for part in parts])
-    if parts := _in_order(folder.glob("output-*.json")):
+    if parts := in_order(folder.glob("output-*.json")):
         return rllib.read_json(parts)
     if (folder / "meta/info.json").is_file():
-        raise _unread_format(folder, "a LeRobot dataset", "Its Parquet files load one by one, without the videos.")
+        raise _unread_format(folder, "a LeRobot dataset", "Use from_lerobot().")
     if any((folder / name).is_file() for name in _ZARR_FILES):
         raise _unread_format(folder, "a Zarr store", _ZARR_ADVICE)
-    parts = _in_order(folder.rglob("[!._]*.parquet"))
+    parts = in_order(folder.rglob("[!._]*.parquet"))
     if parts and rllib.has_its_keys(_open_table(parts[0], files).column_names):
         return tables.join([_open_table(part, files) for part in parts])
     raise IsADirectoryError(
@@ -130,7 +131,7 @@ def _unread_format(path: Path, kind: str, advice: str) -> ValueError:
     return ValueError(f"{str(path)!r} is {kind}, which this call doesn't read. {advice}")
 
 
-def _in_order(paths: Iterable[Path]) -> list[Path]:
+def in_order(paths: Iterable[_Name]) -> list[_Name]:
     """With `part-2` before `part-10`."""
     return sorted(paths, key=lambda path: re.sub(r"\d+", lambda digits: digits[0].zfill(40), str(path)))
 

@@ -33,7 +33,7 @@ def expand_cells(data: Any, depth: int = 0) -> Any:
     if depth < nests.MAX_DEPTH and len(data) and all(isinstance(cell, Mapping) for cell in data):
         names = dict.fromkeys(name for cell in data for name in cell)
         return {name: expand_cells([cell.get(name) for cell in data], depth + 1) for name in names}
-    return Deferred(lambda key: stack_cells(f"key {key!r}", data))
+    return Deferred(lambda key: stack_cells(f"key {key!r}", data), lambda: list(data))
 
 
 def join(parts: list[Any]) -> Any:
@@ -72,7 +72,7 @@ def _arrow_nest(field: Any, column: Any) -> Any:
             return array.reshape(len(array), *_ray_shape(key, metadata[b"ARROW:extension:metadata"]))
         return array
 
-    return Deferred(convert)
+    return Deferred(convert, None if extension else column.to_pylist)
 
 
 def _ray_shape(key: str, text: bytes) -> list[int]:

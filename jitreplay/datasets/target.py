@@ -21,7 +21,7 @@ class Target:
     """An existing buffer, or the arguments for a new one."""
 
     def __init__(self, into: ReplayBuffer | None, capacity: Any, fields: Any, options: dict[str, Any]) -> None:
-        self._into, self._capacity, self._options = into, capacity, options
+        self.into, self.capacity, self.options = into, capacity, options
         if into is None:
             fields = {} if fields is None else fields
             if not isinstance(fields, Mapping):
@@ -43,25 +43,20 @@ class Target:
             raise ValueError(
                 f"a dataset has one flag a step, so it can't fill {self.ends}. Add its arrays with extend()."
             )
-        self._num_envs = None if num_envs is None else check_int("num_envs", num_envs, 1, MAX_ENVS)
+        self.num_envs = None if num_envs is None else check_int("num_envs", num_envs, 1, MAX_ENVS)
 
     def fill(self, source: StepSource) -> ReplayBuffer:
         fullest = self._dry_run(source)
-        messages, needed, buffer = source.warnings(), fullest * (self._num_envs or 1), self._into
-        if buffer is not None and needed > buffer.capacity:
-            messages.append(
-                f"the data needs a capacity of {needed:,} steps, but the buffer has {buffer.capacity:,}, "
-                "so its first steps are overwritten"
-            )
-        for message in messages:
+        needed, buffer = fullest * (self.num_envs or 1), self.into
+        for message in [*source.warnings(), *overflow_warnings(buffer, needed)]:
             warnings.warn(message, stacklevel=3)
         try:
             if buffer is None:
-                capacity = needed if self._capacity is None else self._capacity
-                buffer = ReplayBuffer(capacity, _without_none(self.fields), **self._options)
+                capacity = needed if self.capacity is None else self.capacity
+                buffer = ReplayBuffer(capacity, without_none(self.fields), **self.options)
             self._add(source, buffer)
         except BaseException:
-            if buffer is not None and buffer is not self._into:  # the traceback would keep its folder in use
+            if buffer is not None and buffer is not self.into:  # the traceback would keep its folder in use
                 buffer.close()
             raise
         return buffer
@@ -70,7 +65,7 @@ class Target:
         def add() -> None:
             buffer.end_episode()
             for env, columns, cut in self._runs(source):
-                envs = None if self._num_envs is None else env
+                envs = None if self.num_envs is None else env
                 buffer.extend(columns, envs=envs)
                 if cut:
                     buffer.end_episode(envs)
@@ -79,7 +74,7 @@ class Target:
 
     def _dry_run(self, source: StepSource) -> int:
         """Offer every step to a stand-in for the buffer. Returns the most steps that one env gets."""
-        counts, trial = [0] * (self._num_envs or 1), None
+        counts, trial = [0] * (self.num_envs or 1), None
         for env, columns, _ in self._runs(source):
             if trial is None:
                 trial = self._stand_in(columns)
@@ -91,15 +86,15 @@ class Target:
 
     def _stand_in(self, columns: dict[str, Any]) -> ReplayBuffer:
         """A buffer of one step that refuses what the real one would, and spends no time on frames."""
-        declared = _without_none(self.fields)
+        declared = without_none(self.fields)
         for path, array in nests.leaves(columns):
             if array.dtype.kind in "SU" and path not in dict(nests.leaves(declared)):
                 raise TypeError(
                     f"{nests.label(path)} holds text, such as {describe(array[0])}. Leave it out with None in fields=, "
                     "as in {'obs': {'mission': None}}, or declare its width there and pass output='numpy'."
                 )
-        if self._into is not None:  # once its fields are fixed, it refuses other names even for no steps
-            self._into.extend(rows(columns, slice(0)), envs=None if self._num_envs is None else 0)
+        if self.into is not None:  # once its fields are fixed, it refuses other names even for no steps
+            self.into.extend(rows(columns, slice(0)), envs=None if self.num_envs is None else 0)
         first = ReplayBuffer(1, declared, output="numpy")
         first.extend(rows(columns, slice(1)))
         plain = nests.map_leaves(plain_field, first.fields)
@@ -107,8 +102,8 @@ class Target:
 
     def _runs(self, source: StepSource) -> Iterator[tuple[int, dict[str, Any], bool]]:
         """Steps for one `extend`, their env, and whether a cut follows. An episode goes to the emptiest env."""
-        counts, env = np.zeros(self._num_envs or 1, np.int64), 0
-        views = self._options.get("views", ()) if self._into is None else self._into.views
+        counts, env = np.zeros(self.num_envs or 1, np.int64), 0
+        views = self.options.get("views", ()) if self.into is None else self.into.views
         relabels = isinstance(views, list | tuple) and any(isinstance(view, Hindsight) for view in views)
         for columns, cuts in source.chunks():
             terminated, truncated = columns["terminated"], columns["truncated"]
@@ -148,5 +143,14 @@ class Target:
         return prune(renamed, self.fields)
 
 
-def _without_none(fields: dict[str, Any]) -> dict[str, Any]:
+def overflow_warnings(into: ReplayBuffer | None, needed: int) -> list[str]:
+    if into is None or needed <= into.capacity:
+        return []
+    return [
+        f"the data needs a capacity of {needed:,} steps, but the buffer has {into.capacity:,}, "
+        "so its first steps are overwritten"
+    ]
+
+
+def without_none(fields: dict[str, Any]) -> dict[str, Any]:
     return prune(fields, fields)

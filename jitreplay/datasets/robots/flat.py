@@ -1,0 +1,108 @@
+"""Demonstrations as columns in which one episode follows another, with a list of the episodes' ends."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jitreplay.datasets.columns import Column, Deferred
+from jitreplay.datasets.robots.demonstrations import Demonstrations, kept_keys, leave_out, row_bytes, rows_per_block
+from jitreplay.datasets.spellings import role_of
+from jitreplay.datasets.steps import rows
+from jitreplay.datasets.tree import Tree, find, key_of, leaves, without
+from jitreplay.fields.specs import Ragged, Text
+from jitreplay.utils import nests
+from jitreplay.utils.checks import check_names
+from jitreplay.utils.messages import describe
+
+
+class FlatDemonstrations(Demonstrations):
+    """`ends` is a column too, and `what` names it."""
+
+    def __init__(self, name: str, tree: Tree, what: str, ends: Any, fields: Mapping[str, Any]) -> None:
+        self.name = name
+        self._columns = open_columns(kept_keys(tree, fields), fields)
+        counts = {key: count_of_rows(column) for key, column in leaves(self._columns).items()}
+        self.lengths = _lengths(what, ends, counts)
+
+    def blocks(self, *, costly: bool = True) -> Iterator[Tree]:
+        return blocks_of(self._columns, sum(self.lengths))
+
+
+def from_tree(tree: Tree, episode_ends: Any, ignore: Any, fields: Mapping[str, Any]) -> FlatDemonstrations:
+    """For `from_arrays`. The key that lists the ends is no field."""
+    unread = [key.removesuffix("/*") for key in check_names("ignore", ignore)]
+    unread += [key for key in leaves(tree) if role_of(key) == "episode_ends"]
+    what = "episode_ends"
+    if isinstance(episode_ends, str):
+        unread.append(episode_ends)
+        what, episode_ends = f"key {episode_ends!r}", find(tree, episode_ends)
+    return FlatDemonstrations("the arrays", without(tree, unread), what, episode_ends, fields)
+
+
+def open_columns(tree: Tree, fields: Mapping[str, Any]) -> Tree:
+    """Each column as a `Column`, or as a list if its field's values vary in length."""
+    varying = {path for path, spec in nests.leaves(fields) if isinstance(spec, Ragged | Text)}
+    columns: list[Column | Sequence[Any]] = []
+    for path, data in nests.leaves(tree):
+        if path in varying and isinstance(data, Deferred) and data.cells is not None:
+            columns.append(data.cells())
+            continue
+        try:
+            columns.append(Column(key_of(path), data))
+        except MemoryError:
+            raise
+        except (TypeError, ValueError) as error:
+            error.args = (f"{str(error).removesuffix('.')}. {leave_out(key_of(path))}",)
+            raise
+    return nests.fill(tree, iter(columns))
+
+
+def count_of_rows(column: Column | Sequence[Any]) -> int:
+    return column.shape[0] if isinstance(column, Column) else len(column)
+
+
+def blocks_of(columns: Tree, length: int) -> Iterator[Tree]:
+    arrays = {key: column for key, column in leaves(columns).items() if isinstance(column, Column)}
+    size = rows_per_block(sum(row_bytes(key, column.shape[1:], column.itemsize) for key, column in arrays.items()))
+    for start in range(0, length, size):
+        yield rows(columns, slice(start, min(start + size, length)))
+
+
+def _lengths(what: str, data: Any, counts: dict[str, int]) -> list[int]:
+    ends = _read_ends(what, data, max(counts.values()))
+    total = int(ends[-1])
+    is_rising = ends[0] >= 0 and (ends[1:] >= ends[:-1]).all()
+    if total not in counts.values() or not is_rising:
+        key, count = max(counts.items(), key=lambda item: item[1])
+        advice = ""
+        if is_rising and total == count - 1:
+            advice = " If these are the episodes' last rows, add 1 to each."
+        elif sum(map(int, ends)) == count:
+            advice = " If these are the episodes' lengths, use their cumulative sum."
+        raise ValueError(
+            f"{what} must list the row after each episode's last, rising to the {count:,} rows of key {key!r}, "
+            f"but it is {describe(ends.tolist())}, and ends at {total:,}.{advice}"
+        )
+    for key, count in counts.items():
+        if count != total:
+            raise ValueError(f"key {key!r} has {count:,} rows, but the episodes have {total:,}. {leave_out(key)}")
+    if not total:
+        raise ValueError("the data holds no step")
+    return [length for length in np.diff(ends.astype(np.int64), prepend=0).tolist() if length]
+
+
+def _read_ends(what: str, data: Any, most_rows: int) -> NDArray[Any]:
+    wanted = f"{what} must be a list of whole numbers, the row after each episode's last"
+    if isinstance(data, Mapping | bytes) or np.isscalar(data):
+        raise TypeError(f"{wanted}, not {describe(data)}")
+    column = Column(what.removeprefix("key ").strip("'"), list(data) if isinstance(data, tuple) else data)
+    if column.shape[1:] not in ((), (1,)) or not 0 < column.shape[0] <= 2 * most_rows + 1:
+        raise ValueError(f"{wanted}, but it has shape {column.shape}, for data of {most_rows:,} rows")
+    row_bytes(what, column.shape, column.itemsize)
+    ends = column[:].ravel()
+    if ends.dtype.kind not in "iuf" or not np.isfinite(ends).all() or (ends % 1 != 0).any():
+        advice = " For a flag at each last step, use np.flatnonzero(flags) + 1." if ends.dtype == bool else ""
+        raise ValueError(f"{wanted}, but it is {describe(ends.tolist())}.{advice}")
+    return ends

@@ -53,6 +53,7 @@ nav:
   - Disk and data:
       - Checkpoints: checkpoints.md
       - Datasets: datasets.md
+      - Robot demonstrations: robots.md
       - Mixing: mixing.md
       - Coverage and audits: coverage.md
   - Scale:

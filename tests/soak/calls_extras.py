@@ -3,6 +3,7 @@
 import os
 import pickle
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -16,6 +17,7 @@ from tensordict import TensorDict
 
 import jitreplay as jr
 from jitreplay.adapters import sb3, torchrl
+from tests.datasets import robots
 from tests.soak.calls import ERRORS, IDS, buffer, new_folder, steps
 from tests.soak.calls_table import Call, plain, state_of
 
@@ -33,6 +35,15 @@ def _hdf5() -> str:
         with h5py.File("steps.hdf5", "w") as file:
             file.update(_ARRAYS)
     return "steps.hdf5"
+
+
+def _written(name: str, write: Any) -> Path:
+    if not os.path.exists(name):
+        write(Path(name))
+    return Path(name)
+
+
+_write_lerobot = partial(robots.write_lerobot, version="v3.0")
 
 
 def _episodes() -> jr.ReplayBuffer:
@@ -175,6 +186,19 @@ CALLS = [
     ),
     Call("datasets.from_d4rl", lambda _: {"source": _hdf5()}),
     Call("datasets.from_minari", lambda _: {"source": _minari()}),
+    Call(
+        "datasets.from_arrays",
+        {"source": _ARRAYS, "episode_ends": [1, 4], "fields": {"timeouts": None}},
+        inside=("source", "episode_ends", "fields"),
+        note="demonstrations",
+    ),
+    Call("datasets.from_zarr", lambda _: {"source": _written("steps.zarr", robots.write_zarr)}),
+    Call("datasets.from_robomimic", lambda _: {"source": _written("demos.hdf5", robots.write_robomimic)}),
+    Call(
+        "datasets.from_lerobot",
+        lambda _: {"path": _written("lerobot", _write_lerobot), "episodes": [0, 1], "resize": (8, 8)},
+        inside=("episodes", "resize"),
+    ),
     Call("datasets.to_minari", lambda made: {"buffer": made, "dataset_id": f"{new_folder()}-v0"}, _episodes),
     *(_plot(name) for name in ("priorities", "coverage", "returns")),
     _plot("ages", samples=IDS),

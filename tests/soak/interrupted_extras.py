@@ -10,6 +10,7 @@ from tensordict import TensorDict
 
 import jitreplay as jr
 from jitreplay.adapters import sb3, torchrl
+from tests.datasets import robots
 from tests.soak.interrupted_calls import (
     ENVS,
     Case,
@@ -264,6 +265,42 @@ def dataset_cases():
     yield Case("a dataset's load into Mapped", make, lambda s: jr.datasets.from_d4rl(DATA, storage=s.storage), False)
 
 
+class Demonstrations(Subject):
+    """A buffer with an open episode, and the files of one format to load into it."""
+
+    def __init__(self, folder, write, read):
+        path = write(folder / "data")
+        self.read = functools.partial(read, path)
+        loaded = self.read(output="numpy")
+        self.episodes = [dict(loaded.episode(number)) for number in range(len(robots.LENGTHS))]
+        buffer = jr.ReplayBuffer(32, loaded.fields, ends=loaded.ends, output="numpy", seed=0)
+        buffer.extend(self.episodes[1])
+        super().__init__(folder, make=lambda: buffer, look=observe_reader)
+
+
+def adding_episodes(count, is_cut):
+    def add(subject):
+        subject.it.end_episode()
+        for episode in subject.episodes[:count]:
+            subject.it.end_episode()
+            subject.it.extend(episode)
+        if is_cut:
+            subject.it.end_episode()
+
+    return add
+
+
+def demonstration_cases():
+    prefixes = tuple(adding_episodes(count, is_cut) for count in range(4) for is_cut in (False, True))[1:-1]
+    for read, write in (
+        (jr.datasets.from_zarr, robots.write_zarr),
+        (jr.datasets.from_robomimic, robots.write_robomimic),
+        (jr.datasets.from_lerobot, functools.partial(robots.write_lerobot, version="v2.1")),
+    ):
+        make = functools.partial(Demonstrations, write=write, read=read)
+        yield Case(f"{read.__name__} into a buffer", make, lambda s: s.read(into=s.it), prefixes=prefixes)
+
+
 class Counter(gymnasium.Env):
     """It shows how many steps and resets it has taken, and its episodes have three steps."""
 
@@ -404,6 +441,7 @@ CASES = [
     *small_cases(),
     *classic_cases(),
     *dataset_cases(),
+    *demonstration_cases(),
     *recording_cases(),
     *adapter_cases(),
 ]

@@ -123,7 +123,10 @@ class Loader:
             return
         whole = int(np.searchsorted(np.cumsum(source.lengths), self._added, "right"))
         rest = self._added - sum(source.lengths[:whole])
-        note = f"The buffer keeps what was added before this: the data's first {count_of(whole, 'episode')}"
+        about = (
+            "" if isinstance(error, Exception) else "at least "
+        )  # an interrupt may precede the count of an add
+        note = f"The buffer keeps what was added before this: {about}the data's first {count_of(whole, 'episode')}"
         note += f", and {count_of(rest, 'step')} of the next, which is cut there." if rest else "."
         if isinstance(error, Exception) and error.args == (str(error),):
             error.args = (f"{str(error).removesuffix('.')}. {note}",)

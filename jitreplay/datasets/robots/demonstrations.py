@@ -9,7 +9,7 @@ import numpy as np
 
 from jitreplay.datasets.columns import Slabs
 from jitreplay.datasets.spellings import fold
-from jitreplay.datasets.steps import prune
+from jitreplay.datasets.steps import prune, rows
 from jitreplay.datasets.transitions import CHUNK_BYTES
 from jitreplay.datasets.tree import Tree, key_of, leaves, listing
 from jitreplay.utils import nests
@@ -36,6 +36,10 @@ class Demonstrations:
             costly: Whether to include encoded pictures, which a load decodes only once.
         """
         raise NotImplementedError
+
+    def first_row(self) -> Tree:
+        """As a block."""
+        return rows(next(self.blocks()), slice(1))
 
     def check(self) -> None:
         """Refuse what can be found wrong without reading the bulk of the data."""

@@ -138,8 +138,14 @@ class _LeRobot(Demonstrations):
 
     def blocks(self, *, costly: bool = True) -> Iterator[Tree]:
         keys = [key for key in self._keys if costly or not self._is_costly(key)]
+        return self._blocks(keys, self._size if costly else 2**12) if keys else iter(())
+
+    def first_row(self) -> Tree:
+        return next(self._blocks(self._keys, 1))
+
+    def _blocks(self, keys: list[str], size: int) -> Iterator[Tree]:
         needed = dict.fromkeys(self._column_for(key) for key in keys)
-        for episode, columns in self._rows(list(needed), self._size if costly else 2**12) if keys else ():
+        for episode, columns in self._rows(list(needed), size):
             yield {key: self._values(key, episode, columns) for key in keys}
 
     def _column_for(self, key: str) -> str:

@@ -49,7 +49,7 @@ class Loader:
         envs, fullest = _spread(source.lengths, target.num_envs or 1)
         needed = fullest * (target.num_envs or 1)
         source.check()
-        first = rows(next(source.blocks()), slice(1))
+        first = source.first_row()
         declared = self._declared(first)
         specs = _inferred(declared, first)
         if target.into is not None:
@@ -123,9 +123,7 @@ class Loader:
             return
         whole = int(np.searchsorted(np.cumsum(source.lengths), self._added, "right"))
         rest = self._added - sum(source.lengths[:whole])
-        about = (
-            "" if isinstance(error, Exception) else "at least "
-        )  # an interrupt may precede the count of an add
+        about = "" if isinstance(error, Exception) else "at least "  # an interrupt may precede the count of an add
         note = f"The buffer keeps what was added before this: {about}the data's first {count_of(whole, 'episode')}"
         note += f", and {count_of(rest, 'step')} of the next, which is cut there." if rest else "."
         if isinstance(error, Exception) and error.args == (str(error),):

@@ -9,7 +9,7 @@ run of operations, each of which is:
     for a back-reference, a distance as two bytes: the next `length` bytes repeat those that far back
     otherwise nothing: the next `length` bytes are the key frame's
 
-Both directions move 16 bytes at a time, so every array needs `SLACK` bytes after its end.
+Short runs are moved at a fixed width, which spares a branch, so every array needs `SLACK` bytes after its end.
 """
 
 from jitreplay.kernels.compiler.arguments import ByteArray, Int32Array
@@ -121,15 +121,14 @@ def decode(data: ByteArray, length: int, key: ByteArray, size: int, out: ByteArr
             distance = load_word(data, read) & _FARTHEST
             if not 0 < distance <= at:
                 return False
-            read, done = read + 2, 0
-            while distance < _MOVE and done < count:  # double a short pattern until whole moves don't overlap it
-                for i in range(at + done, at + done + distance):
-                    out[i] = out[i - distance]
-                done, distance = done + distance, 2 * distance
-            for i in range(at + done, at + count, _MOVE):
-                copy_bytes(out, i, out, i - distance, _MOVE)
-            at += count
+            read, start, end = read + 2, at - distance, at + count
+            if count <= SLACK <= distance:
+                copy_bytes(out, at, out, start, SLACK)
+                at = end
+            while at < end:  # a pattern that overlaps its repeats doubles with each copy
+                copy_bytes(out, at, out, start, min(at - start, end - at))
+                at += min(at - start, end - at)
         else:
-            copy_bytes(out, at, key, at, _MOVE)  # put back what the last move overran
+            copy_bytes(out, at, key, at, SLACK)  # put back what the last move overran
             at += count
     return at == size and read == length

@@ -118,9 +118,10 @@ class Mix(LoopCalls, WatchedOptions):
 
     def _rehearse(self, counts: list[list[int]], beta: Any) -> None:
         check_beta_of_sample(beta)
-        for name, source, column in zip(self._names, self._sources, zip(*counts, strict=True), strict=True):
+        for name, source in zip(self._names, self._sources, strict=True):
+            places = [i for i, each in enumerate(self._sources) if each is source]  # it may be given twice
             try:
-                rehearse(source, list(column))
+                rehearse(source, [batch[i] for batch in counts for i in places])
             except ValueError as error:
                 raise _from_source(name, error) from error
 

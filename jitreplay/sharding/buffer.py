@@ -36,6 +36,7 @@ from jitreplay.utils.checks import batch_shape, check_instance, check_int, first
 from jitreplay.utils.priorities import check_beta_of_sample
 from jitreplay.views import View
 from jitreplay.views.base import as_views
+from jitreplay.views.custom import CustomView
 
 _FIXED = ("capacity", "fields", "num_shards", "num_envs", "ends")
 _SUMMED = ("size", "added", "nbytes", "servable", "unservable_steps")
@@ -84,6 +85,11 @@ class ShardedBuffer(LoopCalls, WatchedOptions):
             size, fields, num_shards, num_envs, sampler, ends, rate_limit, block, flush_after, bool(as_views(views))
         )
         ReplayBuffer(1, spec.fields, sampler=sampler, ends=ends, device=device, output=output).close()  # its checks
+        if any(isinstance(view, CustomView) for view in as_views(views)):
+            raise ValueError(
+                "a ShardedBuffer can't have a CustomView: it could only choose among the steps of one shard. "
+                "Use a ReplayBuffer with storage=Shared()."
+            )
         actor_options = {} if actor_options is None else actor_options
         check_instance("actor_options", actor_options, Mapping, "{'num_cpus': 1}")
         self._device = None if output == "numpy" else device or "cpu"

@@ -232,6 +232,14 @@ def test_a_mix_uses_nothing_up_unless_every_source_can_give():
     assert sorted(mixed.sample(4).x) == [0, 1, 9, 9]
 
 
+def test_a_queue_that_a_mix_has_twice_must_fill_both_shares():
+    queue = filled(sampler=jr.Fifo())
+    mixed = jr.mix({"a": (queue, 0.5), "b": (queue, 0.5)})
+    with pytest.raises(ValueError, match="source 'a'"):
+        mixed.sample(12)
+    assert sorted(mixed.sample(10).x) == [*range(10)]
+
+
 def test_moments_leave_out_excluded_steps():
     buffer = filled(4, expire=jr.Expire(field="x"))
     buffer.advance(2)

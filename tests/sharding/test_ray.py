@@ -72,9 +72,18 @@ def test_carrying_a_lost_shards_checkpoint_removes_the_files_that_it_replaces(tm
     assert sorted(os.listdir(tmp_path / "to/shard-0")) == sorted(os.listdir(tmp_path / "from/shard-0"))
 
 
+class Doubled(jr.CustomView):
+    def choose(self, drawn, rng):
+        return {}
+
+    def compute(self, rows, chosen):
+        return {"x": 2 * rows["x"]}
+
+
 @pytest.mark.parametrize(
     ("options", "error", "match"),
     [
+        ({"views": [Doubled()]}, ValueError, "only choose among the steps of one shard"),
         ({"sampler": jr.Ranked()}, ValueError, "only the ranks among its own steps"),
         ({"sampler": jr.Epochs()}, ValueError, "a pass would lose"),
         ({"sampler": jr.Prioritized(replace=False)}, ValueError, "each draw changes the shards' shares"),

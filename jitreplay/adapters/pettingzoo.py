@@ -7,9 +7,8 @@ import numpy as np
 from pettingzoo.utils.wrappers import BaseParallelWrapper
 
 from jitreplay.adapters.gymnasium import Recorder, Recording, check_recording
-from jitreplay.adapters.transitions import Transform, adder, check_extra, copied, transition
-from jitreplay.fields.agent_spaces import agent_values, possible_agents, stack_nests
-from jitreplay.utils import nests
+from jitreplay.adapters.transitions import Transform, adder, check_extra, transition
+from jitreplay.fields.agent_spaces import agent_values, possible_agents, stack_by_agent
 from jitreplay.utils.messages import describe
 
 
@@ -62,12 +61,7 @@ class ParallelRecorder(BaseParallelWrapper, Recording):  # type: ignore[misc]
     def _stacked_if_by_agent(self, name: str, value: Any) -> Any:
         if not isinstance(value, Mapping) or not value or not all(key in self._possible for key in value):
             return value
-        each = copied(value)
-        blank = nests.map_leaves(np.zeros_like, next(iter(each.values())))
-        shapes = [{path: leaf.shape for path, leaf in nests.leaves(nest)} for nest in each.values()]
-        if any(shape != shapes[0] for shape in shapes):
-            raise ValueError(f"{name} is a dict by agent, so it is stacked, but its values differ in shape: pad them")
-        return stack_nests([each.get(agent, blank) for agent in self._possible])
+        return stack_by_agent(name, value, self._possible)
 
     def _step(self, actions: Any, taken: Any, extra: dict[str, Any]) -> Any:
         result = next_obs, rewards, terminations, truncations, infos = self.env.step(actions)

@@ -6,6 +6,7 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from jitreplay.fields.spaces import field_of, fields_of, map_spaces, with_overrides
 from jitreplay.fields.specs import Ends, Field
@@ -67,13 +68,13 @@ class AgentValues:
             for agent, nest in self._fields.items()
         }
         if self._is_stacked:
-            return stack_nests(list(each.values()))
+            return _stack(list(each.values()))
         return {_key_of(agent): nest for agent, nest in each.items()}
 
     def _copy(self, agent: Any, field: Any, value: Any, path: nests.Path) -> Any:
         what = f"{nests.label(path)} of agent {agent!r}"
         if isinstance(field, Field):
-            array = to_array(what, value)
+            array = _numbers(what, value)
             if array.shape != field.shape:
                 raise ValueError(f"{what} has shape {array.shape}, but its space has shape {field.shape}")
             return array.copy()
@@ -91,11 +92,40 @@ def _zeros(nest: Any) -> Any:
     return nests.map_leaves(lambda field: np.zeros(field.shape, field.dtype), nest)
 
 
-def stack_nests(each: list[Any]) -> Any:
+def _stack(each: list[Any]) -> Any:
     first = each[0]
     if not nests.is_container(first):
         return np.stack(each)
-    return nests.like(first, [stack_nests([nest[key] for nest in each]) for key, _ in nests.children(first)])
+    return nests.like(first, [_stack([nest[key] for nest in each]) for key, _ in nests.children(first)])
+
+
+def _numbers(what: str, value: Any) -> NDArray[Any]:
+    array = to_array(what, value)
+    if array.dtype.kind not in "biufc":
+        raise TypeError(f"{what} must hold numbers, not {describe(value)}")
+    return array
+
+
+def stack_by_agent(name: str, values: Mapping[Any, Any], agents: list[Any]) -> Any:
+    """Some agents' values of a field that has no space, stacked, with zeros for the others."""
+    each = {
+        agent: {
+            path: _numbers(f"{nests.label(path)} of agent {agent!r}", leaf)
+            for path, leaf in nests.leaves(value, (name,))
+        }
+        for agent, value in values.items()
+    }
+    shapes = [{path: array.shape for path, array in leaves.items()} for leaves in each.values()]
+    if other := [shape for shape in shapes if shape != shapes[0]]:
+        raise ValueError(
+            f"field {name!r} is a dict by agent, so it is stacked, but its values have the shapes "
+            f"{describe(list(shapes[0].values()))} and {describe(list(other[0].values()))}. Give them one form."
+        )
+    stacks = (
+        np.stack([each[agent][path] if agent in each else np.zeros_like(array) for agent in agents])
+        for path, array in next(iter(each.values())).items()
+    )
+    return nests.fill(next(iter(values.values())), stacks)
 
 
 def agent_values(env: Any) -> tuple[AgentValues, AgentValues]:

@@ -127,6 +127,15 @@ def test_extras_by_agent_are_stacked_and_a_transform_sees_the_whole_step():
     assert (steps.reward[0].tolist(), steps.seen.tolist(), steps.state["time"].tolist()) == ([-11, -21], [2, 1], [3, 3])
 
 
+@pytest.mark.parametrize(("value", "message"), [("high", "must hold numbers"), ([1, 2], r"shapes \[\(\)\] and")])
+def test_extras_that_cannot_be_stacked_are_refused_before_the_env_moves(value, message):
+    env, _ = recording(two())
+    env.reset()
+    with pytest.raises((TypeError, ValueError), match=message):
+        env.step({"a": 1, "b": 1}, value={"a": 0, "b": value})
+    assert env.time == 0
+
+
 def test_flags_take_the_buffers_names_and_one_that_is_not_stored_cuts():
     buffer, steps = play(two(limits={"a": 2}), ends=jr.Ends("done", None))
     assert steps.done.tolist() == [[1, 0], [1, 0]]

@@ -83,7 +83,7 @@ def regular_array(path: Path, value: Any, lead: int) -> NDArray[Any]:
         return to_array(label(path), value)
     except ValueError as error:
         items = [value]
-        with contextlib.suppress(TypeError, ValueError, IndexError):
+        with contextlib.suppress(TypeError, ValueError, IndexError, RuntimeError):  # as a sparse tensor raises
             for _ in range(max(lead, 1)):
                 items = [item for each in items[:_LOOKED_AT] for item in each[:_LOOKED_AT]]
             arrays = sorted((to_array("an item", item) for item in items), key=len)

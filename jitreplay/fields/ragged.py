@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -133,6 +133,14 @@ class RaggedArray:
     def __len__(self) -> int:
         return len(self.lengths)
 
+    def __iter__(self) -> Iterator[Any]:
+        if not self.lengths.ndim:
+            raise TypeError("this RaggedArray is one value, so it has no rows to iterate over. Use its `values`.")
+        lengths, _ = self._host_lengths()
+        stops = lengths.sum(tuple(range(1, lengths.ndim))).cumsum().tolist()
+        values = (self.values[start:stop] for start, stop in zip([0, *stops], stops, strict=False))
+        return values if lengths.ndim == 1 else map(new_ragged, values, self.lengths)
+
     def __getitem__(self, index: Any) -> Any:
         selected = select_values(self, index)
         return selected if selected.lengths.ndim else selected.values
@@ -225,6 +233,8 @@ def pack(lengths: Any, budget: int) -> list[Ids]:
     Returns an array of positions in the flattened `lengths` for each group, longest value first. A length over the
     budget raises.
     """
+    if isinstance(lengths, RaggedArray):
+        raise TypeError(f"pack() takes lengths, not {lengths}. Pass its `lengths`.")
     sizes, budget = to_int_array("lengths", lengths).reshape(-1), check_int("budget", budget, 1, 2**62)
     order = np.argsort(-sizes, kind="stable")
     sizes = sizes[order]

@@ -34,10 +34,17 @@ def sources_of(layout: Layout, values: list[Any]) -> list[NDArray[Any]]:
     for leaf, value in zip(layout.leaves.values(), values, strict=True):
         arrays.append(value.lengths if leaf.ragged else value)
         if leaf.ragged:
-            firsts = np.zeros(value.lengths.size // (count := leaf.ragged.count or 1) + 1, np.int64)
-            firsts[1:] = value.lengths.cumsum()[count - 1 :: count]
-            further += [value.values, firsts]
+            further += [value.values, _first_entries(value, leaf.ragged.count or 1)]
     return arrays + further
+
+
+def _first_entries(array: RaggedArray, count: int) -> Ids:
+    """Where each step's `count` values start, and then the end."""
+    if array.lengths.size == count:
+        return np.array([0, len(array.values)], np.int64)
+    firsts = np.zeros(array.lengths.size // count + 1, np.int64)
+    firsts[1:] = array.lengths.cumsum()[count - 1 :: count]
+    return firsts
 
 
 def appended_values(layout: Layout, leaf: Leaf, addresses: Ids, items: int) -> RaggedArray:
@@ -55,19 +62,24 @@ def _cast_ragged(
     group = () if spec.count is None else (spec.count,)
     if isinstance(value, RaggedArray) and isinstance(spec, Ragged):
         return _cast_whole(path, spec, value, lead + group, keep)
-    if not lead + group and keep is None and isinstance(spec, Ragged) and hasattr(value, "dtype"):  # the usual add
+    if not lead + group and keep is None and isinstance(spec, Ragged) and _is_typed(value):  # the usual add
         entries = _entries(path, spec, value)
         if len(entries) <= spec.max_length:
-            return new_ragged(casting.cast(path, entry, entries, entries.shape[:1]), np.array(len(entries), np.int64))
+            return new_ragged(_cast_entries(path, entry, entries), np.array(len(entries), np.int64))
     steps = _items(path, [value], lead, "its steps or envs")
     if keep is not None:
         steps, lead = [step for step, is_kept in zip(steps, keep.flat, strict=True) if is_kept], (int(keep.sum()),)
     items = _items(path, steps, group, f"count={spec.count}")
     arrays = [_encode(path, spec, item) if isinstance(spec, Text) else _entries(path, spec, item) for item in items]
-    lengths = np.array([len(array) for array in arrays], np.int64)
-    _check_lengths(path, spec, lengths)
-    require_memory(label(path), int(lengths.sum()) * entry.nbytes, "Pass fewer at a time.")
-    return new_ragged(_joined(path, entry, items, arrays), lengths.reshape(lead + group))
+    lengths = [len(array) for array in arrays]
+    _check_length(path, spec, max(lengths, default=0))
+    require_memory(label(path), sum(lengths) * entry.nbytes, "Pass fewer at a time.")
+    return new_ragged(_joined(path, entry, items, arrays), np.array(lengths, np.int64).reshape(lead + group))
+
+
+def _is_typed(value: Any) -> bool:
+    """Whether its numbers have a dtype already. Python's own can be rounded as they become an array."""
+    return isinstance(value, RaggedArray) or getattr(value, "dtype", object) != object  # noqa: E721
 
 
 def count_items(value: Any) -> int | None:
@@ -106,8 +118,8 @@ def _encode(path: Path, spec: Text, text: Any) -> NDArray[Any]:
 def _entries(path: Path, spec: Ragged, value: Any) -> NDArray[Any]:
     if isinstance(value, RaggedArray) and not value.lengths.ndim:
         value = value.values
-    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        _check_lengths(path, spec, np.array([len(value)]))  # before a long list is read
+    if not hasattr(value, "dtype") and isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        _check_length(path, spec, len(value))  # before a long list is read
     array = to_array(label(path), value)
     if array.shape == (0,):
         return np.zeros((0, *spec.shape), spec.dtype)
@@ -119,8 +131,15 @@ def _entries(path: Path, spec: Ragged, value: Any) -> NDArray[Any]:
     return array
 
 
-def _check_lengths(path: Path, spec: Ragged | Text, lengths: NDArray[Any]) -> None:
-    if lengths.size and (longest := int(lengths.max())) > spec.max_length:
+def _cast_entries(path: Path, entry: Field, entries: NDArray[Any]) -> NDArray[Any]:
+    """They have the right shape."""
+    if entries.dtype == entry.dtype and entries.flags.c_contiguous:
+        return entries
+    return casting.cast(path, entry, entries, entries.shape[:1])
+
+
+def _check_length(path: Path, spec: Ragged | Text, longest: int) -> None:
+    if longest > spec.max_length:
         unit = "bytes in UTF-8" if isinstance(spec, Text) else "entries"
         raise ValueError(
             f"{label(path)} has max_length={spec.max_length:,}, but a value has {longest:,} {unit}. "
@@ -132,11 +151,10 @@ def _joined(path: Path, entry: Field, items: list[Any], arrays: list[NDArray[Any
     dtypes = {array.dtype for array in arrays if len(array)}
     if len(dtypes) > 1 or any(dtype.kind == "f" and entry.dtype.kind in "iu" for dtype in dtypes):
         # Joining them first could round. So could reading a list of large integers, which `cast` reads again.
-        sources = [item if isinstance(item, list) else array for item, array in zip(items, arrays, strict=True)]
+        sources = [array if _is_typed(item) else item for item, array in zip(items, arrays, strict=True)]
         arrays = [casting.cast(path, entry, source, (len(source),)) for source in sources if len(source)]
     filled = [array for array in arrays if len(array)] or [np.zeros((0, *entry.shape), entry.dtype)]
-    joined = filled[0] if len(filled) == 1 else np.concatenate(filled)
-    return casting.cast(path, entry, joined, (len(joined),))
+    return _cast_entries(path, entry, filled[0] if len(filled) == 1 else np.concatenate(filled))
 
 
 def _cast_whole(path: Path, spec: Ragged, given: RaggedArray, shape: tuple[int, ...], keep: Mask | None) -> RaggedArray:
@@ -144,6 +162,5 @@ def _cast_whole(path: Path, spec: Ragged, given: RaggedArray, shape: tuple[int, 
     if array.lengths.shape != shape:
         raise ValueError(f"{label(path)} needs lengths of shape {shape} in this call, not {array.lengths.shape}")
     array = array if keep is None else select_values(array, keep)
-    _check_lengths(path, spec, array.lengths)
-    entries = _entries(path, spec, array.values)
-    return new_ragged(casting.cast(path, entry_of(spec), entries, (len(entries),)), array.lengths)
+    _check_length(path, spec, int(array.lengths.max(initial=0)))
+    return new_ragged(_cast_entries(path, entry_of(spec), _entries(path, spec, array.values)), array.lengths)

@@ -267,7 +267,7 @@ def tidy(log: Log, envs: Int64Array) -> int:
     """Free the room of the steps that have left these rings. Returns the segments that a bag lacks to go on."""
     ring = log.rows.ring
     if is_bag(ring):
-        return _tidy_bag(log)
+        return _tidy_bag(log) if len(envs) > 0 else 0  # an add to no env hasn't claimed it
     for lane in range(len(envs)):
         env = envs[lane]
         if env >= 0:
@@ -342,6 +342,19 @@ def _retrace_bag(log: Log, position: int, is_taken: ByteArray) -> int:
     return position if found == log.cursors.before[1] else -1
 
 
+@helper
+def _drop_stale_references(log: Log) -> int:
+    """Those of a bag's slots that hold no step. Returns how many are left."""
+    kept = 0
+    for slot in range(log.rows.ring.slots):
+        if log.refs[slot] != 0:
+            if is_in_bag(log.cursors, slot):
+                kept += 1
+            else:
+                log.refs[slot] = 0
+    return kept
+
+
 @kernel
 def retrace(log: Log, env: int, is_taken: ByteArray) -> bool:
     """Find a ring's log from its held steps, whoever wrote them, and mark its segments. False if it is damaged.
@@ -350,9 +363,8 @@ def retrace(log: Log, env: int, is_taken: ByteArray) -> bool:
     """
     cursors, ring, bounds, counts = log.cursors, log.rows.ring, bounds_of(log, env), counts_of(log, env)
     counts[SPARE] = counts[LOGGED] = counts[LIVE] = counts[ALLOWANCE] = 0
-    for slot in range(min(cursors.ends[0] + 1, ring.slots) if is_bag(ring) else 0):
-        if log.refs[slot] != 0 and not is_in_bag(cursors, slot):
-            log.refs[slot] = 0
+    if is_bag(ring) and _drop_stale_references(log) != cursors.before[1]:
+        return False
     if cursors.before[env + 1] == cursors.before[env]:
         bounds[TAIL] = bounds[HEAD] = 0
         return True

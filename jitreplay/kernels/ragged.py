@@ -27,7 +27,7 @@ from jitreplay.kernels.logs import (
     is_reachable,
     walk,
 )
-from jitreplay.kernels.ring import env_of, slot_of
+from jitreplay.kernels.ring import Cursors, env_of, is_bag, may_be_torn, slot_of
 
 _AHEAD = 16  # steps between a prefetch and its use
 _PREFETCHED = 256  # bytes of a record
@@ -81,10 +81,21 @@ def _locate(log: Log, step: int, nbytes: int) -> int:
     return address if (nbytes <= room) & (header_of(log) == 0) else 0
 
 
+@helper
+def _has_left(log: Log, cursors: Cursors, step: int) -> bool:
+    """A bag frees a step's record as soon as the step leaves, which is an add before its row is replaced."""
+    ring = log.rows.ring
+    is_freed = is_bag(ring) and load_acquire(log.refs, slot_of(ring, step)) == 0
+    return (is_freed and load_acquire(ring.version, 0) != cursors.version[0]) or may_be_torn(cursors, step)
+
+
 @nogil_kernel
-def read_values(log: Log, ids: Int64Array, lengths: Int64Array, out: ByteArray) -> int:
-    """`out` has room for these lengths. Returns how many steps' records led nowhere, as those that have left may."""
-    addresses, done, failed = local_ints(), 0, 0
+def read_values(log: Log, cursors: Cursors, ids: Int64Array, lengths: Int64Array, out: ByteArray) -> int:
+    """`out` has room for these lengths.
+
+    Returns how many steps had no record, having left since `cursors` were read, or -1 if a held one was out of reach.
+    """
+    addresses, done, lost = local_ints(), 0, 0
     for i in range(-_AHEAD, len(ids)):
         if i + _AHEAD < len(ids):
             ahead = i + _AHEAD
@@ -94,10 +105,12 @@ def read_values(log: Log, ids: Int64Array, lengths: Int64Array, out: ByteArray) 
             target = start_of(slice_of(out, done, nbytes))
             if addresses[i & (LOCAL - 1)]:
                 move_bytes(target, addresses[i & (LOCAL - 1)], nbytes)
-            else:
-                failed += not _copy_record(log, slot_of(log.rows.ring, max(ids[i], 0)), target, nbytes, READ)
+            elif not _copy_record(log, slot_of(log.rows.ring, max(ids[i], 0)), target, nbytes, READ):
+                if not _has_left(log, cursors, max(ids[i], 0)):
+                    return -1
+                lost += 1
             done += nbytes
-    return failed
+    return lost
 
 
 @kernel

@@ -201,13 +201,18 @@ class RaggedLog:
             is_taken = np.zeros(self.memory.mapped[0], np.uint8)
             self._stocks[env] = _Stock(is_taken)
             if not kernels.retrace(self.memory, env, is_taken):
-                raise CheckpointError(f"the values of {label(self.leaf.path)} lead outside the arrays of {self.name!r}")
+                raise self._damaged()
             for number in list(self._regions):
                 first, written = _size_of_region(number) * (number > 0), self._notes(number)[env, :, WRITTEN]
+                if (written[np.flatnonzero(is_taken[first : first + len(written)])] <= 0).any():
+                    raise self._damaged()  # a save would leave that segment out
                 used = np.flatnonzero(written)
                 left_over = used[is_taken[first + used] == 0]
                 written[left_over] = 0
                 self._release(env, first + left_over)
+
+    def _damaged(self) -> CheckpointError:
+        return CheckpointError(f"the values of {label(self.leaf.path)} lead outside the arrays of {self.name!r}")
 
     def restore(self) -> None:
         """Check what came from a file."""
@@ -221,7 +226,7 @@ class RaggedLog:
         """Its part of `Table.ranges_to_save`."""
         self.map_reached()
         ranges, cursors = {}, snapshot.cursors
-        for number in self._regions:
+        for number in list(self._regions):  # another reader may map more
             notes = self._notes(number)
             is_due = notes[..., WRITTEN] > (0 if ends is None else ends[:, None])
             if ends is not None:

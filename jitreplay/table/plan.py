@@ -189,7 +189,8 @@ class Plan(BlockLayout):
             self._read_rows(at, [(leaf, out) for leaf, source, out in reads if source is at and not leaf.frames])
         if ragged := [RaggedRead(self.table.logs[leaf.path], at, out) for leaf, at, out in reads if leaf.ragged]:
             checks = self._checks_of({read.at for read in ragged})
-            self.steps.append(ValuesStep(ragged, checks, is_shared=self.table.arrays.outlives_process))
+            is_shared = self.table.arrays.outlives_process
+            self.steps.append(ValuesStep(ragged, self.snapshot.cursors, checks, is_shared=is_shared))
             self.ragged |= {read.lengths: read.log.leaf.entry for read in ragged}
         return [out for _, _, out in reads]
 

@@ -132,3 +132,12 @@ def test_another_length_for_an_inferred_field_shows_the_declaration(first, call,
 def test_a_device_that_gathers_is_refused(transfer):
     with pytest.raises(ValueError, match="Use transfer='copy'"):
         jr.ReplayBuffer(4, {"t": jr.Text(max_length=3)}, transfer=transfer)
+
+
+@pytest.mark.parametrize("form", [list, tuple, lambda numbers: np.array(numbers, object)])
+@pytest.mark.parametrize(("dtype", "numbers"), [("uint64", [2**63 + 1, 1]), ("int64", [2**53 + 1, 1.0])])
+def test_large_integers_are_not_rounded(form, dtype, numbers):
+    buffer = jr.ReplayBuffer(4, {"x": jr.Ragged(dtype, max_length=2)}, output="numpy")
+    buffer.add(x=form(numbers))
+    buffer.extend(x=[form(numbers), [3]])
+    assert everything(buffer, "x") == [numbers, numbers, [3]]

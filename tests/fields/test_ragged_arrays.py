@@ -48,6 +48,15 @@ def test_an_index_selects_rows(array):
     assert [row.tolist() for row in array] == ROWS
 
 
+def test_iterating_gives_each_value_by_itself(array):
+    assert [(type(value), value.tolist()) for value in array.flatten()] == [
+        (type(array.values), value) for value in ROWS[0] + ROWS[1]
+    ]
+    assert list(array[:0]) == []
+    with pytest.raises(TypeError, match="is one value"):
+        list(jr.RaggedArray(array.values, 6))
+
+
 def test_lengths_that_were_changed_in_place_are_refused(array):
     array.lengths[0, 0] = 10**9
     for call in (array.padded, array.tolist, lambda: array[0], lambda: jr.RaggedArray([1], [2, -1])):
@@ -81,3 +90,8 @@ def test_packing_is_first_fit_decreasing(seed):
 def test_a_length_that_no_group_can_take_is_refused(lengths):
     with pytest.raises(ValueError, match=f"budget of 8, but one is {lengths[1]}"):
         jr.pack(lengths, 8)
+
+
+def test_values_are_not_packed_in_place_of_their_lengths():
+    with pytest.raises(TypeError, match="Pass its `lengths`"):
+        jr.pack(jr.RaggedArray([1, 2, 3, 4], [2, 2]), 4)

@@ -1,6 +1,8 @@
 """Where ragged values lie: their memory, and their way through saves and other processes."""
 
+import itertools
 import pickle
+import sys
 
 import numpy as np
 import pytest
@@ -91,6 +93,57 @@ def test_a_bag_moves_its_values_so_that_holes_stay_few():
     add(buffer, rng, 2000, 6000)
     add(buffer, rng, 6000, 100)
     assert buffer.nbytes < 1.25 * 4 * sum(n % 10_000 for n in all_of(buffer)) + 2**21
+
+
+@pytest.mark.parametrize("keep", KEEPS[::2], ids=str)
+def test_a_step_may_leave_at_any_point_of_a_sample(keep):
+    buffer = jr.ReplayBuffer(2, FIELDS, keep=keep, output="numpy", seed=0)
+    buffer.add(x=[1], n=1, score=1)
+    checked(buffer.sample(8))
+    for point in range(2, 100):
+        calls = itertools.count(2)
+
+        def add_at_the_point(frame, event, argument, n=point, calls=calls):
+            if event == "call" and next(calls) == n:
+                buffer.add(x=n + np.arange(n), n=n, score=n)
+
+        sys.setprofile(add_at_the_point)
+        try:
+            batch = buffer.sample(8)
+        finally:
+            sys.setprofile(None)
+        assert len(checked(batch)) == 8
+    assert next(calls) < point  # so every point was tried
+
+
+def change_word(folder, name, index, value):
+    words = np.memmap(folder / f"{name}.array", np.int64)
+    words[index] = value
+    words.flush()
+
+
+@pytest.mark.parametrize("keep", KEEPS[::2], ids=str)
+@pytest.mark.parametrize(
+    ("name", "index", "value"),
+    [("ragged.0.refs", 1, 2**40), ("rows", 0, -1), ("ragged.0.0", 16 * 512 + 3, 99), ("ragged.0.0", 16 * 512 + 4, 0)],
+    ids=["a reference", "a length", "a link", "a segment's use"],
+)
+def test_a_damaged_log_is_refused(tmp_path, keep, name, index, value):
+    with jr.ReplayBuffer(8, FIELDS, keep=keep, storage=jr.Mapped(tmp_path)) as buffer:
+        buffer.extend(x=np.ones((3, 1000), int), n=[0] * 3, score=[0] * 3)
+    change_word(tmp_path, name, index, value)
+    with pytest.raises(jr.CheckpointError, match="field 'x' lead outside"):
+        jr.ReplayBuffer(8, FIELDS, keep=keep, storage=jr.Mapped(tmp_path, "open"))
+
+
+def test_a_bag_never_follows_the_reference_of_an_unused_slot(tmp_path):
+    rng = np.random.default_rng(0)
+    with jr.ReplayBuffer(8, FIELDS, keep=jr.Reservoir(), storage=jr.Mapped(tmp_path)) as buffer:
+        add(buffer, rng, 2, 100)
+    change_word(tmp_path, "ragged.0.refs", 6, 2**40)
+    with jr.ReplayBuffer(8, FIELDS, keep=jr.Reservoir(), storage=jr.Mapped(tmp_path, "open")) as buffer:
+        add(buffer, rng, 10, 100)
+        assert len(all_of(buffer)) == 8
 
 
 @pytest.mark.slow

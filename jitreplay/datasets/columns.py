@@ -173,8 +173,9 @@ class Slabs:
 
     def __getitem__(self, part: slice) -> NDArray[Any]:
         start, stop, _ = part.indices(self.shape[0])
-        end = self._start + len(self._held)
-        if self._start <= start < stop <= end:
+        if start >= stop:
+            return self._read(slice(0, 0))
+        if self._start <= start and stop <= self._start + len(self._held):
             return self._held[start - self._start : stop - self._start]
         kept = self._held[start - self._start :].copy() if self._start <= start else self._held[:0].copy()
         self._start, self._held = start + len(kept), np.zeros(0)

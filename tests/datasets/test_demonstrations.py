@@ -276,6 +276,16 @@ def test_a_key_with_no_row_for_each_step_must_be_left_out(value):
     assert_is_the_data(from_arrays(steps() | {"seed": value}, episode_ends=ENDS, fields={"seed": None}))
 
 
+def test_text_may_lie_in_a_group():
+    assert held(from_arrays({"arms": {0: ["up", "down"]}}, episode_ends=[2])).arms == {0: ["up", "down"]}
+
+
+def test_only_the_key_that_lists_the_ends_passes_unread():
+    flags = np.isin(np.arange(1, 17), ENDS)
+    assert held(from_arrays({"episode_ends": flags}, episode_ends=ENDS)).episode_ends.tolist() == flags.tolist()
+    assert_is_the_data(from_arrays(steps() | {"episode_ends": ENDS}, episode_ends=ENDS, fields={"episode_ends": None}))
+
+
 def test_robomimic_demos_load_in_the_order_of_their_numbers(file):
     buffer = from_robomimic(file)
     batch = held(buffer)

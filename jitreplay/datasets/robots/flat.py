@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jitreplay.datasets.columns import Column, Deferred
+from jitreplay.datasets.columns import Column, Deferred, count_rows
 from jitreplay.datasets.robots.demonstrations import Demonstrations, kept_keys, leave_out, row_bytes, rows_per_block
 from jitreplay.datasets.spellings import role_of
 from jitreplay.datasets.steps import rows
-from jitreplay.datasets.tree import Tree, find, key_of, leaves, without
+from jitreplay.datasets.tree import Tree, find, is_under, key_of, leaves, without
 from jitreplay.fields.specs import Ragged, Text
 from jitreplay.utils import nests
 from jitreplay.utils.checks import check_names
@@ -33,12 +33,16 @@ class FlatDemonstrations(Demonstrations):
 def from_tree(tree: Tree, episode_ends: Any, ignore: Any, fields: Mapping[str, Any]) -> FlatDemonstrations:
     """For `from_arrays`. The key that lists the ends is no field."""
     unread = [key.removesuffix("/*") for key in check_names("ignore", ignore)]
-    unread += [key for key in leaves(tree) if role_of(key) == "episode_ends"]
-    what = "episode_ends"
-    if isinstance(episode_ends, str):
-        unread.append(episode_ends)
-        what, episode_ends = f"key {episode_ends!r}", find(tree, episode_ends)
-    return FlatDemonstrations("the arrays", without(tree, unread), what, episode_ends, fields)
+    what, ends = "episode_ends", list(episode_ends) if isinstance(episode_ends, tuple) else episode_ends
+    if isinstance(ends, str):
+        unread.append(ends)
+        what, ends = f"key {ends!r}", find(tree, ends)
+    for key, data in leaves(tree).items():
+        if role_of(key) == "episode_ends" and count_rows(data) == count_rows(ends):
+            unread.append(key)
+    left_out = [key for key, spec in leaves(dict(fields)).items() if spec is None]
+    unread = [key for key in unread if not is_under(key, left_out)]  # `fields` must find those that it names
+    return FlatDemonstrations("the arrays", without(tree, unread), what, ends, fields)
 
 
 def open_columns(tree: Tree, fields: Mapping[str, Any]) -> Tree:
@@ -97,7 +101,7 @@ def _read_ends(what: str, data: Any, most_rows: int) -> NDArray[Any]:
     wanted = f"{what} must be a list of whole numbers, the row after each episode's last"
     if isinstance(data, Mapping | bytes) or np.isscalar(data):
         raise TypeError(f"{wanted}, not {describe(data)}")
-    column = Column(what.removeprefix("key ").strip("'"), list(data) if isinstance(data, tuple) else data)
+    column = Column(what.removeprefix("key ").strip("'"), data)
     if column.shape[1:] not in ((), (1,)) or not 0 < column.shape[0] <= 2 * most_rows + 1:
         raise ValueError(f"{wanted}, but it has shape {column.shape}, for data of {most_rows:,} rows")
     row_bytes(what, column.shape, column.itemsize)

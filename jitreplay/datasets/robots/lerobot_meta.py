@@ -84,7 +84,7 @@ class Metadata:
         }
 
     def kind(self, key: str) -> str:
-        return str(self.features[key].need("dtype")).lower() if key in self.features else ""
+        return fold(str(self.features[key].need("dtype"))) if key in self.features else ""
 
     def shape(self, key: str) -> tuple[int, ...] | None:
         shape = self.features[key].get("shape") if key in self.features else None
@@ -105,6 +105,8 @@ class Metadata:
                 raise ValueError(f"the metadata lists episode {number} twice")
         if numbers is None:
             numbers = sorted(records)
+            if not numbers:
+                raise ValueError("the metadata lists no episode")
             if self._info.get("total_episodes") is not None and len(numbers) < self._info.count("total_episodes"):
                 raise ValueError(
                     f"meta/info.json counts {self._info.count('total_episodes'):,} episodes, but the metadata lists "

@@ -72,14 +72,17 @@ class Loader:
         """The declared fields, with a `Text` for each other key that holds text."""
         declared = without_empty_groups(without_none(self.fields))
         known = leaves(declared)
-        for key, value in leaves(first).items():
+        for path, value in nests.leaves(first):
+            key = key_of(path)
             if key not in known and isinstance(value, np.ndarray) and value.dtype.kind == "U" and value.ndim <= 2:
                 if self._target.into is not None:
                     raise ValueError(
                         f"key {key!r} holds text, but the buffer in into= has no Text of that name. {leave_out(key)}"
                     )
-                count = value.shape[1] if value.ndim == 2 else None
-                place(declared, key, Text(max_length=_LONGEST_TEXT, count=count))
+                group = declared
+                for name in path[:-1]:
+                    group = group.setdefault(name, {})
+                group[path[-1]] = Text(max_length=_LONGEST_TEXT, count=value.shape[1] if value.ndim == 2 else None)
         return declared
 
     def _dry_run(self, source: Demonstrations, into: ReplayBuffer, first: Tree, specs: Tree) -> None:

@@ -104,7 +104,8 @@ def test_a_step_may_leave_at_any_point_of_a_sample(keep):
         calls = itertools.count(2)
 
         def add_at_the_point(frame, event, argument, n=point, calls=calls):
-            if event == "call" and next(calls) == n:
+            is_ours = frame.f_globals["__name__"].startswith(("jitreplay.engine", "jitreplay.table"))
+            if event == "call" and is_ours and next(calls) == n:
                 buffer.add(x=n + np.arange(n), n=n, score=n)
 
         sys.setprofile(add_at_the_point)

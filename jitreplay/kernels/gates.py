@@ -81,7 +81,7 @@ def regate(job: Regating, slots: Int64Array, kind: int) -> None:
 @kernel
 def set_bans(job: Regating, slots: Int64Array, added: int, removed: int) -> None:
     for i in range(len(slots)):
-        job.gates.bans[slots[i]] = job.gates.bans[slots[i]] & ~removed | added
+        job.gates.bans[slots[i]] = int(job.gates.bans[slots[i]]) & ~removed | added
     regate(job, slots, REGATED)
 
 

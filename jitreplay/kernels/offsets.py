@@ -117,6 +117,7 @@ class Shifts(Struct):
     before: int  # the furthest that they reach
     after: int
     repeats: bool  # whether the nearest step stands in for one that isn't there, or else zeros
+    skips: bool  # whether only steps that have all the others are served
     count: int
     ids_at: int
     valid_at: Int64Array  # each gets the same
@@ -144,7 +145,11 @@ def _shift(shifts: Shifts, step: int, steps: Int64Array, valid: ByteArray) -> in
     """Fill in one row's ids, with -1 for zeros, and which are inside. Returns the oldest that it may read."""
     cursors, offsets, envs = shifts.cursors, shifts.offsets, shifts.cursors.ring.envs
     env = env_of(cursors.ring, step)
-    lowest, highest = -_count_before(cursors, env, step, shifts.before), _count_after(cursors, env, step, shifts.after)
+    if shifts.skips:  # a mark before it would be a newer step's, and would hide from the gather that those have left
+        lowest = -min(shifts.before, (step - cursors.oldest[env]) // envs)
+    else:
+        lowest = -_count_before(cursors, env, step, shifts.before)
+    highest = _count_after(cursors, env, step, shifts.after)
     for k in range(len(offsets)):
         nearest = min(max(offsets[k], lowest), highest)
         valid[k] = nearest == offsets[k]
@@ -182,7 +187,7 @@ def _is_unbroken(shifts: Shifts, step: int, slot: int) -> bool:
     while (ring.envs == 1) & (at + 8 <= slot + ahead):
         marks, at = marks | load_word(ring.marks, at), at + 8
     while at < slot + ahead:
-        marks, at = marks | ring.marks[at], at + ring.envs
+        marks, at = marks | int(ring.marks[at]), at + ring.envs
     return marks & _ENDED_IN_WORD == 0
 
 

@@ -24,6 +24,7 @@ from jitreplay.table.snapshot import Snapshot
 from jitreplay.table.table import Table
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import Bytes, Ids, Mask
+from jitreplay.utils.commits import TakenBackError
 from jitreplay.utils.memory import require_memory
 from jitreplay.utils.nests import Path
 
@@ -321,6 +322,11 @@ class Block:
 
     def replace_rows(self, rows: Ids, other: "Block", sources: Ids) -> None:
         """Put those rows of another block of the same parts, or of this one, in the place of these."""
+        if _forms(self.columns) != _forms(other.columns):
+            raise TakenBackError(
+                f"a CustomView gave {_forms(self.columns)}, and then {_forms(other.columns)} for rows that were drawn "
+                "again. Beside live writers, its columns need the same names, dtypes and widths in every call."
+            )
         for number, (ours, theirs) in enumerate(zip(self.flat, other.flat, strict=True)):
             ours, theirs = ours.reshape(len(self.ids), -1), theirs.reshape(len(other.ids), -1)
             if number in self.values:
@@ -335,6 +341,10 @@ class Block:
     def items(self, part: Part, at: Part) -> NDArray[Any]:
         """A part with one leading axis, along which it has an item for each of the ids in `at`."""
         return self.flat[part.number].reshape(len(self.flat[at.number]), *part.shape[len(at.shape) :])
+
+
+def _forms(columns: dict[str, Any]) -> dict[str, str]:
+    return {nests.dotted(path): f"{array.dtype}{list(array.shape[1:])}" for path, array in nests.leaves(columns)}
 
 
 def read_steps(table: Table, leaves: list[Leaf], ids: Ids) -> list[Any]:

@@ -51,7 +51,10 @@ class DrawnSteps:
 
         `offsets` is one number, or has the drawn steps as its first axis. One outside the episode raises.
         """
-        offsets = to_int_array("offsets", offsets)
+        try:
+            offsets = to_int_array("offsets", offsets)
+        except (TypeError, ValueError) as error:
+            raise TakenBackError(str(error)) from None
         if offsets.shape[:1] not in ((), (1,), self._own[0].shape):
             raise TakenBackError(f"offsets has shape {offsets.shape}, but {len(self._own[0]):,} steps were drawn")
         ids, before, after = (each.reshape(-1, *[1] * (offsets.ndim - 1)) for each in self._own)

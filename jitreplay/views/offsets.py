@@ -1,6 +1,7 @@
 """Each field at its own steps around the drawn one, as imitation learning reads them."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -85,8 +86,10 @@ class Offsets(View):
     def rewrites(self, layout: Layout, ends: Ends) -> set[str]:
         for path, _ in self.fields:
             if not _leaves_under(layout, path):
-                names = [nests.dotted(each) for each in layout.leaves]
-                raise ValueError(f"Offsets names {label(path)}, but the fields are {describe(names)}")
+                keys = [each if each[1:] else each[0] for each in layout.leaves]
+                parts = tuple(re.split("[./]", str(path[0])))
+                advice = f". A path is a tuple, such as {parts}." if parts[1:] and parts[0] in layout.nest else ""
+                raise ValueError(f"Offsets names {label(path)}, but the fields are {keys}{advice}")
         return set()
 
     def check_beside(self, other: View, layout: Layout | None, ends: Ends) -> None:
@@ -223,6 +226,7 @@ class _OffsetsState(ViewState):
             before=before,
             after=after,
             repeats=self._config.edges == "repeat",
+            skips=self._config.edges == "skip",
             count=math.prod(plan.shape),
             ids_at=base.offset,
             valid_at=int64s(plan.compute(("valid", *path), shape, bool).offset for path in paths),

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jitreplay as jr
+from jitreplay.kernels.compiler.decorators import IS_CHECKED, IS_COMPILED
 from tests.costs import python_functions
 from tests.helpers import refused
 
@@ -152,6 +153,7 @@ def test_nan_is_refused_in_any_agents_flag(dtype):
         buffer.extend(STEPS | {"terminated": flags})
 
 
+@pytest.mark.skipif(IS_CHECKED or not IS_COMPILED, reason="Python stands around each kernel, or is it")
 def test_add_and_sample_enter_one_function():
     buffer, values = filled(), step(0)
     buffer.sample(8)

@@ -70,6 +70,7 @@ def test_a_halfs_random_steps_are_its_own():
         ("ids", lambda drawn: drawn.ids / 1, "must be integers"),
         ("ids", lambda drawn: drawn.ids[1:], r"shape \(2,\), but 3 steps"),
         ("ids", lambda drawn: drawn.at(3), "outside its episode"),
+        ("ids", lambda drawn: drawn.at(drawn.after / 2), "offsets must be integers"),
         ("columns", lambda rows, chosen: {"ids": rows["x"]}, "no column can be named 'ids'"),
         ("columns", lambda rows, chosen: {"y": ["a"] * 3}, "must hold numbers"),
         ("columns", lambda rows, chosen: None, "must return a dict"),
@@ -99,6 +100,21 @@ def test_a_row_whose_chosen_step_was_overwritten_is_drawn_again():
     view.ids, view.columns = oldest_then_write, lambda rows, chosen: {"y": chosen["step"]["x"] - chosen["step"]["ids"]}
     batch = buffer.sample(200)
     assert (batch.y.tolist(), batch.x.tolist()) == ([0] * 200, batch.ids.tolist())
+
+
+@pytest.mark.parametrize("again", [np.ones((64, 1), int), np.full((64, 3), 0.5), {"a": np.ones(64)}], ids=range(3))
+def test_a_column_that_changes_its_form_for_redrawn_rows_is_refused(again):
+    view, results = Scripted(), [again, np.zeros((64, 3), int)]
+    buffer = filled(view)
+
+    def overwrite_once(drawn):
+        if len(results) == 2:
+            buffer.extend(x=np.arange(7), done=np.zeros(7, bool))
+        return drawn.ids
+
+    view.ids, view.columns = overwrite_once, lambda rows, chosen: {"y": results.pop()}
+    with pytest.raises(ValueError, match=r"gave {'y': 'int64\[3\]'}, and then .* for rows that were drawn again"):
+        buffer.sample(64)
 
 
 def test_a_name_that_the_base_uses_is_refused():

@@ -55,6 +55,28 @@ def test_skip_stops_serving_a_step_once_those_before_it_have_left(sampler, is_ga
         buffer.add(x=x, next_x=0, other=0, reward=0, terminated=False, truncated=False)
 
 
+@pytest.mark.parametrize("width", [1, 100])
+def test_skip_draws_again_when_a_writer_ends_an_episode_over_the_steps_before(width):
+    writes = [np.arange(8, 11)]
+
+    class WritesMeanwhile(jr.CustomSampler):
+        def masses(self, steps, ids):
+            return np.ones(len(ids))
+
+        def draw(self, steps, n, rng):
+            ids = steps.at(np.arange(n) % len(steps))
+            if writes:
+                buffer.extend(x=np.tile(writes.pop()[:, None], width), done=[False, False, True])
+            return ids
+
+    views = [jr.Offsets({"x": [-4]}, edges="skip")]
+    buffer = jr.ReplayBuffer(8, sampler=WritesMeanwhile(), views=views, ends=jr.Ends("done", None), output="numpy")
+    buffer.extend(x=np.tile(np.arange(8)[:, None], width), done=np.zeros(8, bool))
+    batch = buffer.sample(8)
+    assert batch.valid["x"].all()
+    assert batch.x[:, 0, 0].tolist() == (batch.ids - 4).tolist()
+
+
 def test_under_nstep_the_next_observations_follow_the_returns_end():
     view = jr.Offsets({"x": [-1, 0], "next_x": [-1, 0, 1]}, edges="repeat")
     buffer = episodes([5, 4], view, other_views=[jr.NStep(3, 0.5)])
@@ -102,6 +124,7 @@ def test_a_checkpoint_holds_the_view(tmp_path):
         ({"x": [0.5]}, [], "must be integers"),
         ({"x": [0], ("x", 0): [0]}, [], "twice"),
         ({"y": [0]}, [], "names field 'y', but the fields are"),
+        ({"x.y": [0]}, [], r"A path is a tuple, such as \('x', 'y'\)"),
         ({"x": [-50, 50]}, [], "needs 101 steps"),
         ({"x": [0]}, [jr.Sequence(2, edges="pad")], "both make windows"),
         ({"reward": [0]}, [jr.NStep(2, 0.9)], "NStep works out field 'reward'"),

@@ -94,6 +94,7 @@ class Video:
         if keyframe is None or self._container is None:
             self.close()
             self._container = self._open()
+            self._container.streams.video[0].thread_type = "AUTO"  # later frames are decoded while this one is stored
         stream = self._container.streams.video[0]
         if keyframe is not None:
             self._container.seek(keyframe, stream=stream)

@@ -94,17 +94,21 @@ class Hindsight(View):
                 raise ValueError(
                     f"Hindsight needs goals and reward_fields of one shape, but {nests.label(leaf.path)} varies"
                 )
-        flags = [ends.terminated] if self.terminated_fn and ends.terminated else []
-        if self.terminated_fn and not flags:
+        if self.terminated_fn and not ends.terminated:
             raise ValueError("terminated_fn needs a field for its result, but ends has terminated=None")
         if self.terminated_fn and ends.per_agent:
             raise ValueError(
                 "terminated_fn gives one flag a step, but ends has per_agent=True: pass terminated_fn=None"
             )
-        return {"reward", *flags, *(str(path[0]) for path in goals.desired)}
+        return {str(path[0]) for path in relabelled_paths(self, layout, ends)}
 
     def start(self, snapshot: Snapshot, rng: Ids) -> ViewState:
         return _HindsightState(self, snapshot, rng)
+
+
+def relabelled_paths(view: Hindsight, layout: Layout, ends: Ends) -> list[Path]:
+    flags = [(ends.terminated,)] if view.terminated_fn and ends.terminated else []
+    return [("reward",), *flags, *_find_goals(view, layout).desired]
 
 
 def _find_goals(view: Hindsight, layout: Layout) -> _Goals:

@@ -33,12 +33,13 @@ from jitreplay.utils.checks import check_choice, check_int, set_frozen
 from jitreplay.utils.messages import describe
 from jitreplay.utils.nests import Path, label
 from jitreplay.views.base import View, ViewState
-from jitreplay.views.hindsight import Hindsight
+from jitreplay.views.hindsight import Hindsight, relabelled_paths
 from jitreplay.views.nstep import NStep
 from jitreplay.views.sequence import Sequence as SequenceView
 
 MAX_OFFSETS = 2**16  # of one field
 _NARROW = 128  # bytes of a step
+_SECOND_NAME = "Store it under a second name too."
 _EXAMPLE = "{'image': [-1, 0], 'action': range(-1, 15)}"
 
 
@@ -97,14 +98,21 @@ class Offsets(View):
             raise ValueError(
                 "Offsets and Sequence both make windows, so use one of them. Offsets can name every field."
             )
-        computed = {"reward", "discount"} if isinstance(other, NStep) else set()
+        computed: list[Path] = [("reward",), ("discount",)] if isinstance(other, NStep) else []
         if isinstance(other, Hindsight) and layout is not None:
-            computed = other.rewrites(layout, ends) | {name for name in layout.nest if _follows_returns(name, ends)}
-        if clashes := computed & {path[0] for path, _ in self.fields}:
-            raise ValueError(
-                f"{type(other).__name__} works out field {min(clashes)!r} for the drawn step alone, so Offsets can't "
-                "name it. Store it under a second name too."
-            )
+            computed = relabelled_paths(other, layout, ends)
+        for path, _ in self.fields:
+            for clash in (each for each in computed if each[: len(path)] == path[: len(each)]):
+                advice = "Name the other entries by their paths." if clash[len(path) :] else _SECOND_NAME
+                raise ValueError(
+                    f"{type(other).__name__} works out {label(clash)} for the drawn step alone, so Offsets can't name "
+                    f"it. {advice}"
+                )
+            if isinstance(other, Hindsight) and other.terminated_fn and _follows_returns(str(path[0]), ends):
+                raise ValueError(
+                    f"{label(path)} is read where a return ends, which Hindsight's terminated_fn can move, so Offsets "
+                    f"can't name it. {_SECOND_NAME}"
+                )
 
     def setting(self, views: Sequence[View], ends: Ends) -> tuple[int, tuple[Path, ...]]:
         """The most steps from a drawn one to its return's last, and the paths that are read from there."""

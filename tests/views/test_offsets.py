@@ -88,6 +88,25 @@ def test_under_nstep_the_next_observations_follow_the_returns_end():
     assert servable(buffer) == [0, 1, 2, 3, 4, 5, 6]
 
 
+def with_goals(fields, terminated_fn=None):
+    hindsight = jr.Hindsight(np.subtract, terminated_fn=terminated_fn, strategy="final", ratio=1)
+    views = [hindsight, jr.NStep(2, 1), jr.Offsets(fields, edges="repeat")]
+    buffer, x = jr.ReplayBuffer(9, views=views, ends=jr.Ends("done", None)), np.arange(4.0)
+    obs, next_obs = ({"image": 10 * at, "achieved_goal": at, "desired_goal": 0 * at} for at in (x, x + 1))
+    buffer.extend(obs=obs, next_obs=next_obs, reward=0 * x, done=x == 3)
+    return buffer
+
+
+def test_beside_hindsight_the_other_entries_of_an_observation_have_a_history():
+    batch = with_goals({("obs", "image"): [-1, 0], ("next_obs", "image"): [-1, 0]}).get([0, 2], views=True)
+    assert (batch.obs["image"].tolist(), batch.next_obs["image"].tolist()) == ([[0, 0], [10, 20]], [[10, 20], [30, 40]])
+    assert (batch.next_obs["desired_goal"].tolist(), batch.reward.tolist()) == ([4, 4], [-5, -1])
+    with pytest.raises(ValueError, match="works out field 'obs.desired_goal'.*other entries by their paths"):
+        with_goals({"obs": [0]})
+    with pytest.raises(ValueError, match="'next_obs.image' is read where a return ends"):
+        with_goals({("next_obs", "image"): [0]}, np.equal)
+
+
 def test_valid_is_nested_as_the_named_fields_are():
     view = jr.Offsets({"obs": [-1, 0], ("info", "goal"): [0]}, edges="zero")
     fields = {"obs": {"image": jr.Frames(1, compress=True), "words": jr.Text(max_length=5)}}

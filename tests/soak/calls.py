@@ -64,7 +64,7 @@ def _fill(made: jr.ReplayBuffer, step: dict[str, Any] = STEP) -> None:
         use(made)
 
 
-def _fill_as(option: str, step: dict[str, Any] = STEP, wrap: Callable[[Any], Any] = lambda each: each) -> Any:
+def fill_as(option: str, step: dict[str, Any] = STEP, wrap: Callable[[Any], Any] = lambda each: each) -> Any:
     """Uses a choice in a buffer."""
     return lambda choice: _fill(jr.ReplayBuffer(8, **{option: wrap(choice)}), step)
 
@@ -209,8 +209,8 @@ _classic_tree = partial(_classic, jr.classic.SumTree, lambda made: made.add(1.0,
 _of_mix = partial(Call, subject=_mix, state=_mix_state)
 _of_classic = partial(Call, state=_classic_state)
 _of_rainbow = partial(Call, subject=_rainbow)
-_as_obs = partial(_fill_as, "fields", wrap=lambda spec: {"obs": spec})
-_as_view = partial(_fill_as, "views", wrap=lambda view: [view])
+_as_obs = partial(fill_as, "fields", wrap=lambda spec: {"obs": spec})
+_as_view = partial(fill_as, "views", wrap=lambda view: [view])
 
 
 def _batch() -> jr.Batch:
@@ -272,7 +272,7 @@ CALLS = [
     Call("Field", {"shape": (3,)}, then=_as_obs(), inside=("shape",)),
     Call("Frames", {"stack": 3, "compress": True}, then=_as_obs()),
     Call("Ends", then=lambda ends: use(buffer(ends=ends, views=[jr.NStep(2, 0.9)]))),
-    *(Call(name, then=_fill_as("sampler")) for name in ("Uniform", "Prioritized", "Ranked", "Epochs")),
+    *(Call(name, then=fill_as("sampler")) for name in ("Uniform", "Prioritized", "Ranked", "Epochs")),
     *(
         Call(f"CustomSampler.{name}", given, _Results, state=lambda made: made.buffer.stats(), only=tuple(given))
         for name, given in (("masses", {"values": ERRORS}), ("draw", {"ids": IDS}))
@@ -282,9 +282,9 @@ CALLS = [
     Call("NStep", {"n": 2, "gamma": 0.9}, then=_as_view()),
     Call("Sequence", {"length": 2, "edges": "pad"}, then=_as_view()),
     Call("Hindsight", {"reward_fn": _goal_reward, "terminated_fn": None, "ratio": 1}, then=_as_view(_GOALS)),
-    Call("Heap", then=_fill_as("storage")),
-    Call("Shared", {"folder": "."}, then=_fill_as("storage")),
-    Call("Mapped", lambda _: {"path": new_folder()}, then=_fill_as("storage")),
+    Call("Heap", then=fill_as("storage")),
+    Call("Shared", {"folder": "."}, then=fill_as("storage")),
+    Call("Mapped", lambda _: {"path": new_folder()}, then=fill_as("storage")),
     Call("RateLimit", {"samples_per_insert": 1, "min_size": 1, "tolerance": 64}),
     Call("sequence_priority", {"errors": np.ones((2, 3))}),
     Call("sequence_priority", lambda _: {"errors": _batch().obs, "mask": np.ones((3, 3), bool)}, note="tensors"),

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import jitreplay as jr
-from tests.buffer.test_model import assert_same
+from tests.buffer.model.comparing import assert_same
 
 LEAVES, ORDERS = 1_000_003, 30
 _LARGEST_CALL = 2**14  # so few of the leaves that no call has a reason to recompute every sum

@@ -11,12 +11,14 @@ from random import Random
 from typing import Any
 
 import numpy as np
-import pytest
 
 import jitreplay as jr
-from tests.buffer.test_model import SAMPLERS, VIEW_SETS, VIEWS, Machine, assert_same
+from tests.buffer.model.comparing import assert_same
+from tests.buffer.model.learner import Learner
+from tests.buffer.model.machine import Machine
+from tests.buffer.model.options import SAMPLERS, VIEW_SETS, VIEWS
 from tests.naive import stack
-from tests.soak.model import Model, World, leaves
+from tests.soak.model import World, leaves
 from tests.soak.victims import SCRIPT, Victim
 
 _MOST_BYTES = 42 * 2**20  # of a batch
@@ -44,6 +46,9 @@ _CALLS = {
     "assign": "assigns",
     "end_episode": "episode cuts",
     "clear": "clears",
+    "exclude": "exclusions",
+    "include": "inclusions",
+    "advance": "advances",
 }
 
 
@@ -60,11 +65,13 @@ class Venue:
 class Game(Machine):
     """One buffer, its twin on the heap and its model. This one has random options, and a load replaces it."""
 
+    writes, local_moves, moves = _WRITES, _LOCAL, _MOVES
+
     def __init__(self, venue: Venue, seed: str) -> None:
         self.random = Random(seed)
         super().__init__(self.random.choice(list(SAMPLERS.values())), self.random.choice(VIEW_SETS), venue.disk)
         self.venue, self.counts, self.name = venue, venue.counts, f"game {seed!r}"
-        self.checkpoint, self.mapped = Path(self.folder.name, "checkpoint"), Path(self.folder.name, "mapped")
+        self.mapped = Path(self.folder.name, "mapped")
         self.read_chance = self.random.choice([0.15, 0.5])
 
     def open(self) -> None:
@@ -77,8 +84,10 @@ class Game(Machine):
         self.storage, self.output, self.is_mmap = storage, output, False
         self.tracks = self.random.random() < 0.7 if track_coverage is None else track_coverage
         seed = self.random.getrandbits(32)
-        self.start(seed, env_capacity, Model, [output], storage=self.new_storage(), track_coverage=self.tracks)
+        self.start(seed, env_capacity, [output], storage=self.new_storage())
         self.extend()
+        if not self.has_fields():  # a queue that blocks refuses a long extend
+            self.add(count=1)
 
     def new_storage(self) -> Any:
         if self.storage is jr.Mapped:
@@ -100,14 +109,17 @@ class Game(Machine):
     def note(self, text: str) -> None:
         self.venue.log.append(text)
 
-    def play(self, moves: int, weights: dict[str, float] = _MOVES) -> None:
+    def play(self, moves: int, weights: dict[str, float] | None = None) -> None:
         for _ in range(moves):
-            self.move(weights)
+            self.move(weights or self.moves)
             self.read_now_and_then()
 
-    def move(self, weights: dict[str, float]) -> None:
+    def impossible_moves(self) -> set[str]:
         impossible = set() if self.num_envs else {"add_where", "write_to_some_envs"}
-        impossible |= {"kill_writers"} if self.storage is jr.Heap or self.is_mmap else set()
+        return impossible | ({"kill_writers"} if self.storage is jr.Heap or self.is_mmap else set())
+
+    def move(self, weights: dict[str, float]) -> None:
+        impossible = self.impossible_moves()
         names = [name for name in weights if name not in impossible]
         name = self.random.choices(names, [weights[name] for name in names])[0]
         self.note(name)
@@ -119,8 +131,8 @@ class Game(Machine):
 
     # The machine's own moves, counted
 
-    def call(self, method: str, *args: Any, **named: Any) -> None:
-        super().call(method, *args, **named)
+    def call(self, learner: Learner, method: str, /, *args: Any, **named: Any) -> None:
+        super().call(learner, method, *args, **named)
         self.counts[_CALLS[method]] += 1
 
     def change_views(self) -> None:
@@ -131,34 +143,23 @@ class Game(Machine):
         super().inspect()
         self.counts["inspections"] += 1
 
-    def check_stats(self) -> None:
-        super().check_stats()
-        if self.tracks:
-            ids, stats, expected = self.model.issued(), self.buffer.stats(), self.model.coverage()
-            assert_same(self.buffer.sample_counts(ids), np.int64(self.model.sample_counts(ids)), "sample_counts")
-            assert {name: stats[name] for name in expected} == pytest.approx(expected, rel=1e-9)
-        if isinstance(self.model.sampler, jr.Epochs):  # or the model's guesses at the pass would pile up
-            number = self.buffer.stats()["passes"]
-            self.model.passes = {guess for guess in self.model.passes if guess.number == number}
-
     # Samples
 
-    def window_length(self) -> int:
-        view = self.model.view("Sequence")
-        return view.burn_in + view.length if view else 1
+    def most_rows(self, learner: Learner) -> int:
+        view = learner.model.view("Sequence")
+        return _MOST_BYTES // (self.world.step_bytes * (view.burn_in + view.length if view else 1))
 
-    def most_rows(self) -> int:
-        return _MOST_BYTES // (self.world.step_bytes * self.window_length())
+    def check_sample(self, learner: Learner, size: Any, beta: float | None) -> None:
+        is_too_large = np.prod(size) > self.most_rows(learner)
+        super().check_sample(learner, self.most_rows(learner) if is_too_large else size, beta)
 
-    def check_sample(self, size: Any, beta: float | None) -> None:
-        is_too_large = np.prod(size) > self.most_rows()
-        super().check_sample(self.most_rows() if is_too_large else size, beta)
+    def features(self, learner: Learner) -> list[str]:
+        features = [type(part).__name__ for part in (learner.model.sampler, *learner.model.views)]
+        return features + [self.storage.__name__] * (not self.is_mmap) + ["coverage"] * self.tracks + [self.output]
 
-    def accept(self, batch: jr.Batch, size: Any, beta: float | None) -> Any:
-        ids, _, columns = expected = super().accept(batch, size, beta)
-        features = [type(part).__name__ for part in (self.model.sampler, *self.model.views)]
-        features += [self.storage.__name__] * (not self.is_mmap) + ["coverage"] * self.tracks + [self.output]
-        self.counts.update(["samples", *features] + ["Frames"] * bool(self.world.frames))
+    def accept(self, learner: Learner, batch: jr.Batch, size: Any, beta: float | None) -> Any:
+        ids, _, columns = expected = super().accept(learner, batch, size, beta)
+        self.counts.update(["samples", *self.features(learner)] + ["Frames"] * bool(self.world.frames))
         self.counts["values"] += sum(leaf.size for leaf in leaves(expected))
         if ids.size >= 4096 and columns["features"].nbytes > _LARGE_ROWS:
             self.counts["batches of 4,096 rows or more, over 512 KiB"] += 1
@@ -180,13 +181,13 @@ class Game(Machine):
 
     def sample_large(self) -> None:
         """Twice in one shape, so that the second batch could take the memory of the first."""
-        rows, able = min(self.random.choice([4096, 6151]), self.most_rows()), len(self.model.drawable())
+        rows, able = min(self.random.choice([4096, 6151]), self.most_rows(self.own)), len(self.model.drawable())
         size: Any = rows
-        if isinstance(self.model.sampler, jr.Epochs) or not self.model.can_sample(rows):
+        if isinstance(self.model.sampler, jr.Epochs) or self.model.sample_error(rows):
             size = (min(math.ceil(rows / max(able, 1)), 64), max(able, 1))
-        self.check_sample(size, None)
-        self.move(_WRITES)
-        self.check_sample(size, None)
+        self.check_sample(self.own, size, None)
+        self.move(self.writes)
+        self.check_sample(self.own, size, None)
 
     def prefetch(self) -> None:
         """The twin draws each batch at the moment that the thread is due to, and so while the model can judge it."""
@@ -194,15 +195,20 @@ class Game(Machine):
         due: deque[Any] = deque()
         with self.buffer.batches(size, count=count, prefetch=ahead) as batches:
             for left in range(count, 0, -1):
-                if not self.model.can_sample(size):
+                if not self.can_draw(size, min(ahead + 1, left) - len(due)):
                     break
                 while len(due) < min(ahead + 1, left):
-                    due.append(self.accept(self.twin.sample(size), size, None))
+                    due.append(self.accept(self.own, self.twin.sample(size), size, None))
                 batch, expected = next(batches), due.popleft()
                 assert_same((batch.ids, batch.weights, batch), expected, "a prefetched batch")
                 self.hold(batch, expected[2])
                 self.counts["prefetched batches"] += 1
-                self.move(_WRITES)
+                self.move(self.writes)
+
+    def can_draw(self, size: int, times: int) -> bool:
+        if self.model.is_queue or self.model.most_uses:
+            return len(self.model.drawable()) >= times * size
+        return not self.model.sample_error(size)
 
     # Checkpoints
 
@@ -221,7 +227,7 @@ class Game(Machine):
     def resume(self) -> None:
         self.is_mmap = self.random.random() < 0.5
         options = {"mmap": True} if self.is_mmap else {"storage": self.new_storage()}
-        options |= {"views": self.model.views} if self.model.view("Hindsight") else {}
+        options |= self.code()
         self.note(f"loading with {options}")
         self.buffer = jr.load(self.checkpoint, open_episodes="continue", progress=False, **options)
         self.counts["mapped loads" if self.is_mmap else "plain loads"] += 1
@@ -240,7 +246,7 @@ class Game(Machine):
             progress = {env: victim.kill() for env, victim in victims.items()}
             held = self.buffer.ids()
             for env, (done, begun) in progress.items():
-                added = int(held[held % len(self.envs) == env][-1]) // len(self.envs) + 1 - self.model.written[env]
+                added = int(held[held % len(self.envs) == env][-1]) // len(self.envs) + 1 - self.store.written[env]
                 self.note(f"env {env}'s writer was killed after {added} steps, with {done} done and {begun} begun")
                 assert done <= added <= begun
                 self.follow(victims[env], env, added)
@@ -252,13 +258,13 @@ class Game(Machine):
         self.add(count=1)
 
     def new_victim(self, env: int) -> Victim:
-        priorities = self.some_priorities((SCRIPT,)) if self.random.random() < 0.5 else None
+        priorities = self.own.some_priorities((SCRIPT,)) if self.random.random() < 0.5 else None
         steps = [self.world.step(env) for _ in range(SCRIPT)]
         return Victim(self.buffer.writer(env if self.num_envs else None), steps, priorities)
 
     def expect_takeover(self, env: int) -> None:
         """The buffer itself isn't told, since a new writer must cut the open episode unasked."""
-        self.model.end_episode(env)
+        self.store.end_episode(env)
         self.twin.end_episode([env] if self.num_envs else None)
 
     def follow(self, victim: Victim, env: int, added: int) -> None:
@@ -266,7 +272,7 @@ class Game(Machine):
         self.expect_takeover(env)
         priorities = [None] * SCRIPT if victim.priorities is None else victim.priorities.tolist()
         for i in range(added):
-            self.model.add(env, victim.steps[i % SCRIPT], priorities[i % SCRIPT])
+            self.store.add(env, victim.steps[i % SCRIPT], priorities[i % SCRIPT])
         for start in range(0, added, SCRIPT):
             self.twin.extend(**victim.arguments(slice(added - start)), envs=env if self.num_envs else None)
 
@@ -283,18 +289,23 @@ class LongGame(Game):
         self.begin(24, self.storage, self.output, track_coverage=True)
 
     def laps(self) -> int:
-        return min(self.model.written) // self.model.env_capacity
+        return min(self.store.written) // self.store.env_capacity
 
     def run_laps(self) -> None:
         """A dozen laps, which are cheap since the same steps are added again and again."""
         rows = [[self.world.step(env) for env in self.envs] for _ in range(SCRIPT)]
         columns = stack([stack(row) for row in rows])
         for _ in range(6):
-            self.call("extend", columns)
+            self.call(self.own, "extend", columns)
             for row in rows:
                 for env, step in enumerate(row):
-                    self.model.add(env, step)
+                    self.store.add(env, step)
             self.update_priorities()
+
+    def rest(self) -> None:
+        """Free the memory that is kept for batches, so that readings are alike."""
+        self.let_go()
+        self.change_views()
 
     def change_views(self) -> None:
         self.kinds = self.random.choice([VIEWS, self.random.choice(VIEW_SETS)])
@@ -305,9 +316,10 @@ class LongGame(Game):
         self.save()
         branch = copy.copy(self)
         branch.model, branch.twin = copy.deepcopy(self.model), copy.deepcopy(self.twin)
+        branch.store = branch.model.store
         branch.storage, branch.batches = self.random.choice([jr.Heap, jr.Shared]), []
         branch.resume()
         with branch.buffer, branch.twin:
-            branch.play(5, _LOCAL)
+            branch.play(5, self.local_moves)
         branch.let_go()
         self.note("back from the loaded buffer")

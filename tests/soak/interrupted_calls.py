@@ -30,6 +30,7 @@ def steps(start, stop):
         "achieved_goal": goal,
         "next_achieved_goal": goal + 1,
         "desired_goal": -goal,
+        "label": time % 7 // 3,
         "terminated": (time + 1) % [5, 4] == 0,
         "truncated": time < 0,
     }
@@ -59,7 +60,7 @@ def attempts(**looks):
     for name, look in looks.items():
         try:
             seen[name] = plain(look())
-        except (ValueError, RuntimeError, FileNotFoundError, StopIteration) as error:
+        except (ValueError, RuntimeError, FileNotFoundError, StopIteration, jr.RateLimitError) as error:
             seen[name] = type(error).__name__
     return seen
 
@@ -83,7 +84,9 @@ def observe_buffer(buffer, writer=None):
     return observe_reader(buffer) | attempts(
         later_add=lambda: (writer or buffer).extend(steps(40, 45)),
         later_update=lambda: buffer.update_priorities(buffer.ids()[:3], [2.0, 0.5, 7.0]),
-        later_draws=lambda: [buffer.sample(6), buffer.episodes()],
+        later_draws=lambda: buffer.sample(6),
+        later_episodes=lambda: buffer.episodes(),
+        later_steps=lambda: buffer.get(buffer.ids(), ["reward"]),
     )
 
 

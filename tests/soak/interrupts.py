@@ -16,12 +16,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tests.released import test_public
-from tests.soak import interrupted_calls, interrupted_extras
+from tests.soak import interrupted_calls, interrupted_choosing, interrupted_extras, interrupted_lookups
 from tests.soak.points import Run, interrupt
 
 _PATIENCE = 120  # seconds, which must cover compiling
 
-CASES = [*interrupted_calls.CASES, *interrupted_extras.CASES]
+CASES = [*interrupted_calls.CASES, *interrupted_choosing.CASES, *interrupted_extras.CASES, *interrupted_lookups.CASES]
 
 _NO_STATE = (
     r"(Audit|Batch|Candidates|CustomSampler|Readable|Writable)\..*|gae|sequence_priority|current_worker"

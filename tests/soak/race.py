@@ -7,11 +7,12 @@ from random import Random
 
 import jitreplay as jr
 from jitreplay.buffer.calls import reader_of
-from tests.buffer.test_model import WrongValues
-from tests.soak import stress
+from tests.buffer.model.comparing import WrongValues
+from tests.soak import stress, stress_choosing
 from tests.soak.games import Venue
 
 OPERATIONS = ["rows sampled beside running writers", "writers killed beside a reader", "steps of a steady loop"]
+OPERATIONS += ["rows sampled beside a writer, from a pool, with uses or from a queue"]
 _STEADY_STEPS = 100  # in a call of `play`
 
 
@@ -30,6 +31,8 @@ class Race:
         self._buffer.end_episode()  # the first writers would anyway, and this way they find its kernel loaded
         self._actors = keep(contextlib.closing(stress.Actors(self._buffer)))
         self._actors.close()
+        contests = [stress_choosing.Contest(kind, self._random, self._venue.memory) for kind in stress_choosing.KINDS]
+        self._contests = [keep(contextlib.closing(contest)) for contest in contests]
 
     def close(self) -> None:
         self._resources.close()
@@ -43,6 +46,7 @@ class Race:
     def play(self, turns: int) -> None:
         self._race(turns)
         self._train()
+        self._choose()
 
     def _race(self, turns: int) -> None:
         """The writers run only during this call."""
@@ -64,6 +68,16 @@ class Race:
         self._reader = self._steady
         self._check(self._steady, _STEADY_STEPS, Counter())
         self._venue.counts["steps of a steady loop"] += _STEADY_STEPS
+
+    def _choose(self) -> None:
+        self._reader = None
+        found: Counter[str] = Counter()
+        for contest in self._contests:
+            contest.play(found)
+        if faults := stress_choosing.faults_in(found):
+            raise WrongValues(f"beside a running writer: {faults}", sum(faults.values()))
+        self._venue.counts[OPERATIONS[-1]] += found["rows"]
+        self._venue.counts["writers killed beside a reader"] += found["kills"]
 
     def _check(self, reader: jr.BufferReader, samples: int, found: Counter[str]) -> None:
         for _ in range(samples):

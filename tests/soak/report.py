@@ -7,9 +7,8 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from tests.soak.games import FEATURES
 from tests.soak.gauges import ALLOWANCES, LEAST_READINGS
-from tests.soak.run import OPERATIONS, Soak
+from tests.soak.run import FEATURES, OPERATIONS, Soak
 
 PAGE = Path(__file__).parents[2] / "docs" / "testing.md"
 _START, _END = "<!-- soak -->\n", "<!-- /soak -->\n"

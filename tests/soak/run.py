@@ -13,17 +13,19 @@ from typing import Any, NoReturn
 import pytest
 
 import jitreplay as jr
-from tests.buffer.test_model import WrongValues
-from tests.soak import children, drift, games, race
+from tests.buffer.model.comparing import WrongValues
+from tests.soak import children, choosing_games, drift, games, race
 from tests.soak.gauges import LEAST_READINGS, Gauges
 
 LONG_GAMES = [
-    (jr.Prioritized(normalize="buffer"), jr.Shared, "torch"),
-    (jr.Ranked(), jr.Mapped, "numpy"),
-    (jr.Uniform(), jr.Heap, "torch"),
-    (jr.Epochs(drop_last=True), jr.Shared, "numpy"),
+    (games.LongGame, jr.Prioritized(normalize="buffer"), jr.Shared, "torch"),
+    (games.LongGame, jr.Ranked(), jr.Mapped, "numpy"),
+    (games.LongGame, jr.Uniform(), jr.Heap, "torch"),
+    (games.LongGame, jr.Epochs(drop_last=True), jr.Shared, "numpy"),
+    (choosing_games.LongChoosingGame, jr.Prioritized(), jr.Heap, "numpy"),
 ]
-OPERATIONS = games.OPERATIONS + race.OPERATIONS
+OPERATIONS = games.OPERATIONS + choosing_games.OPERATIONS + race.OPERATIONS
+FEATURES = games.FEATURES + choosing_games.FEATURES
 _LONG_MOVES, _SHORT_MOVES, _RACE_TURNS = 12, 40, 12  # in a round
 _PATIENCE = 900  # seconds for a round, of which the first may have to compile every kernel
 _SCRATCH = "jitreplay-soak-"
@@ -64,14 +66,14 @@ class Soak:
         self.seconds = time.monotonic() - start
         if self.is_judged and not self.failures:
             self.failures += self.gauges.rising()
-            self.failures += [f"no {name}" for name in OPERATIONS + games.FEATURES if not self.venue.counts[name]]
+            self.failures += [f"no {name}" for name in OPERATIONS + FEATURES if not self.venue.counts[name]]
 
     def _play(self, stack: contextlib.ExitStack, start: float, seconds: float) -> None:
         lasting = {
             f"`{type(sampler).__name__}` on `{storage.__name__}`": self._open(
-                stack, games.LongGame(self.venue, f"{self.seed} long {number}", sampler, storage, output)
+                stack, kind(self.venue, f"{self.seed} long {number}", sampler, storage, output)
             )
-            for number, (sampler, storage, output) in enumerate(LONG_GAMES)
+            for number, (kind, sampler, storage, output) in enumerate(LONG_GAMES)
         }
         racing = self._open(stack, race.Race(self.venue, f"{self.seed} race"))
         gc.collect()
@@ -82,10 +84,12 @@ class Soak:
             for game in lasting.values():
                 self._turn_to(game).run_laps()
                 game.play(_LONG_MOVES)
-                game.let_go()
-                game.change_views()  # which frees the memory kept for batches, so that readings are alike
+                game.rest()
             self._turn_to(racing).play(_RACE_TURNS)
-            self._play_short_game(stack)
+            self._play_short_game(stack, games.Game(self.venue, f"{self.seed} short {self.rounds}"))
+            for number in range(2 * self.rounds, 2 * self.rounds + 2):
+                seed = f"{self.seed} choosing {number}"
+                self._play_short_game(stack, choosing_games.ChoosingGame(self.venue, seed, number))
             self.laps = {name: game.laps() for name, game in (lasting | {"the race's": racing}).items()}
             self.gauges.read()
             self.rounds += 1
@@ -93,8 +97,8 @@ class Soak:
                 shown, memory = minute, self.gauges.readings["Resident memory, MiB"][-1]
                 print(f"Minute {minute}: round {self.rounds:,}, {memory:,.0f} MiB resident", file=sys.stderr)
 
-    def _play_short_game(self, stack: contextlib.ExitStack) -> None:
-        game = self._turn_to(games.Game(self.venue, f"{self.seed} short {self.rounds}"))
+    def _play_short_game(self, stack: contextlib.ExitStack, game: games.Game) -> None:
+        self._turn_to(game)
         try:
             game.open()
             game.play(_SHORT_MOVES)

@@ -137,7 +137,7 @@ REFUSALS = {
     "a slice of slots": lambda: jr.SumTree(4)[::0],
     "errors must be real numbers": lambda: jr.sequence_priority(np.ones((1, 2), complex)),
     "a plain, dense tensor": lambda: jr.sequence_priority(torch.ones(1, 2).to_sparse()),
-    "must be a Field or Frames": lambda: jr.ReplayBuffer.from_env(calls_extras.cartpole(), 1, {"obs": np.ones(2)}),
+    "must be a Field, Frames": lambda: jr.ReplayBuffer.from_env(calls_extras.cartpole(), 1, {"obs": np.ones(2)}),
     "selects no rows": lambda: calls.buffer().sample(2)[0.5],
     "an index must be a plain": lambda: calls.buffer().sample(2)[torch.tensor([0], device="meta")],
     "takes names": lambda: calls.buffer().sample(2).unpack(["obs", "action"]),

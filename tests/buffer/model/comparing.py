@@ -1,0 +1,34 @@
+"""Compare a batch with the naive model's rows."""
+
+import numpy as np
+
+from tests.naive import map_nests, stack
+
+
+class WrongValues(AssertionError):
+    def __init__(self, message, count):
+        super().__init__(message)
+        self.count = count
+
+
+def assert_same(got, expected, name="batch"):
+    if isinstance(expected, dict):
+        assert sorted(got) == sorted(expected), name
+        for key in expected:
+            assert_same(got[key], expected[key], f"{name}.{key}")
+    elif isinstance(expected, tuple):
+        assert (type(got), len(got)) == (tuple, len(expected)), name
+        for i, part in enumerate(expected):
+            assert_same(got[i], part, f"{name}[{i}]")
+    else:
+        got = np.asarray(got)
+        assert (got.dtype, got.shape) == (expected.dtype, expected.shape), name
+        if count := np.count_nonzero(wrong := got != expected):
+            at = np.unravel_index(np.argmax(wrong), got.shape)
+            first = f"{name}{list(map(int, at))} is {got[at]}, not {expected[at]}"
+            raise WrongValues(f"{first}; {count:,} of its {got.size:,} values differ", count)
+
+
+def arrange(rows, shape, order=slice(None)):
+    """The columns of these rows, with `shape` as their leading axes."""
+    return map_nests(lambda column: column[order].reshape(shape + column.shape[1:]), stack(rows))

@@ -1,0 +1,23 @@
+"""Nested dicts and tuples of arrays."""
+
+import numpy as np
+
+
+def map_nests(function, *nests):
+    """Apply `function` across the matching leaves of nested dicts and tuples."""
+    if isinstance(nests[0], dict):
+        return {name: map_nests(function, *(nest[name] for nest in nests)) for name in nests[0]}
+    if isinstance(nests[0], tuple):
+        return tuple(map_nests(function, *parts) for parts in zip(*nests))
+    return function(*nests)
+
+
+def stack(nests):
+    return map_nests(lambda *leaves: np.array(leaves), *nests)
+
+
+def merged(nest, changes):
+    """A copy of `nest` with some leaves replaced."""
+    if isinstance(changes, dict):
+        return nest | {name: merged(nest[name], change) for name, change in changes.items()}
+    return changes

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from jitreplay.fields.specs import Field
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import Mask, to_array
+from jitreplay.utils.memory import TooLargeError
 from jitreplay.utils.messages import describe
 from jitreplay.utils.nests import Path, label
 
@@ -81,6 +82,8 @@ def regular_array(path: Path, value: Any, lead: int) -> NDArray[Any]:
     """`to_array`, with advice for lists whose first `lead` axes hold arrays of several lengths."""
     try:
         return to_array(label(path), value)
+    except TooLargeError:
+        raise
     except ValueError as error:
         items = [value]
         with contextlib.suppress(TypeError, ValueError, IndexError, RuntimeError):  # as a sparse tensor raises

@@ -11,7 +11,16 @@ from numpy.typing import NDArray
 from jitreplay.fields import casting
 from jitreplay.fields.specs import Field
 from jitreplay.kernels import ragged as kernels
-from jitreplay.utils.arrays import Bytes, Ids, check_item_count, is_tensor, select_rows, to_array, to_int_array
+from jitreplay.utils.arrays import (
+    Bytes,
+    Ids,
+    check_item_count,
+    check_tensor,
+    is_tensor,
+    select_rows,
+    to_array,
+    to_int_array,
+)
 from jitreplay.utils.checks import check_choice, check_int
 from jitreplay.utils.memory import require_memory
 from jitreplay.utils.messages import describe
@@ -36,7 +45,8 @@ class RaggedArray:
     def __init__(self, values: Any, lengths: Any) -> None:
         counts = to_int_array("lengths", lengths)
         if is_tensor(values):
-            self.values, self.lengths = values, values.new_tensor(counts, dtype=sys.modules["torch"].int64)
+            check_tensor("values", values)
+            self.values, self.lengths = values, sys.modules["torch"].tensor(counts, device=values.device)
         else:
             self.values, self.lengths = to_array("values", values), counts
         self._check(counts)
@@ -171,17 +181,22 @@ def describe_ragged(array: RaggedArray) -> str:
 
 def host_index(index: Any) -> Any:
     """An index with numpy arrays in place of its tensors."""
-    if isinstance(index, tuple):
-        return tuple(map(host_index, index))
-    check_item_count("an index", index)
-    return to_array("an index", index) if is_tensor(index) else index
+    return tuple(map(_host_part, index)) if isinstance(index, tuple) else _host_part(index)
+
+
+def _host_part(part: Any) -> Any:
+    check_item_count("an index", part)
+    return to_array("an index", part) if is_tensor(part) or isinstance(part, np.ndarray) else part
 
 
 def select_values(array: RaggedArray, index: Any) -> RaggedArray:
     """`array[index]`, even if that is one value."""
     lengths, _ = array._host_lengths()
-    starts, index = (lengths.cumsum() - lengths.ravel()).reshape(lengths.shape), host_index(index)
-    starts, lengths = np.array(starts[index], order="C").reshape(-1), np.array(lengths[index], order="C")
+    starts, key = (lengths.cumsum() - lengths.ravel()).reshape(lengths.shape), host_index(index)
+    try:
+        starts, lengths = np.array(starts[key], order="C").reshape(-1), np.array(lengths[key], order="C")
+    except (IndexError, TypeError, ValueError, OverflowError, MemoryError) as error:
+        raise IndexError(f"{describe(index)} selects no values of {array}: {error}") from None
     values, total = array._host_values(), int(lengths.sum())
     if values is None:
         flat = lengths.reshape(-1)

@@ -48,6 +48,24 @@ def test_an_index_selects_rows(array):
     assert [row.tolist() for row in array] == ROWS
 
 
+@pytest.mark.parametrize("index", [2, 2.5, "text", 2**63, slice(0, 1, 0), [[0], [0, 1]], (0, 0, 0)], ids=str)
+def test_a_bad_index_is_refused(array, index):
+    with pytest.raises(IndexError, match="selects no values of RaggedArray"):
+        array[index]
+
+
+def test_only_a_dense_tensor_holds_values():
+    assert jr.RaggedArray(torch.tensor([1j]).conj(), [1]).padded().tolist() == [[-1j]]
+    for values in (torch.ones(3, device="meta"), torch.ones(3).to_sparse()):
+        with pytest.raises(TypeError, match="plain, dense tensor"):
+            jr.RaggedArray(values, [1, 2])
+
+
+def test_a_list_larger_than_memory_is_no_fill():
+    with pytest.raises(MemoryError, match="Pass fewer"):
+        jr.RaggedArray([1], [1]).padded([[[[0] * 3000] * 3000] * 3000] * 3000)
+
+
 def test_iterating_gives_each_value_by_itself(array):
     assert [(type(value), value.tolist()) for value in array.flatten()] == [
         (type(array.values), value) for value in ROWS[0] + ROWS[1]

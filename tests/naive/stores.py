@@ -59,9 +59,9 @@ class Rings(Store):
     def add(self, env, values, priority=None):
         new_id = step_id(env, self.written[env], self.num_envs)
         step = Step(new_id, values, priority, env, episode=new_id)
-        if self.ends.truncated and values[self.ends.truncated]:
+        if self.ends.truncated and values[self.ends.truncated].any():
             step.end = "truncated"
-        if values[self.ends.terminated]:
+        if values[self.ends.terminated].all():
             step.end = "terminated"
         if self.envs[env]:
             last = self.envs[env][-1]

@@ -32,7 +32,7 @@ class Viewer:
             {
                 "env": steps[0].env,
                 "length": len(steps),
-                "return": sum(float(step.values["reward"]) for step in steps),
+                "return": sum(np.float64(step.values["reward"]) for step in steps).tolist(),
                 "end": steps[-1].end,
                 "whole": steps[0].in_episode == 0,
                 "first_id": steps[0].id,
@@ -103,10 +103,10 @@ class Viewer:
         reward, discount = 0.0, 1.0
         for later in episode[episode.index(step) :][: view.n]:
             last = self.relabel(later.values, goal)
-            reward += discount * float(last["reward"])
-            discount *= view.gamma * float(last.get("discount", 1))
-            if last[self.store.ends.terminated]:
-                discount = 0.0
+            terminated = last[self.store.ends.terminated]  # one flag, or one for each agent
+            reward = reward + discount * np.float64(last["reward"])
+            discount = np.where(terminated, 0, discount * view.gamma * np.float64(last.get("discount", 1)))
+            if np.all(terminated):
                 break
         flags = self.store.ends.terminated, self.store.ends.truncated
         from_last = {name: value for name, value in last.items() if name.startswith("next_") or name in flags}

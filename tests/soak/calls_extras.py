@@ -17,6 +17,7 @@ from tensordict import TensorDict
 
 import jitreplay as jr
 from jitreplay.adapters import sb3, torchrl
+from tests.adapters.test_pettingzoo import Relay, recording, two
 from tests.datasets import robots
 from tests.soak.calls import ERRORS, IDS, buffer, new_folder, steps
 from tests.soak.calls_table import Call, plain, state_of
@@ -86,6 +87,16 @@ def _in_a_worker() -> None:
 def _play(env: Any) -> None:
     env.reset(seed=0)
     env.step(0)
+
+
+def _play_agents(env: Any) -> None:
+    env.reset(seed=0)
+    env.step({"a": 0, "b": 0})
+
+
+def _agents_env() -> Any:
+    (env := recording(Relay(dict.fromkeys("ab", (0, -1))))[0]).reset()
+    return env
 
 
 def _sb3() -> Any:
@@ -166,6 +177,17 @@ CALLS = [
         note="fields",
     ),
     Call("record", lambda made: {"env": cartpole(), "buffer": made}, lambda: jr.ReplayBuffer(8), _play, state=type),
+    Call("ReplayBuffer.from_env", lambda _: {"env": two(), "capacity": 8, "ends": jr.Ends()}, note="agents"),
+    Call(
+        "record", lambda made: {"env": two(), "buffer": made}, lambda: recording(two())[1], _play_agents, note="agents"
+    ),
+    Call(
+        "ParallelRecorder.step",
+        {"actions": {"a": 0, "b": 0}, "value": {"a": 0.5, "b": 0.5}},
+        _agents_env,
+        state=lambda env: len(env._buffer),
+        inside=("actions", "value"),
+    ),
     Call("Batch.to_tensordict", None, lambda: buffer().sample(2)),
     Call(
         "Collector",

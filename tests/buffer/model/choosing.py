@@ -37,6 +37,8 @@ class ChoosingMachine(Machine):
         self.kinds = random.choice([(), ("Sequence",), *VIEW_SETS])
         self.world = World(random, needs_goals="Hindsight" in self.kinds)
         self.choose_options()
+        if self.keep != jr.Best("reward"):
+            self.world.maybe_add_agents()
         self.tracks, self.is_shared = random.random() < 0.5, random.random() < 0.25
         storage = jr.Shared(self.folder.name) if self.is_shared else jr.Heap()
         self.start(seed, random.choice([1, 2, 3, 5, 8, 8, 12, 17]), storage=storage)

@@ -131,7 +131,7 @@ class Learner:
         if not self.has_rings:
             return
         table, episodes = self.real.episodes(), self.model.episodes()
-        assert [dict(zip(table.dtype.names, row)) for row in table.tolist()] == self.model.episode_table()
+        assert [{name: row[name].tolist() for name in table.dtype.names} for row in table] == self.model.episode_table()
         if episodes:
             i = self.random.randrange(len(episodes))
             batch = self.real.episode(i)

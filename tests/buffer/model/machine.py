@@ -51,6 +51,7 @@ class Machine(RuleBasedStateMachine):
 
     def set_up(self, seed):
         self.world = World(self.random, needs_goals="Hindsight" in self.kinds)
+        self.world.maybe_add_agents()
         self.start(seed, self.random.choice([1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 17]))
 
     def start(self, seed, env_capacity, outputs=("numpy", "numpy", "torch"), **not_for_twin):

@@ -1,5 +1,6 @@
 """Made-up steps, and views that fit them."""
 
+import dataclasses
 import itertools
 import math
 
@@ -15,6 +16,14 @@ STACKS = [((1, 2, 2), 3, 0), ((2, 3, 1), 4, 2), ((3, 2), 2, 0), ((2, 2, 2), 3, 1
 # number, which tells whose goal it was, and a place, which other steps reach too.
 def reward_fn(achieved, desired, cost=0):
     return (achieved[:, 0] + 3 * desired[:, 0]) % 16 - cost
+
+
+@dataclasses.dataclass(frozen=True)
+class AgentRewards:
+    agents: int
+
+    def __call__(self, achieved, desired, cost=0):
+        return reward_fn(achieved, desired, cost)[:, None] + np.arange(self.agents)
 
 
 def terminated_fn(achieved, desired, cost=0):
@@ -37,7 +46,17 @@ class World:
         self.frames = pick([None, "plain", "compressed"])
         self.serials = itertools.count()
         self.screens = {}
+        self.agents, self.shares_discount = 0, False
         self.version = self.version_type = self.first_type = None
+
+    def maybe_add_agents(self):
+        """Then the flags, the reward and perhaps the discount are each agent's own."""
+        if self.random.random() < 0.25:
+            self.agents, self.ends = self.random.randint(1, 3), dataclasses.replace(self.ends, per_agent=True)
+            self.shares_discount = self.random.random() < 0.5
+
+    def each(self, dtype, make):
+        return dtype([make() for _ in range(self.agents)] if self.agents else make())
 
     def add_fields_to_choose_by(self):
         """A label, the version that a step was born at, and perhaps a stored `is_first`."""
@@ -47,7 +66,7 @@ class World:
         self.first_type = pick([None, None, np.bool_, np.uint8, np.float32])
 
     def fields(self):
-        fields = {"reward": jr.Field((), self.reward_type)}
+        fields = {"reward": jr.Field(self.agents or (), self.reward_type)}
         if self.frames:
             frames = jr.Frames(stack=self.depth, axis=self.axis, compress=self.frames == "compressed")
             fields["obs"] = {"pixels": frames} if self.goals == "nested" else frames
@@ -88,16 +107,19 @@ class World:
             "next_obs": next_obs,
             "action": np.int64(next(self.serials)),
             "next_action": np.int64(next(self.serials)),
-            "reward": self.reward_type(random.randint(-8, 16)),
+            "reward": self.each(self.reward_type, lambda: random.randint(-8, 16)),
             "cost": np.float32(random.randrange(4)),
             "state": (self.goal(), {"age": np.uint8(random.randint(1, 255))}),
         }
         for name in filter(None, (self.ends.terminated, self.ends.truncated)):
-            step[name] = np.bool_(random.random() < self.end_chance)
-            if step[name]:
+            needs_all = self.agents and name == self.ends.terminated
+            chance = self.end_chance ** (1 / self.agents) if needs_all else self.end_chance
+            step[name] = self.each(np.bool_, lambda chance=chance: random.random() < chance)
+            if step[name].all() if needs_all else step[name].any():
                 self.screens.pop(env, None)
         if self.has_discount:
-            step["discount"] = np.float32(random.choice([0, 0.5, 0.5, 1, 1, 1]))
+            discount = self.each(np.float32, lambda: random.choice([0, 0.5, 0.5, 1, 1, 1]))
+            step["discount"] = discount[0] if self.shares_discount else discount
         if self.version_type:
             step["born"] = self.version_type(self.version + random.choice([-2, -1, 0, 0, 0, 1, 1, 3]))
             step["label"] = np.int64(random.choice(self.labels))
@@ -118,12 +140,13 @@ class World:
             views.append(jr.NStep(random.randint(1, 4), gamma=random.choice([0.5, 0.75, 1])))
         if "Hindsight" in kinds and self.goals:
             options = {
-                "terminated_fn": random.choice([None, terminated_fn]),
+                "terminated_fn": None if self.agents else random.choice([None, terminated_fn]),
                 "strategy": random.choice(["future", "future", "final", "episode"]),
                 "ratio": random.choice([0, 0.5, 0.8, 0.8, 1, 1]),
                 "reward_fields": random.choice([(), ("cost",)]),
             }
-            views.append(jr.Hindsight(reward_fn, **options))
+            rewards = AgentRewards(self.agents) if self.agents else reward_fn
+            views.append(jr.Hindsight(rewards, **options))
         if "Sequence" in kinds:
             length = random.randint(1, min(4, env_capacity))
             untouched = ["state", "action", "cost"]

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from tests.naive.varying import is_varying
+
 
 def map_nests(function, *nests):
     """Apply `function` across the matching leaves of nested dicts and tuples."""
@@ -13,7 +15,7 @@ def map_nests(function, *nests):
 
 
 def stack(nests):
-    return map_nests(lambda *leaves: np.array(leaves), *nests)
+    return map_nests(lambda *leaves: np.stack(leaves) if is_varying(leaves[0]) else np.array(leaves), *nests)
 
 
 def merged(nest, changes):
@@ -21,3 +23,12 @@ def merged(nest, changes):
     if isinstance(changes, dict):
         return nest | {name: merged(nest[name], change) for name, change in changes.items()}
     return changes
+
+
+def nest_at(nest, path):
+    return nest_at(nest[path[0]], path[1:]) if path else nest
+
+
+def with_nest_at(nest, path, new):
+    """A copy of `nest` with `new` at that path of keys, which need not be there yet."""
+    return nest | {path[0]: with_nest_at(nest.get(path[0], {}), path[1:], new)} if path else new

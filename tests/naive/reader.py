@@ -175,12 +175,13 @@ class Reader(Gates):
 
     def may_hold_back(self, envs, count):
         """Whether the write would overwrite the burn-in of a window that is due, or a part of one yet to be whole."""
-        if not (self.blocks and (view := self.view("Sequence"))):
+        if not (self.blocks and (self.view("Sequence") or self.view("Offsets"))):
             return False
+        back, ahead = self.reach()
         for env in envs:
             steps = self.store.envs[env]
             due = [i for i, step in enumerate(steps) if self.is_servable(step)]
-            first_needed = max(min([*due, len(steps) - view.length + 1]) - view.burn_in, 0)
+            first_needed = max(min([*due, len(steps) - ahead]) - back, 0)
             if len(steps) + count - self.store.env_capacity > first_needed:
                 return True
         return False
@@ -226,6 +227,8 @@ class Reader(Gates):
             for id_, times in Counter(ids).items():
                 self.count(held[id_], times)
         self.note_largest_mass()
+        if isinstance(self.sampler, jr.CustomSampler) and self.masses().keys() != masses.keys():
+            return None  # it may have been asked again once a step was used up, and its masses depend on the others
         return [self.weights(ids, masses, beta) for ids in batches]
 
     def dequeue(self):

@@ -2,7 +2,10 @@
 
 import numpy as np
 
+import jitreplay as jr
+from tests.naive import offsets
 from tests.naive.nests import map_nests, merged, stack
+from tests.naive.varying import blank
 
 
 class Viewer:
@@ -46,10 +49,19 @@ class Viewer:
         return len(windows) - len({step for window in windows if window for step in window[burn_in:] if step})
 
     def view(self, kind):
-        return next((view for view in self.views if type(view).__name__ == kind), None)
+        return next((view for view in self.views if isinstance(view, getattr(jr, kind))), None)
+
+    def reach(self):
+        """The most steps that a window has before its own step, and after it."""
+        if view := self.view("Sequence"):
+            return view.burn_in, view.length - 1
+        return offsets.reach(view, self.view("NStep")) if (view := self.view("Offsets")) else (0, 0)
 
     def window(self, step):
         """The steps that a row drawn at `step` shows, with None for padding; or None if it can't be served."""
+        if view := self.view("Offsets"):
+            episode = self.store.episode_of(step)
+            return [step] if offsets.is_served(view, episode, episode.index(step), self.origins(step, None)) else None
         view = self.view("Sequence")
         if view is None:
             return [step]
@@ -68,6 +80,11 @@ class Viewer:
             first -= 1
         return [run[i] if first <= i < len(run) else None for i in range(at - view.burn_in, at + view.length)]
 
+    def origins(self, step, goal):
+        """The place in its episode from which each field that `Offsets` names would be read without it."""
+        at, more = self.store.episode_of(step).index(step), len(self.summed(step, goal)) - 1
+        return {path: at + more * self.is_from_last(path[0]) for path, _ in self.view("Offsets").fields}
+
     def goal_choices(self, step):
         """For each episode that the row shows: a position that shows it, and the goals that it may be given."""
         choices = {}
@@ -85,31 +102,44 @@ class Viewer:
         shown = {other: self.transition(other, goals.get(other.episode)) for other in window if other}
         row = first = next(iter(shown.values()))
         if view:
-            row = stack([shown[other] if other else map_nests(np.zeros_like, first) for other in window])
+            row = stack([shown[other] if other else map_nests(blank, first) for other in window])
             row |= {name: first[name] for name in view.first_only}
             row["mask"] = np.array([other is not None for other in window])
             row["step_ids"] = np.array([other.id if other else -1 for other in window], np.int64)
             if view.edges == "cross":
                 starts = np.array([other is not None and other.in_episode == 0 for other in window])
                 row["is_first"] = starts | (row.get("is_first", 0) != 0)
+        if view := self.view("Offsets"):
+            row = offsets.spread(view, row, self.store.episode_of(step), self.origins(step, goals.get(step.episode)))
+        if view := self.view("CustomView"):
+            episode = self.store.episode_of(step)
+            row = row | view.expected(row, episode, episode.index(step))
         return row | {"relabelled": np.bool_(bool(goals))} if self.view("Hindsight") else row
+
+    def summed(self, step, goal):
+        """The values of the steps that its return runs over."""
+        view, summed = self.view("NStep"), []
+        episode = self.store.episode_of(step) if view and view.n > 1 else [step]
+        for later in episode[episode.index(step) :][: view.n if view else 1]:
+            summed.append(self.relabel(later.values, goal))
+            if np.all(summed[-1][self.store.ends.terminated]):
+                break
+        return summed
+
+    def is_from_last(self, name):
+        return name.startswith("next_") or name in (self.store.ends.terminated, self.store.ends.truncated)
 
     def transition(self, step, goal):
         view = self.view("NStep")
         first = self.relabel(step.values, goal)
         if view is None:
             return first
-        episode = self.store.episode_of(step) if view.n > 1 else [step]
         reward, discount = 0.0, 1.0
-        for later in episode[episode.index(step) :][: view.n]:
-            last = self.relabel(later.values, goal)
+        for last in self.summed(step, goal):
             terminated = last[self.store.ends.terminated]  # one flag, or one for each agent
             reward = reward + discount * np.float64(last["reward"])
             discount = np.where(terminated, 0, discount * view.gamma * np.float64(last.get("discount", 1)))
-            if np.all(terminated):
-                break
-        flags = self.store.ends.terminated, self.store.ends.truncated
-        from_last = {name: value for name, value in last.items() if name.startswith("next_") or name in flags}
+        from_last = {name: value for name, value in last.items() if self.is_from_last(name)}
         real = np.float64 if step.values["reward"].dtype == np.float64 else np.float32
         return first | from_last | {"reward": real(reward), "discount": real(discount)}
 

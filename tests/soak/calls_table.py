@@ -25,7 +25,7 @@ def state_of(subject: Any) -> Any:
         return pickle.dumps(subject)
     ids, kept = subject.ids(), subject._reader.arrays.kept
     steps = repr(subject.fields), subject._table.ring.marks.tobytes(), subject.stats(), subject.views
-    rows = [value.tobytes() for _, value in nests.leaves(dict(subject.get(ids).numpy()))] if len(ids) else []
+    rows = [pickle.dumps(value) for _, value in nests.leaves(dict(subject.get(ids).numpy()))] if len(ids) else []
     return steps, rows, ids.tobytes(), subject.masses(ids).tobytes(), kept["reader.rng"].tobytes()
 
 

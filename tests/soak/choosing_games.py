@@ -72,6 +72,9 @@ class ChoosingGame(_Choosing):
         kinds += [(_POOL_SAMPLERS, pools) for pools in POOLS.values()]
         self.samplers, self.pools = kinds[number % len(kinds)]
 
+    def may_have_agents(self) -> bool:
+        return jr.Best("reward") not in self.pools
+
     def resume(self) -> None:
         super().resume()
         self.has_sent, self.is_shared = False, self.storage is not jr.Heap and not self.is_mmap

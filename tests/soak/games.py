@@ -17,8 +17,9 @@ from tests.buffer.model.comparing import assert_same
 from tests.buffer.model.learner import Learner
 from tests.buffer.model.machine import Machine
 from tests.buffer.model.options import SAMPLERS, VIEW_SETS, VIEWS
+from tests.buffer.model.varying import as_given
 from tests.naive import stack
-from tests.soak.model import World, leaves
+from tests.soak.model import World, count_values
 from tests.soak.victims import SCRIPT, Victim
 
 _MOST_BYTES = 42 * 2**20  # of a batch
@@ -37,6 +38,7 @@ OPERATIONS = [
 ]
 FEATURES = [
     *("Uniform", "Prioritized", "Ranked", "Epochs", *VIEWS),
+    *("Offsets", "CustomView", "Ragged and Text", "per-agent ends"),
     *("Frames", "coverage", "Heap", "Shared", "Mapped", "numpy", "torch"),
 ]
 _CALLS = {
@@ -77,8 +79,14 @@ class Game(Machine):
     def open(self) -> None:
         pick = self.random.choice
         self.world = World(self.random, everything=False)
+        self.world.maybe_add_varying_fields()
+        if self.may_have_agents():
+            self.world.maybe_add_agents()
         self.num_envs = pick([None, 1, 2, 3, 5] * 3 + [31] * (self.world.step_bytes < 2**12))
         self.begin(pick([1, 2, 3, 5, 8, 17, 32]), pick([jr.Heap, jr.Shared, jr.Mapped]), pick(["numpy", "torch"]))
+
+    def may_have_agents(self) -> bool:
+        return True
 
     def begin(self, env_capacity: int, storage: type, output: str, track_coverage: bool | None = None) -> None:
         self.storage, self.output, self.is_mmap = storage, output, False
@@ -146,8 +154,7 @@ class Game(Machine):
     # Samples
 
     def most_rows(self, learner: Learner) -> int:
-        view = learner.model.view("Sequence")
-        return _MOST_BYTES // (self.world.step_bytes * (view.burn_in + view.length if view else 1))
+        return _MOST_BYTES // (self.world.step_bytes * (1 + sum(learner.model.reach())))
 
     def check_sample(self, learner: Learner, size: Any, beta: float | None) -> None:
         is_too_large = np.prod(size) > self.most_rows(learner)
@@ -155,12 +162,14 @@ class Game(Machine):
 
     def features(self, learner: Learner) -> list[str]:
         features = [type(part).__name__ for part in (learner.model.sampler, *learner.model.views)]
+        features += ["CustomView"] * bool(learner.model.view("CustomView"))
+        features += ["Ragged and Text"] * bool(self.world.speaker) + ["per-agent ends"] * bool(self.world.agents)
         return features + [self.storage.__name__] * (not self.is_mmap) + ["coverage"] * self.tracks + [self.output]
 
     def accept(self, learner: Learner, batch: jr.Batch, size: Any, beta: float | None) -> Any:
         ids, _, columns = expected = super().accept(learner, batch, size, beta)
         self.counts.update(["samples", *self.features(learner)] + ["Frames"] * bool(self.world.frames))
-        self.counts["values"] += sum(leaf.size for leaf in leaves(expected))
+        self.counts["values"] += count_values(expected)
         if ids.size >= 4096 and columns["features"].nbytes > _LARGE_ROWS:
             self.counts["batches of 4,096 rows or more, over 512 KiB"] += 1
         if self.world.frames and columns["camera"].nbytes > _LARGE_FRAMES:
@@ -280,12 +289,15 @@ class Game(Machine):
 class LongGame(Game):
     """A buffer with every feature at once, which is one object from the run's start to its end."""
 
+    is_varying = False  # ragged fields make every sample run in Python, so only one game has them
+
     def __init__(self, venue: Venue, seed: str, sampler: Any, storage: type, output: str) -> None:
         super().__init__(venue, seed)
         self.samplers, self.kinds, self.storage, self.output = [sampler], VIEWS, storage, output
 
     def open(self) -> None:
         self.world, self.num_envs = World(self.random, everything=True), 3
+        self.world.maybe_add_varying_fields(self.is_varying, longest=300)
         self.begin(24, self.storage, self.output, track_coverage=True)
 
     def laps(self) -> int:
@@ -294,7 +306,7 @@ class LongGame(Game):
     def run_laps(self) -> None:
         """A dozen laps, which are cheap since the same steps are added again and again."""
         rows = [[self.world.step(env) for env in self.envs] for _ in range(SCRIPT)]
-        columns = stack([stack(row) for row in rows])
+        columns = as_given(stack([stack(row) for row in rows]), "packed")
         for _ in range(6):
             self.call(self.own, "extend", columns)
             for row in rows:
@@ -323,3 +335,7 @@ class LongGame(Game):
             branch.play(5, self.local_moves)
         branch.let_go()
         self.note("back from the loaded buffer")
+
+
+class LongVaryingGame(LongGame):
+    is_varying = True

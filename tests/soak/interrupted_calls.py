@@ -47,6 +47,8 @@ def plain(value):
     """Something that `==` compares in full."""
     if isinstance(value, jr.Batch):
         return plain([dict(value), value.ids, value.weights])
+    if isinstance(value, jr.RaggedArray):
+        return plain([value.values, value.lengths])
     if isinstance(value, dict):
         return {name: plain(each) for name, each in value.items()}
     if isinstance(value, list | tuple):
@@ -79,7 +81,7 @@ def observe_reader(reader):
     )
 
 
-def observe_buffer(buffer, writer=None):
+def observe_buffer(buffer, writer=None, steps=steps):
     """All that it shows, and what it does next."""
     return observe_reader(buffer) | attempts(
         later_add=lambda: (writer or buffer).extend(steps(40, 45)),
@@ -132,6 +134,12 @@ class Subject:
 class Buffer:
     """A buffer that has wrapped, been sampled, and since been added to. `prepare` may set up more."""
 
+    steps = staticmethod(steps)
+
+    @classmethod
+    def step(cls, time):
+        return {name: column[0] for name, column in cls.steps(time, time + 1).items()}
+
     def __init__(self, folder, *, storage="heap", is_empty=False, prepare=None, **options):
         self.folder, self.writer, self.reader, self.batches = folder, None, None, None
         self.storage = {"heap": jr.Heap(), "shared": jr.Shared(folder), "mapped": jr.Mapped(folder / "mapped")}[storage]
@@ -144,9 +152,9 @@ class Buffer:
         } | options
         self.it = jr.ReplayBuffer(storage=self.storage, **self.options)
         if not is_empty:
-            self.it.extend(steps(0, 13))
+            self.it.extend(self.steps(0, 13))
             self.it.update_priorities(self.it.sample(6).ids, np.arange(1.0, 7.0))
-            self.it.add(step(13))
+            self.it.add(self.step(13))
             self.ids = np.array([25, 8, 19, 0])  # the last has left
         if prepare is not None:
             prepare(self)
@@ -160,7 +168,7 @@ class Buffer:
             seen["batches"] = attempts(left=lambda: list(self.batches))
         if self.reader is not None:
             seen["reader"] = observe_reader(self.reader)
-        seen |= observe_buffer(self.it, self.writer)
+        seen |= observe_buffer(self.it, self.writer, self.steps)
         self.close()
         if isinstance(self.storage, jr.Mapped):
             with jr.ReplayBuffer(storage=replace(self.storage, mode="open"), **self.options) as again:
@@ -178,9 +186,10 @@ class Buffer:
     def observe_saved(self, path):
         if path is None:
             return {}
-        code = {"views": self.it.views} if any(view.holds_code for view in self.options.get("views", ())) else {}
+        code = {"views": self.it.views} if any(view.holds_code for view in self.it.views) else {}
         with jr.load(path, sampler=self.it.sampler, open_episodes="continue", **code) as loaded:
-            return attempts(queued=lambda: list(loaded.batches(6, count=4))) | observe_buffer(loaded)
+            queued = attempts(queued=lambda: list(loaded.batches(6, count=4)))
+            return queued | observe_buffer(loaded, steps=self.steps)
 
     def close(self):
         for each in (self.batches, self.reader, self.writer, self.it):
@@ -304,7 +313,7 @@ def with_batches(s):
 
 def with_state(s):
     s.state = s.it.state_dict()
-    s.it.add(step(14))
+    s.it.add(s.step(14))
 
 
 def with_save(s):

@@ -16,15 +16,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tests.released import test_public
-from tests.soak import interrupted_calls, interrupted_choosing, interrupted_extras, interrupted_lookups
+from tests.soak import (
+    interrupted_calls,
+    interrupted_choosing,
+    interrupted_extras,
+    interrupted_lookups,
+    interrupted_varying,
+)
 from tests.soak.points import Run, interrupt
 
 _PATIENCE = 120  # seconds, which must cover compiling
 
 CASES = [*interrupted_calls.CASES, *interrupted_choosing.CASES, *interrupted_extras.CASES, *interrupted_lookups.CASES]
+CASES += interrupted_varying.CASES
 
 _NO_STATE = (
-    r"(Audit|Batch|Candidates|CustomSampler|Readable|Writable)\..*|gae|sequence_priority|current_worker"
+    r"(Audit|Batch|Candidates|CustomSampler|CustomView|RaggedArray|Readable|Writable)\..*|gae|pack|sequence_priority|current_worker"
     r"|.*\.(__bool__|__enter__|__len__|share)|Batches.__iter__|Mix.split|Scenarios.coverage"
     r"|(ReplayBuffer|BufferWriter)\.(append|push|store)"
 )

@@ -32,7 +32,7 @@ import jitreplay as jr
 from jitreplay.diagnostics import cli
 from jitreplay.samplers import Sampler, SamplerState
 from tests.released import test_public
-from tests.soak import calls, calls_choosing, calls_sharded
+from tests.soak import calls, calls_choosing, calls_sharded, calls_varying
 from tests.soak.calls_table import Call, Place, invoke, replaced, use
 from tests.soak.calls_values import WRONG
 
@@ -60,7 +60,7 @@ def table() -> list[Call]:
     """The calls that need no cluster."""
     from tests.soak import calls_extras
 
-    return [*calls.CALLS, *calls_choosing.CALLS, *calls_extras.CALLS, *calls_sharded.CALLS]
+    return [*calls.CALLS, *calls_choosing.CALLS, *calls_varying.CALLS, *calls_extras.CALLS, *calls_sharded.CALLS]
 
 
 def missing(entries: Sequence[Call]) -> list[str]:

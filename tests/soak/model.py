@@ -8,6 +8,14 @@ import numpy as np
 import jitreplay as jr
 from tests import naive
 from tests.buffer.model import world
+from tests.naive.varying import is_varying
+
+
+def count_values(nest: Any) -> int:
+    def count(leaf: Any) -> int:
+        return sum(len(item.value) for item in leaf.flat) if is_varying(leaf) else leaf.size
+
+    return sum(map(count, leaves(nest)))
 
 
 def leaves(nest: Any) -> list[Any]:
@@ -28,7 +36,12 @@ class World(world.World):
         elif random.random() < 0.2:
             self.frame_shape, self.depth, self.axis = random.choice([((1, 84, 84), 4, 0), ((41, 43, 1), 4, 2)])
             self.pixel_type = np.uint8
-        self.step_bytes = sum(leaf.nbytes for leaf in leaves(self.step(None)))
+        self.step_bytes = sum(np.asarray(leaf).nbytes for leaf in leaves(self.step(None)))
+
+    def maybe_add_varying_fields(self, chance: float = 0.35, longest: int | None = None) -> None:
+        longest = longest or self.random.choice([40, 40, 300, 3000])
+        super().maybe_add_varying_fields(chance, longest)
+        self.step_bytes += 20 * longest * bool(self.speaker)
 
     def fields(self) -> dict[str, Any]:
         second = jr.Frames(stack=self.depth, axis=self.axis, compress=self.frames == "plain")

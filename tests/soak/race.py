@@ -4,15 +4,18 @@ import contextlib
 import itertools
 from collections import Counter
 from random import Random
+from typing import Any
 
 import jitreplay as jr
 from jitreplay.buffer.calls import reader_of
 from tests.buffer.model.comparing import WrongValues
-from tests.soak import stress, stress_choosing
+from tests.soak import stress, stress_choosing, stress_varying
 from tests.soak.games import Venue
 
 OPERATIONS = ["rows sampled beside running writers", "writers killed beside a reader", "steps of a steady loop"]
-OPERATIONS += ["rows sampled beside a writer, from a pool, with uses or from a queue"]
+_CHOSEN = "rows sampled beside a writer, from a pool, with uses or from a queue"
+_VARYING = "rows sampled beside running writers, with offsets or ragged fields"
+OPERATIONS += [_CHOSEN, _VARYING]
 _STEADY_STEPS = 100  # in a call of `play`
 
 
@@ -33,6 +36,8 @@ class Race:
         self._actors.close()
         contests = [stress_choosing.Contest(kind, self._random, self._venue.memory) for kind in stress_choosing.KINDS]
         self._contests = [keep(contextlib.closing(contest)) for contest in contests]
+        contests = [stress_varying.Contest(ragged, self._random, self._venue.memory) for ragged in (False, True)]
+        self._varying_contests = [keep(contextlib.closing(contest)) for contest in contests]
 
     def close(self) -> None:
         self._resources.close()
@@ -46,7 +51,8 @@ class Race:
     def play(self, turns: int) -> None:
         self._race(turns)
         self._train()
-        self._choose()
+        self._hold(self._contests, _CHOSEN)
+        self._hold(self._varying_contests, _VARYING)
 
     def _race(self, turns: int) -> None:
         """The writers run only during this call."""
@@ -69,14 +75,14 @@ class Race:
         self._check(self._steady, _STEADY_STEPS, Counter())
         self._venue.counts["steps of a steady loop"] += _STEADY_STEPS
 
-    def _choose(self) -> None:
+    def _hold(self, contests: list[Any], operation: str) -> None:
         self._reader = None
         found: Counter[str] = Counter()
-        for contest in self._contests:
+        for contest in contests:
             contest.play(found)
         if faults := stress_choosing.faults_in(found):
             raise WrongValues(f"beside a running writer: {faults}", sum(faults.values()))
-        self._venue.counts[OPERATIONS[-1]] += found["rows"]
+        self._venue.counts[operation] += found["rows"]
         self._venue.counts["writers killed beside a reader"] += found["kills"]
 
     def _check(self, reader: jr.BufferReader, samples: int, found: Counter[str]) -> None:

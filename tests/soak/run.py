@@ -23,6 +23,7 @@ LONG_GAMES = [
     (games.LongGame, jr.Uniform(), jr.Heap, "torch"),
     (games.LongGame, jr.Epochs(drop_last=True), jr.Shared, "numpy"),
     (choosing_games.LongChoosingGame, jr.Prioritized(), jr.Heap, "numpy"),
+    (games.LongVaryingGame, jr.Uniform(), jr.Shared, "torch"),
 ]
 OPERATIONS = games.OPERATIONS + choosing_games.OPERATIONS + race.OPERATIONS
 FEATURES = games.FEATURES + choosing_games.FEATURES

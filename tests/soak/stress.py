@@ -25,7 +25,7 @@ LIFE = 4  # readers that take their turn between two kills, on average
 _PERIOD = 23
 _STARTS, _STOPS = (np.repeat(times, [7, 1, 15]) for times in ([0, 7, 8], [6, 7, 22]))
 _STACK, _WORDS = 3, 9
-_FRAMES = {"plain": jr.Frames(stack=_STACK), "packed": jr.Frames(stack=_STACK, compress=True)}
+FRAMES = {"plain": jr.Frames(stack=_STACK), "packed": jr.Frames(stack=_STACK, compress=True)}
 
 SAMPLERS = [
     jr.Uniform(),
@@ -65,13 +65,13 @@ def steps(ids: Any, frames: bool) -> dict[str, Any]:
     values |= {"reward": ids.astype(np.float64), "terminated": phase == 6, "truncated": (phase == 7) | (phase == 22)}
     if frames:
         stack = _wide(ids[..., None] + ENVS * np.arange(_STACK + 1))
-        values |= dict.fromkeys(_FRAMES, stack[..., :-1, :]) | {f"next_{name}": stack[..., 1:, :] for name in _FRAMES}
+        values |= dict.fromkeys(FRAMES, stack[..., :-1, :]) | {f"next_{name}": stack[..., 1:, :] for name in FRAMES}
     return values
 
 
 def new_buffer(frames: bool, ring: int = RING, **options: Any) -> jr.ReplayBuffer:
     """A buffer that holds each env's first steps."""
-    fields = {"reward": jr.Field((), "float64")} | (_FRAMES if frames else {})
+    fields = {"reward": jr.Field((), "float64")} | (FRAMES if frames else {})
     options = {"storage": jr.Shared(), "sampler": jr.Prioritized(), "output": "numpy", "seed": 0} | options
     buffer = jr.ReplayBuffer(ring * ENVS, fields, num_envs=ENVS, **options)
     buffer.extend(steps(np.arange(ring * ENVS).reshape(ring, ENVS), frames))
@@ -102,8 +102,8 @@ def held_ends(buffer: Any) -> tuple[Any, Any]:
 class Actors:
     """Forked writers, and the steps at which each took over."""
 
-    def __init__(self, buffer: jr.ReplayBuffer) -> None:
-        self._buffer = buffer
+    def __init__(self, buffer: jr.ReplayBuffer, act: Any = act) -> None:
+        self._buffer, self._act = buffer, act
         self._processes: dict[int, Any] = {}
         self._cuts = [[-ENVS + env] for env in range(ENVS)]
         self.start()
@@ -117,7 +117,7 @@ class Actors:
         reach = self._buffer.capacity + _PERIOD * ENVS  # no held step's episode began before this
         for env, step in zip(CREWS[crew], newest.tolist(), strict=True):
             self._cuts[env][1:] = [*(cut for cut in self._cuts[env][1:] if cut >= step - reach), step]
-        self._processes[crew] = children.start(act, self._buffer.writer(CREWS[crew]), newest + ENVS, os.getpid())
+        self._processes[crew] = children.start(self._act, self._buffer.writer(CREWS[crew]), newest + ENVS, os.getpid())
 
     def _kill(self, crew: int) -> None:
         children.kill(self._processes.pop(crew))
@@ -241,14 +241,19 @@ def run(rows: int, frames: bool, redraw: bool) -> dict[str, int]:
         return {**counts, "laps": buffer.stats()["added"] // buffer.capacity}
 
 
+def is_fair_refusal(error: Exception) -> bool:
+    """Whether the reader was lapped time after time, or found too few windows in so small a ring."""
+    return any(words in str(error) for words in ("times in a row", "can be drawn", "can serve"))
+
+
 def check_a_sample(reader: jr.BufferReader, shape: Any, buffer: jr.ReplayBuffer, actors: Actors, counts: Any) -> None:
     newest = held_ends(buffer)[1]
     try:
         drawn = reader.sample(BATCH if isinstance(reader.sampler, jr.Epochs) else shape)
     except (RuntimeError, ValueError) as error:
-        if not any(words in str(error) for words in ("times in a row", "can be drawn", "can serve")):
+        if not is_fair_refusal(error):
             raise
-        counts["samples refused"] += 1  # lapped time after time, or too few windows in so small a ring
+        counts["samples refused"] += 1
         return
     batch = drawn[np.ones(drawn.ids.shape, bool)]
     checks = [*faults(batch, reader.views, actors, held_ends(buffer)[0], newest)]

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 import jitreplay as jr
-from tests.soak import children
+from tests.soak import children, stress_varying
 
 CAPACITY, BATCH, USES = 96, 32, 2
 _WORDS, _LABELS = 64, 3
@@ -30,21 +30,25 @@ KINDS = {
     "uses": {"expire": jr.Expire(uses=USES)},
     "uses with priorities": {"expire": jr.Expire(uses=USES), "sampler": jr.Prioritized()},
     "a queue that blocks": {"sampler": jr.Fifo(block=True)},
+    "Reservoir with ragged fields": {"keep": jr.Reservoir(), "fields": stress_varying.FIELDS},
+    "Best with ragged fields": {"keep": jr.Best("score"), "fields": stress_varying.FIELDS},
 }
 
 
-def steps(numbers: Any) -> dict[str, Any]:
+def steps(numbers: Any, is_varying: bool = False) -> dict[str, Any]:
     """Scores rise, but not in order, and no two are equal."""
     numbers = np.asarray(numbers, np.int64)
     wide = np.broadcast_to(numbers[..., None], (*numbers.shape, _WORDS))
-    return {"number": numbers, "wide": wide, "label": numbers % _LABELS, "score": numbers ^ 0xAA}
+    values = {"number": numbers, "wide": wide, "label": numbers % _LABELS, "score": numbers ^ 0xAA}
+    return values | (stress_varying.varying_steps(numbers) if is_varying else {})
 
 
 def act(writer: jr.BufferWriter, number: int, parent: int) -> None:
+    is_varying = "tokens" in writer.fields
     os.nice(5)  # the checks need the processor more
     while os.getppid() == parent:
-        writer.add(steps(number))
-        writer.extend(steps(number + np.arange(1, 16)))
+        writer.add(steps(number, is_varying))
+        writer.extend(steps(number + np.arange(1, 16), is_varying))
         number += 16
 
 
@@ -55,7 +59,7 @@ class Contest:
         self.kind, self._options, self._random = kind, KINDS[kind], random
         self._is_queue = isinstance(self._options.get("sampler"), jr.Fifo)
         self._buffer = jr.ReplayBuffer(CAPACITY, storage=jr.Shared(folder), output="numpy", seed=0, **self._options)
-        self._buffer.extend(steps(np.arange(CAPACITY)))
+        self._buffer.extend(steps(np.arange(CAPACITY), "fields" in self._options))
         self._numbers: dict[int, int] = {}  # by id, of the steps that were drawn and may still be held
         self._uses: Counter[int] = Counter()
         self._dequeued = self._cleared_at = 0
@@ -116,6 +120,8 @@ class Contest:
 
     def _wrong_values(self, batch: jr.Batch) -> Iterator[str]:
         yield from (name for name, values in steps(batch.number).items() if (batch[name] != values).any())
+        if "tokens" in batch:
+            yield from stress_varying.varying_faults(batch, batch.number)
         pairs = zip(batch.ids.tolist(), batch.number.tolist())
         if any(self._numbers.setdefault(id_, number) != number for id_, number in pairs):
             yield "id"

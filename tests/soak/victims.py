@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 import jitreplay as jr
+from tests.buffer.model.varying import as_given
 from tests.naive import map_nests, stack
 from tests.soak import children
 
@@ -26,7 +27,7 @@ class Victim:
     def arguments(self, part: int | slice) -> dict[str, Any]:
         """For the `add` or `extend` of that part of the script."""
         priority = None if self.priorities is None else self.priorities[part]
-        return map_nests(lambda column: column[part], self._columns) | {"priority": priority}
+        return as_given(map_nests(lambda column: column[part], self._columns)) | {"priority": priority}
 
     def _act(self, writer: jr.BufferWriter, parent: int) -> None:
         calls = [(writer.add, self.arguments(i), 1) for i in range(_ADDS)]

@@ -7,15 +7,17 @@ import numpy as np
 import jitreplay as jr
 from tests.buffer.model.comparing import arrange
 from tests.buffer.model.options import Uneven
+from tests.buffer.model.varying import as_given
 from tests.buffer.model.world import reward_fn
 from tests.naive import stack
+from tests.naive.varying import Varying, map_varying
 
 
 def plain_bad_calls(machine):
     buffer, model, world = machine.buffer, machine.model, machine.world
     lead, held = machine.lead(machine.envs), list(model.held())
-    step = arrange([world.step(None) for _ in machine.envs], lead)
-    steps, other = stack([step] * 3), world.step(None)
+    row = arrange([world.step(None) for _ in machine.envs], lead)
+    step, steps, other = as_given(row), as_given(stack([row] * 3)), world.step(None)
     last_is_bad = np.ones((3, *lead))
     last_is_bad.flat[-1] = -0.5
     unissued = model.store.unissued()
@@ -50,8 +52,30 @@ def plain_bad_calls(machine):
         calls["assigning a bad value"] = lambda: buffer.assign(held[0], cost=9, action=0.5)
     if world.frames:
         calls["assigning frames"] = lambda: buffer.assign((held or [gone])[0], cost=9, obs=other["obs"])
+    if world.speaker:
+        calls |= bad_varying_calls(machine, stack([row] * 3))
     if not world.goals:
         calls["hindsight with no goals"] = lambda: set_views(jr.Hindsight(reward_fn, terminated_fn=None))
+    return calls
+
+
+def bad_varying_calls(machine, steps):
+    buffer, longest = machine.buffer, machine.world.speaker.longest
+
+    def extend_with_last(name, value):
+        column = steps[name].copy()
+        column.flat[-1] = Varying(value)
+        buffer.extend(as_given(steps | {name: column}))
+
+    calls = {
+        "a last value that is too long": lambda: extend_with_last("tokens", np.ones(longest + 1, np.uint8)),
+        "a last text of too many bytes": lambda: extend_with_last("prompt", "a" * (longest - 3) + "🙂"),
+        "a lone surrogate": lambda: extend_with_last("prompt", "\ud800"),
+        "a fraction among tokens": lambda: extend_with_last("tokens", np.array([1, 0.5])),
+    }
+    for id_, step in list(machine.model.held().items())[-1:]:
+        other = as_given(map_varying(lambda text: "" if text else "a", step.values["prompt"]))
+        calls["assigning another length"] = lambda id_=id_, other=other: buffer.assign(id_, cost=9, prompt=other)
     return calls
 
 
@@ -92,7 +116,7 @@ def bad_reading_calls(learner):
 def bad_buffer_calls(machine):
     buffer, model, keep = machine.buffer, machine.model, machine.keep
     held, lead = list(model.held()), machine.lead(machine.envs)
-    step = arrange([machine.world.step(None) for _ in machine.envs], lead)
+    steps = as_given(stack([arrange([machine.world.step(None) for _ in machine.envs], lead)] * 2))
     calls = {
         "no capacity": lambda: buffer.resize(0),
         "expiry by a field that isn't there": lambda: buffer.reader(expire=jr.Expire(field="bron")),
@@ -107,7 +131,7 @@ def bad_buffer_calls(machine):
     for name in {model.version_field, getattr(keep, "field", None)} - {None}:
         nans = np.ones((2, *lead))
         nans.flat[-1] = math.nan
-        calls[f"adding NaN as {name}"] = lambda column={name: nans}: buffer.extend(stack([step] * 2) | column)
+        calls[f"adding NaN as {name}"] = lambda column={name: nans}: buffer.extend(steps | column)
         if held:
             calls[f"assigning NaN to {name}"] = lambda name=name: buffer.assign(held, {"action": 9, name: math.nan})
     if keep:

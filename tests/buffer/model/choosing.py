@@ -36,6 +36,7 @@ class ChoosingMachine(Machine):
         random = self.random
         self.kinds = random.choice([(), ("Sequence",), *VIEW_SETS])
         self.world = World(random, needs_goals="Hindsight" in self.kinds)
+        self.world.maybe_add_varying_fields()
         self.choose_options()
         if self.keep != jr.Best("reward"):
             self.world.maybe_add_agents()
@@ -220,9 +221,9 @@ class ChoosingMachine(Machine):
     @rule()
     def resize(self):
         """The twin is resized in place, and the buffer either so or by a load."""
-        view, now = self.model.view("Sequence"), self.store.env_capacity
+        now = self.store.env_capacity
         env_capacity = self.random.choice([now // 2, now - 1, now + 1, min(2 * now, 24)])
-        if env_capacity == now or env_capacity < (view.burn_in + view.length if view else 1):
+        if env_capacity == now or env_capacity <= sum(self.model.reach()):
             return
         capacity = env_capacity * len(self.envs) - self.random.choice(self.envs)
         self.note(f"resize({capacity})")

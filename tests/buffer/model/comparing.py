@@ -2,7 +2,10 @@
 
 import numpy as np
 
+import jitreplay as jr
+from tests.buffer.model.varying import as_lists
 from tests.naive import map_nests, stack
+from tests.naive.varying import is_varying
 
 
 class WrongValues(AssertionError):
@@ -20,6 +23,8 @@ def assert_same(got, expected, name="batch"):
         assert (type(got), len(got)) == (tuple, len(expected)), name
         for i, part in enumerate(expected):
             assert_same(got[i], part, f"{name}[{i}]")
+    elif is_varying(expected):
+        assert_same_varying(got, np.asarray(expected), name)
     else:
         got = np.asarray(got)
         assert (got.dtype, got.shape) == (expected.dtype, expected.shape), name
@@ -27,6 +32,18 @@ def assert_same(got, expected, name="batch"):
             at = np.unravel_index(np.argmax(wrong), got.shape)
             first = f"{name}{list(map(int, at))} is {got[at]}, not {expected[at]}"
             raise WrongValues(f"{first}; {count:,} of its {got.size:,} values differ", count)
+
+
+def assert_same_varying(got, expected, name):
+    values = [item.value for item in expected.flat]
+    if not isinstance(values[0], str):
+        lengths = np.int64([len(value) for value in values])
+        assert isinstance(got, jr.RaggedArray), name
+        assert_same(got.lengths, lengths.reshape(expected.shape), f"{name}.lengths")
+        assert_same(got.offsets, np.append(0, lengths.cumsum()), f"{name}.offsets")
+        assert_same(got.values, np.concatenate(values), f"{name}.values")
+    elif got != (texts := as_lists(expected)):
+        raise WrongValues(f"{name} is {got!r:.300}, not {texts!r:.300}", 1)
 
 
 def arrange(rows, shape, order=slice(None)):

@@ -8,6 +8,7 @@ import pytest
 
 import jitreplay as jr
 from tests import naive
+from tests.buffer.model import varying
 from tests.buffer.model.comparing import arrange, assert_same
 from tests.naive import map_nests, stack
 
@@ -71,7 +72,8 @@ class Learner:
         assert (ids.dtype, ids.shape[:-1]) == (np.int64, () if size == n else size[:1])
         assert (weights.dtype, weights.shape) == (np.float32, ids.shape)
         expected_weights = self.model.accept_sample(np.atleast_2d(ids).tolist(), n, beta)
-        assert np.allclose(np.atleast_2d(weights), expected_weights, rtol=1e-5, atol=0)
+        assert ((weights > 0) & (weights <= 1)).all()
+        assert expected_weights is None or np.allclose(np.atleast_2d(weights), expected_weights, rtol=1e-5, atol=0)
         expected = self.expected_columns(batch.numpy())
         assert_same(batch, expected)
         return ids.copy(), weights.copy(), expected
@@ -209,6 +211,10 @@ class Learner:
                 self.real.moments("cost")
             return
         name = self.random.choice(sorted(steps[0].values))
+        if name in varying.NAMES:
+            with pytest.raises((ValueError, TypeError), match=name):
+                self.real.moments(name)
+            return
         map_nests(assert_moments, stack([step.values[name] for step in steps]), self.real.moments(name))
 
 

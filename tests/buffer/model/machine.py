@@ -18,8 +18,19 @@ from tests.buffer.model.bad_calls import plain_bad_calls
 from tests.buffer.model.comparing import arrange, assert_same
 from tests.buffer.model.learner import Learner
 from tests.buffer.model.options import VIEW_SETS
+from tests.buffer.model.varying import as_given
 from tests.buffer.model.world import World
 from tests.naive import map_nests
+
+
+def wipe(source):
+    if isinstance(source, list):
+        for item in source:
+            wipe(item)
+    elif isinstance(source, jr.RaggedArray):
+        source.values.fill(0)
+    elif isinstance(source, np.ndarray):
+        source.fill(0)
 
 
 class Machine(RuleBasedStateMachine):
@@ -52,6 +63,7 @@ class Machine(RuleBasedStateMachine):
     def set_up(self, seed):
         self.world = World(self.random, needs_goals="Hindsight" in self.kinds)
         self.world.maybe_add_agents()
+        self.world.maybe_add_varying_fields()
         self.start(seed, self.random.choice([1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 17]))
 
     def start(self, seed, env_capacity, outputs=("numpy", "numpy", "torch"), **not_for_twin):
@@ -104,11 +116,14 @@ class Machine(RuleBasedStateMachine):
         if self.random.random() < 0.4:
             options["priority"] = self.own.some_priorities(self.random.choice([(), shape]))
             priorities = np.broadcast_to(options["priority"], shape).ravel().tolist()
-        values = arrange(steps, shape)
+        values = self.given(arrange(steps, shape))
         offers = [(env, step, priority) for env, step, priority, keep in zip(owners, steps, priorities, kept) if keep]
         if self.try_to_write({env for env, _, _ in offers}, math.prod(times), method, values | options):
-            map_nests(lambda source: source.fill(0), values)  # the buffer must have its own copy
+            map_nests(wipe, values)  # the buffer must have its own copy
             self.follow_write(offers)
+
+    def given(self, columns):
+        return as_given(columns, self.random.choice(["arrays", "lists", "packed"]))
 
     def try_to_write(self, envs, count, method, arguments):
         """Only a queue that blocks may refuse."""
@@ -158,13 +173,17 @@ class Machine(RuleBasedStateMachine):
     @precondition(has_fields)
     @rule()
     def assign(self):
-        ids = self.own.any_ids()
+        ids, varying = self.own.any_ids(), self.world.varying_names
         steps = [self.world.step(None) for _ in range(ids.size)]
-        names = self.names_to_assign(sorted(steps[0].keys() - self.world.unassignable()))
+        names = self.names_to_assign(sorted(steps[0].keys() - self.world.unassignable() - {*varying}))
         for_all = {name: steps[0][name] for name in names if self.random.random() < 0.3}
         changes = [{name: step[name] for name in names} | for_all for step in steps]
-        self.note(f"assign({ids.tolist()}, {names}, for all: {list(for_all)})")
-        self.assign_to(ids, arrange(changes, ids.shape) | for_all)
+        for name in self.random.sample(varying, min(len(varying), 2)):
+            held = self.store.held()
+            for id_, step, change in zip(ids.ravel().tolist(), steps, changes):
+                change[name] = self.world.speaker.others_like((held[id_].values if id_ in held else step)[name])
+        self.note(f"assign({ids.tolist()}, {list(changes[0])}, for all: {list(for_all)})")
+        self.assign_to(ids, self.given(arrange(changes, ids.shape)) | for_all)
         self.store.assign(ids.ravel().tolist(), changes)
 
     def assign_to(self, ids, values):
@@ -207,7 +226,7 @@ class Machine(RuleBasedStateMachine):
 
     def code(self):
         """What a load must be given, since no checkpoint holds it."""
-        code = {"views": self.model.views} if self.model.view("Hindsight") else {}
+        code = {"views": self.model.views} if self.model.view("Hindsight") or self.model.view("CustomView") else {}
         return code | ({"sampler": self.model.sampler} if isinstance(self.model.sampler, jr.CustomSampler) else {})
 
     def replace_buffer(self, buffer):

@@ -7,6 +7,9 @@ import math
 import numpy as np
 
 import jitreplay as jr
+from tests.buffer.model import varying
+from tests.buffer.model.echo import Echo
+from tests.naive.offsets import reach
 
 # A frame's shape, the frames in a stack, and the axis that they are joined along.
 STACKS = [((1, 2, 2), 3, 0), ((2, 3, 1), 4, 2), ((3, 2), 2, 0), ((2, 2, 2), 3, 1), ((2, 3), 1, 0), ((1, 12, 12), 4, 0)]
@@ -47,7 +50,15 @@ class World:
         self.serials = itertools.count()
         self.screens = {}
         self.agents, self.shares_discount = 0, False
-        self.version = self.version_type = self.first_type = None
+        self.version = self.version_type = self.first_type = self.speaker = None
+
+    def maybe_add_varying_fields(self, chance=0.25, longest=40):
+        if self.random.random() < chance:
+            self.speaker = varying.Speaker(self.random, longest)
+
+    @property
+    def varying_names(self):
+        return varying.NAMES if self.speaker else ()
 
     def maybe_add_agents(self):
         """Then the flags, the reward and perhaps the discount are each agent's own."""
@@ -70,7 +81,7 @@ class World:
         if self.frames:
             frames = jr.Frames(stack=self.depth, axis=self.axis, compress=self.frames == "compressed")
             fields["obs"] = {"pixels": frames} if self.goals == "nested" else frames
-        return fields
+        return fields | (self.speaker.fields if self.speaker else {})
 
     def unassignable(self):
         return {self.ends.terminated, self.ends.truncated} | ({"obs", "next_obs"} if self.frames else set())
@@ -132,7 +143,7 @@ class World:
             step |= {name: self.goal() for name in ("achieved_goal", "next_achieved_goal", "desired_goal")}
             if self.goals == "flat with next":
                 step["next_desired_goal"] = self.goal()
-        return step
+        return step | (self.speaker.step() if self.speaker else {})
 
     def views(self, kinds, env_capacity):
         random, views = self.random, []
@@ -149,7 +160,7 @@ class World:
             views.append(jr.Hindsight(rewards, **options))
         if "Sequence" in kinds:
             length = random.randint(1, min(4, env_capacity))
-            untouched = ["state", "action", "cost"]
+            untouched = ["state", "action", "cost"] + ["tokens", "prompt", "graph"] * bool(self.speaker)
             if "Hindsight" not in kinds or self.goals != "nested":
                 untouched += ["obs"] if "NStep" in kinds else ["obs", "next_obs"]
             options = {
@@ -159,5 +170,28 @@ class World:
                 "first_only": tuple(name for name in untouched if random.random() < 0.25),
             }
             views.append(jr.Sequence(length, **options))
+        elif random.random() < 0.4:
+            nstep = next((view for view in views if isinstance(view, jr.NStep)), None)
+            tries = (self.offsets(views) for _ in range(5))
+            views += itertools.islice((view for view in tries if sum(reach(view, nstep)) < env_capacity), 1)
+        if random.random() < 0.12:
+            reads = ("action", "cost", *["graph"] * bool(self.speaker))
+            views.append(Echo(random.choice([0, 1, 3, 100]), random.choice([None, reads, reads[:2]])))
         random.shuffle(views)
         return views
+
+    def offsets(self, others):
+        """Of any fields but those that the other views work out."""
+        random, kinds = self.random, {type(view) for view in others}
+        keys = ["action", "next_action", "state"] + ["reward", self.ends.terminated] * (not kinds)
+        for name in ("obs", "next_obs"):
+            is_by_path = self.goals == "nested" and (jr.Hindsight in kinds or random.random() < 0.5)
+            keys.append((name, "pixels") if is_by_path else name)
+        if self.speaker:
+            keys += ["tokens", "next_tokens", "prompt", random.choice(["graph", ("graph", "nodes")])]
+        if any(getattr(view, "terminated_fn", None) for view in others):
+            keys = [key for key in keys if "next_" not in str(key)]
+        choices = [[0], [-1, 0], [0, 1], range(-1, 3), [2, -2, 2], [1], [-1], [-3, -1], [0, 4]]
+        fields = {key: random.choice(choices) for key in random.sample(keys, random.randint(1, 3))}
+        edges, drop_last = random.choice(["repeat", "zero", "skip"]), random.choice([0, 0, 0, 1, 3])
+        return jr.Offsets(fields, edges=edges, drop_last=drop_last)

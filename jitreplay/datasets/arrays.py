@@ -51,8 +51,7 @@ def from_arrays(
                 raise TypeError(f"with episode_ends=, every key is stored as it is, so {name}= can't be given")
         loader = Loader(into, capacity, fields, options)
         with ExitStack() as files:
-            tree = sources.columns_of(sources.open_source(source, files, sources.open_npz))
-            return loader.fill(flat.from_tree(tree, episode_ends, ignore, loader.fields))
+            return loader.fill(flat.from_tree(flat.open_tree(source, files), episode_ends, ignore, loader.fields))
     target = Target(into, capacity, fields, options)
     request = Request(names, extras, ignore, max_episode_steps, target.ends, target.fields)
     with ExitStack() as files:

@@ -8,11 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitreplay.datasets.npz import NpzArray
+from jitreplay.fields.ragged import RaggedArray
+from jitreplay.fields.specs import Ragged, Text
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import check_item_count, check_tensor, to_array
 from jitreplay.utils.messages import describe
 
 _LARGEST_SLAB = 2**27  # bytes
+DECLARE_RAGGED = "If only a value's first axis varies, declare a jr.Ragged in fields=."
 
 
 class Deferred:
@@ -58,6 +61,36 @@ class Column:
         return to_array(self.name, self._data[part])
 
 
+class Cells(Column):
+    """A column whose values may vary in length. Its slices have one object for each row."""
+
+    def __init__(self, key: str, data: Any) -> None:
+        if isinstance(data, Deferred) and data.cells is not None:
+            data = np.fromiter(data.cells(), object)
+        holds_objects = getattr(getattr(data, "dtype", None), "hasobject", False) and not isinstance(data, NpzArray)
+        if isinstance(data, RaggedArray):
+            self.name, self._data, self.shape, self._row_bytes = f"key {key!r}", data, (len(data),), 8
+        elif holds_objects and data.shape:
+            self.name, self._data, self.shape, self._row_bytes = f"key {key!r}", data, data.shape[:1], 8
+        else:
+            super().__init__(key, data)
+            self.shape, self._row_bytes = self.shape[:1], math.prod(self.shape[1:]) * super().itemsize
+
+    @property
+    def itemsize(self) -> int:
+        return self._row_bytes
+
+    def __getitem__(self, part: slice) -> NDArray[Any]:
+        cells = self._data[part]
+        cells = cells.tolist() if isinstance(cells, RaggedArray) else cells
+        return np.fromiter((_as_lists(cell, 0) for cell in cells), object, len(cells))
+
+
+def open_column(key: str, data: Any, spec: Any) -> Column:
+    """For a field that is declared so, or isn't."""
+    return Cells(key, data) if isinstance(spec, Ragged | Text) else Column(key, data)
+
+
 def _sliceable(key: str, data: Any) -> Any:
     name = f"key {key!r}"
     if isinstance(data, Deferred):
@@ -91,7 +124,7 @@ def stack_cells(name: str, cells: Any) -> NDArray[Any]:
             if (shape := to_array(f"row {row:,} of {name}", cell).shape) != first:
                 raise ValueError(
                     f"{name} must have one shape in every row, but row 0 has {first} and row {row:,} has {shape}: "
-                    f"{describe(cell)}"
+                    f"{describe(cell)}. {DECLARE_RAGGED}"
                 ) from None
         raise
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitreplay.utils import nests
-from jitreplay.utils.arrays import Mask
+from jitreplay.utils.arrays import Mask, to_array
 from jitreplay.utils.comparing import differ
 from jitreplay.utils.messages import describe
 
@@ -63,7 +63,18 @@ def as_rewards(nest: Any) -> Any:
 def jumps(obs: Any, next_obs: Any) -> Mask:
     """For each step but the last, whether its `next_obs` differs from the following step's `obs`."""
     following = dict(nests.leaves(obs))
-    return np.logical_or.reduce([differ(array[:-1], following[path][1:]) for path, array in nests.leaves(next_obs)])
+    return np.logical_or.reduce([_differ(array[:-1], following[path][1:]) for path, array in nests.leaves(next_obs)])
+
+
+def _differ(a: NDArray[Any], b: NDArray[Any]) -> Mask:
+    return np.fromiter(map(_cells_differ, a, b), bool) if a.dtype == object else differ(a, b)
+
+
+def _cells_differ(a: Any, b: Any) -> bool:
+    if isinstance(a, list | tuple) and a and isinstance(a[0], list | tuple | np.ndarray):  # which may be uneven
+        return not hasattr(b, "__len__") or len(a) != len(b) or any(map(_cells_differ, a, b))
+    a, b = to_array("an observation", a), to_array("an observation", b)
+    return a.size != b.size or bool(a.size and differ(a.reshape(1, -1), b.reshape(1, -1))[0])
 
 
 def shapes(nest: Any) -> dict[nests.Path, tuple[int, ...]]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jitreplay.datasets.columns import Deferred, stack_cells, unreadable
+from jitreplay.datasets.columns import DECLARE_RAGGED, Deferred, stack_cells, unreadable
 from jitreplay.datasets.tree import Tree, place
 from jitreplay.utils import nests
 
@@ -105,7 +105,8 @@ def arrow_array(name: str, column: Any) -> NDArray[Any]:
         lengths = np.asarray(pc.list_value_length(column))
         width = int(lengths[0]) if len(lengths) else 0
         if (lengths != width).any():
-            raise ValueError(f"{name} must have one shape in every row, but row {row_of(lengths != width):,} differs")
+            row = row_of(lengths != width)
+            raise ValueError(f"{name} must have one shape in every row, but row {row:,} differs. {DECLARE_RAGGED}")
         shape.append(width)
         column = pc.list_flatten(column)
     values = np.asarray(column)

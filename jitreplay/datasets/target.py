@@ -89,9 +89,10 @@ class Target:
         declared = without_none(self.fields)
         for path, array in nests.leaves(columns):
             if array.dtype.kind in "SU" and path not in dict(nests.leaves(declared)):
+                keep = "jr.Text(max_length=1000)" if array.dtype.kind == "U" else "its width, with output='numpy',"
                 raise TypeError(
-                    f"{nests.label(path)} holds text, such as {describe(array[0])}. Leave it out with None in fields=, "
-                    "as in {'obs': {'mission': None}}, or declare its width there and pass output='numpy'."
+                    f"{nests.label(path)} holds text, such as {describe(array[0])}. Declare {keep} in fields=, or "
+                    "leave it out with None there, as in {'obs': {'mission': None}}."
                 )
         if self.into is not None:  # once its fields are fixed, it refuses other names even for no steps
             self.into.extend(rows(columns, slice(0)), envs=None if self.num_envs is None else 0)

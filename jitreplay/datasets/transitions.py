@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jitreplay.datasets.columns import Column
+from jitreplay.datasets.columns import open_column
 from jitreplay.datasets.keys import Choice
 from jitreplay.datasets.layouts import Layout
 from jitreplay.datasets.others import OtherKeys
 from jitreplay.datasets.request import Request
 from jitreplay.datasets.spellings import FLAG_ROLES, role_of
 from jitreplay.datasets.steps import Chunk, StepSource, as_flags, as_rewards, jumps, prune, rows, shapes
-from jitreplay.datasets.tree import find, key_of, place
+from jitreplay.datasets.tree import find, key_of, leaves, place
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import Mask
 from jitreplay.utils.messages import describe
@@ -32,10 +32,10 @@ class Transitions(StepSource):
         self._keys = choice.keys
         self._has_terminations = "terminated" in self._keys or "not_terminated" in self._keys
         self._done_terminates = not self._has_terminations and "terminated" not in request.names
-        self._columns = {name: self._columns_at(key, self._declared(name)) for name, key in self._keys.items()}
+        self._columns = {name: self._columns_at(name, key, self._declared(name)) for name, key in self._keys.items()}
         self._columns = {name: nest for name, nest in self._columns.items() if nest is not None}
         for key in request.extras:
-            place(self._columns, key, self._columns_at(key, ...))
+            place(self._columns, key, self._columns_at(key, key, ...))
         self._length = self._count_rows()
         self._check_shapes()
         self._others = OtherKeys(layout, request, choice, self._length)
@@ -56,14 +56,18 @@ class Transitions(StepSource):
             return ...
         return fields["obs"] if nests.is_container(fields.get("obs")) else ...
 
-    def _columns_at(self, key: str, declared: Any) -> Any:
+    def _columns_at(self, name: str, key: str, declared: Any) -> Any:
         whole = find(self._layout.tree, key)
         if declared is None:
             return None
         nest = prune(whole, declared)
         if not list(nests.leaves(nest)):
             nest = whole
-        columns = [Column(key_of(path), data) for path, data in nests.leaves(nest, (key,))]
+        specs = leaves(dict(self._request.fields))
+        columns = [
+            open_column(key_of((key, *path)), data, specs.get(key_of((name, *path))))
+            for path, data in nests.leaves(nest)
+        ]
         if not columns:
             raise ValueError(f"key {key!r} holds no arrays")
         return nests.fill(nest, iter(columns))
@@ -100,7 +104,8 @@ class Transitions(StepSource):
 
     def chunks(self) -> Iterator[Chunk]:
         # Counting 8 bytes a number leaves room for the masks and indices that are made for each row.
-        size = max(1, CHUNK_BYTES // (8 * sum(map(math.prod, shapes(self._columns).values()))))
+        widths = (math.prod(each.shape[1:]) * max(each.itemsize, 8) for _, each in nests.leaves(self._columns))
+        size = max(1, CHUNK_BYTES // sum(widths))
         age = self._jumps = self._unflagged = self._longest = self._terminations = self._suspects = 0
         ended = np.zeros(self._length, bool)
         for start in range(0, self._length, size):

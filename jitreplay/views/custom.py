@@ -222,4 +222,5 @@ def _checked_column(name: str, value: Any) -> Any:
             raise TypeError(f"{name!r} must hold numbers, not {array.dtype}")
         return array
 
+    list(nests.leaves(value, (name,)))  # refuses a nest with no end
     return nests.map_leaves(check, value)

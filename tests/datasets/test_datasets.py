@@ -373,10 +373,12 @@ def test_infos_are_split_as_observations_are_and_joined_again():
     assert {key: value.tolist() for key, value in infos.items()} == {"time": [0, 1, 2], "cost": [7, 8]}
 
 
-def test_text_is_refused_until_it_is_left_out():
+def test_text_is_refused_until_it_is_declared_or_left_out():
     dataset = walks(observations={"at": np.arange(3.0), "mission": ["go", "go", "stop"]})
-    with pytest.raises(TypeError, match="'obs.mission' holds text, such as 'go'"):
+    with pytest.raises(TypeError, match=r"'obs.mission' holds text, such as 'go'. Declare jr\.Text"):
         from_minari(dataset)
+    kept = from_minari(dataset, fields={"obs": {"mission": jr.Text(max_length=1000)}})
+    assert kept.get(kept.ids()).next_obs["mission"] == ["go", "stop"] * 2
     assert from_minari(dataset, fields={"obs": {"mission": None}}).fields["next_obs"] == {"at": jr.Field()}
 
 

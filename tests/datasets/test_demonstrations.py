@@ -331,3 +331,74 @@ def test_a_demo_that_differs_or_leads_elsewhere_is_named(file, tmp_path, value, 
     with pytest.raises((TypeError, ValueError), match=f"{cause}.*fields={{'rewards': None}}"):
         from_robomimic(file)
     assert len(from_robomimic(file, fields={"rewards": None})) == 16
+
+
+SHORT = jr.Ragged("int32", max_length=4)
+
+
+@pytest.mark.parametrize("table", [dict, pd.DataFrame, pa.table])
+def test_transitions_may_vary_in_length_and_end_where_the_observations_jump(table):
+    obs, next_obs, action = [[1], [2, 2], [], [4]], [[2, 2], [0], [4], [5, 5]], [[], [1], [2, 3], []]
+    data = {"obs": obs, "next_obs": next_obs, "action": action, "reward": [0] * 4, "terminated": [0] * 4}
+    with pytest.raises(ValueError, match=r"declare a jr\.Ragged"):
+        from_arrays(table(data))
+    buffer = from_arrays(
+        table(data | {"seen": obs}), extras="seen", fields=dict.fromkeys(["obs", "action", "seen"], SHORT)
+    )
+    batch = held(buffer)
+    assert [batch[name].tolist() for name in ("obs", "next_obs", "action", "seen")] == [obs, next_obs, action, obs]
+    assert buffer.episodes()["length"].tolist() == [2, 2]
+
+
+def test_ragged_values_load_from_each_form_that_holds_them(tmp_path):
+    rows = [[1], [2, 3], []]
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("data/demo_0/x", (3,), h5py.vlen_dtype("int32"))
+        for row in range(2):
+            file["data/demo_0/x"][row] = rows[row]
+    assert held(from_robomimic(tmp_path / "a.h5", fields={"x": SHORT})).x.tolist() == rows
+    data = {"x": jr.RaggedArray([1, 2, 3], [1, 2, 0]), "pair": np.array([["a", "b"]] * 3)}
+    batch = held(from_arrays(data, episode_ends=[3], fields={"x": SHORT, "pair": jr.Text(max_length=1, count=2)}))
+    assert (batch.x.tolist(), batch.pair) == (rows, [["a", "b"]] * 3)
+    frame = pa.table({"x": [[[1, 2]], [[3, 4], [5, 6]]]}).to_pandas()
+    pairs = from_arrays(frame, episode_ends=[2], fields={"x": jr.Ragged("int32", max_length=2, shape=2)})
+    assert held(pairs).x.tolist() == [[[1, 2]], [[3, 4], [5, 6]]]
+
+
+def test_a_gap_in_text_is_not_spelled_out():
+    with pytest.raises(TypeError, match="'say' holds text, but row 1 is nan"):
+        from_arrays(pd.DataFrame({"say": ["go", np.nan]}), episode_ends=[2])
+
+
+def test_arrays_in_a_file_lead_to_no_other_file(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.update(say=["go", "stop"], Episode_Ends=[2])
+        file["x"] = h5py.ExternalLink(str(write_robomimic(tmp_path / "b.h5")), "mask/train")
+    with pytest.raises(TypeError, match="'x' leads to another file"):
+        from_arrays(tmp_path / "a.h5", episode_ends=[2])
+    assert dict(held(from_arrays(tmp_path / "a.h5", episode_ends="episode_ends", ignore="x"))) == {
+        "say": ["go", "stop"]
+    }
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "folder/meta.json").symlink_to(tmp_path / "a.h5")
+    with pytest.raises(ValueError, match="leads outside"):
+        from_arrays(tmp_path / "folder", episode_ends=[2])
+
+
+def test_demos_go_by_their_numbers_and_other_keys_are_named(tmp_path):
+    with h5py.File(write_robomimic(tmp_path / "a.h5"), "a") as file:
+        file.move("data/demo_2", "data/Demo-2")
+        file["more/demo_0/actions"] = [1]
+        with pytest.warns(UserWarning, match=r"\['more'\] are no demos"):
+            assert from_robomimic(file).episodes()["length"].tolist() == LENGTHS
+
+
+@pytest.mark.parametrize("is_zipped", [False, True])
+def test_a_zarr_key_that_lost_its_metadata_is_refused(tmp_path, is_zipped):
+    path = write_zarr(tmp_path / "set.zarr")
+    (path / "data/img/.zarray").unlink()
+    (path / "data/act").write_text("a stray file")
+    source = shutil.make_archive(str(path), "zip", path) if is_zipped else path
+    with pytest.raises(TypeError, match=r"'img' has no \.zarray"):
+        from_zarr(source)
+    assert list(from_zarr(source, fields={"img": None}).fields) == ["action"]

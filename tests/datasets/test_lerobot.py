@@ -195,3 +195,15 @@ def test_files_as_other_tools_save_them_load_the_same(root):
 def test_bad_arguments_are_refused(saved, options, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         from_lerobot(saved["v3.0"], **options)
+
+
+def test_rows_out_of_order_and_a_task_with_two_texts_are_refused(tmp_path):
+    root, no_videos = write_lerobot(tmp_path, "v2.1"), {TOP: None, WRIST: None}
+    path = root / "data/chunk-000/episode_000001.parquet"
+    pq.write_table(pq.read_table(path).append_column("frame_index", [[0, 2, 1]]), path)
+    with pytest.raises(ValueError, match="rows of episode 1 are out of order"):
+        from_lerobot(root, episodes=[1], fields=no_videos)
+    with (root / "meta/tasks.jsonl").open("a") as file:
+        file.write('\n{"task_index": 0, "task": "Wait"}')
+    with pytest.raises(ValueError, match="task 0 as both 'Pick the cube' and 'Wait'"):
+        from_lerobot(root, episodes=[0], fields=no_videos)

@@ -73,6 +73,7 @@ def test_a_halfs_random_steps_are_its_own():
         ("ids", lambda drawn: drawn.at(drawn.after / 2), "offsets must be integers"),
         ("columns", lambda rows, chosen: {"ids": rows["x"]}, "no column can be named 'ids'"),
         ("columns", lambda rows, chosen: {"y": ["a"] * 3}, "must hold numbers"),
+        ("columns", lambda rows, chosen: rows.update(x=rows) or {"y": rows}, "deep"),
         ("columns", lambda rows, chosen: None, "must return a dict"),
     ],
 )

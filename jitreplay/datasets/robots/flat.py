@@ -1,17 +1,30 @@
 """Demonstrations as columns in which one episode follows another, with a list of the episodes' ends."""
 
+import os
+import sys
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from jitreplay.datasets.columns import Column, Deferred, count_rows
-from jitreplay.datasets.robots.demonstrations import Demonstrations, kept_keys, leave_out, row_bytes, rows_per_block
+from jitreplay.datasets import sources
+from jitreplay.datasets.columns import Column, Deferred, count_rows, open_column
+from jitreplay.datasets.robots.demonstrations import (
+    Demonstrations,
+    kept_keys,
+    leave_out,
+    row_bytes,
+    rows_per_block,
+    spelled_as,
+)
+from jitreplay.datasets.robots.folder import Folder
+from jitreplay.datasets.robots.hdf5 import hdf5_tree
 from jitreplay.datasets.spellings import role_of
 from jitreplay.datasets.steps import rows
 from jitreplay.datasets.tree import Tree, find, is_under, key_of, leaves, without
-from jitreplay.fields.specs import Ragged, Text
+from jitreplay.storage.disk import as_path
 from jitreplay.utils import nests
 from jitreplay.utils.checks import check_names
 from jitreplay.utils.messages import describe
@@ -23,11 +36,20 @@ class FlatDemonstrations(Demonstrations):
     def __init__(self, name: str, tree: Tree, what: str, ends: Any, fields: Mapping[str, Any]) -> None:
         self.name = name
         self._columns = open_columns(kept_keys(tree, fields), fields)
-        counts = {key: count_of_rows(column) for key, column in leaves(self._columns).items()}
+        counts = {key: column.shape[0] for key, column in leaves(self._columns).items()}
         self.lengths = _lengths(what, ends, counts)
 
     def blocks(self, *, costly: bool = True) -> Iterator[Tree]:
         return blocks_of(self._columns, sum(self.lengths))
+
+
+def open_tree(source: Any, files: ExitStack) -> Tree:
+    """For `from_arrays`. No link in a folder or an HDF5 file is followed out of it."""
+    if isinstance(source, str | os.PathLike) and (path := as_path(source)).is_dir():
+        Folder(path).check_below("")
+    source = sources.open_source(source, files, sources.open_npz)
+    h5py = sys.modules.get("h5py")
+    return hdf5_tree(source) if h5py and isinstance(source, h5py.Group) and source else sources.columns_of(source)
 
 
 def from_tree(tree: Tree, episode_ends: Any, ignore: Any, fields: Mapping[str, Any]) -> FlatDemonstrations:
@@ -35,6 +57,7 @@ def from_tree(tree: Tree, episode_ends: Any, ignore: Any, fields: Mapping[str, A
     unread = [key.removesuffix("/*") for key in check_names("ignore", ignore)]
     what, ends = "episode_ends", list(episode_ends) if isinstance(episode_ends, tuple) else episode_ends
     if isinstance(ends, str):
+        ends = spelled_as(ends, leaves(tree)) or ends
         unread.append(ends)
         what, ends = f"key {ends!r}", find(tree, ends)
     for key, data in leaves(tree).items():
@@ -46,15 +69,12 @@ def from_tree(tree: Tree, episode_ends: Any, ignore: Any, fields: Mapping[str, A
 
 
 def open_columns(tree: Tree, fields: Mapping[str, Any]) -> Tree:
-    """Each column as a `Column`, or as a list if its field's values vary in length."""
-    varying = {path for path, spec in nests.leaves(fields) if isinstance(spec, Ragged | Text)}
-    columns: list[Column | Sequence[Any]] = []
+    specs, columns = dict(nests.leaves(fields)), []
     for path, data in nests.leaves(tree):
-        if path in varying and isinstance(data, Deferred) and data.cells is not None:
-            columns.append(data.cells())
-            continue
         try:
-            columns.append(Column(key_of(path), data))
+            columns.append(open_column(key_of(path), data, specs.get(path)))
+            if isinstance(data, Deferred) and data.cells is not None and columns[-1][:1].dtype.kind == "U":
+                _require_text(key_of(path), data.cells())
         except MemoryError:
             raise
         except (TypeError, ValueError) as error:
@@ -63,13 +83,15 @@ def open_columns(tree: Tree, fields: Mapping[str, Any]) -> Tree:
     return nests.fill(tree, iter(columns))
 
 
-def count_of_rows(column: Column | Sequence[Any]) -> int:
-    return column.shape[0] if isinstance(column, Column) else len(column)
+def _require_text(key: str, cells: Sequence[Any]) -> None:
+    """Beside text, numpy spells out a number, and the NaN by which pandas marks a gap."""
+    for row, cell in enumerate(cells):
+        if not isinstance(cell, str) and not all(isinstance(each, str) for each in np.array(cell, object).flat):
+            raise TypeError(f"key {key!r} holds text, but row {row:,} is {describe(cell)}")
 
 
 def blocks_of(columns: Tree, length: int) -> Iterator[Tree]:
-    arrays = {key: column for key, column in leaves(columns).items() if isinstance(column, Column)}
-    size = rows_per_block(sum(row_bytes(key, column.shape[1:], column.itemsize) for key, column in arrays.items()))
+    size = rows_per_block(sum(row_bytes(key, each.shape[1:], each.itemsize) for key, each in leaves(columns).items()))
     for start in range(0, length, size):
         yield rows(columns, slice(start, min(start + size, length)))
 

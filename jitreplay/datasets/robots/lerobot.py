@@ -98,6 +98,7 @@ class _LeRobot(Demonstrations):
         keys = [*meta.features, *(name for name in others if spelled_as(name, meta.features) is None)]
         has_tasks = spelled_as("task_index", keys) is not None
         self._keys = list(kept_keys(dict.fromkeys([*keys, *["task"] * has_tasks], ...), fields))
+        self._counters = [key for key in self._keys if key == "frame_index"]
         self._tasks = meta.tasks() if has_tasks and "task" in self._keys else None
         self._images = [key for key in self._keys if meta.kind(key) == "image"]
         self._import_decoders()
@@ -122,9 +123,14 @@ class _LeRobot(Demonstrations):
                 raise ValueError(f"key {key!r} is a video of depths, which 8-bit RGB can't hold. {leave_out(key)}")
 
     def check(self) -> None:
-        """Every episode has its rows, and each row a frame of its own in every video."""
+        """Every episode has its rows in order, and each row a frame of its own in every video."""
         latest, before = None, dict.fromkeys(self._cameras, -(2**63))
-        for episode, columns in self._rows(["timestamp"] if self._cameras else [], 2**16):
+        for episode, columns in self._rows(self._counters + (["timestamp"] if self._cameras else []), 2**16):
+            for key in self._counters:
+                counts = _array(key, episode, columns).ravel()
+                if (counts[1:] < counts[:-1]).any() or (episode is latest and counts[0] < before[key]):
+                    raise ValueError(f"the rows of episode {episode.number} are out of order: sort them by {key!r}")
+                before[key] = counts[-1]
             for key in self._cameras:
                 stamps = self._stamps(key, episode, columns)
                 if (stamps[1:] <= stamps[:-1]).any() or (episode is latest and stamps[0] <= before[key]):

@@ -95,7 +95,12 @@ class Metadata:
 
     def tasks(self) -> dict[int, str]:
         records = self._task_table() if self.shares_files else self._lines("meta/tasks.jsonl")
-        return {record.count("task_index"): record.need("task", str) for record in records}
+        tasks: dict[int, str] = {}
+        for record in records:
+            index, text = record.count("task_index"), record.need("task", str)
+            if tasks.setdefault(index, text) != text:
+                raise ValueError(f"the metadata has task {index} as both {describe(tasks[index])} and {describe(text)}")
+        return tasks
 
     def episodes(self, numbers: list[int] | None, cameras: list[str]) -> list[Episode]:
         """These episodes, or all, with the clips of these cameras."""

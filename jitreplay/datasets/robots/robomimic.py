@@ -1,19 +1,16 @@
 """`from_robomimic`, which reads an HDF5 file with a group for each demonstration."""
 
+import math
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from jitreplay.buffer.replay import ReplayBuffer
-from jitreplay.datasets.columns import Column, Deferred, unreadable
+from jitreplay.datasets.columns import Column
 from jitreplay.datasets.robots.demonstrations import (
     Demonstrations,
-    chunked_column,
     kept_keys,
     leave_out,
     row_bytes,
@@ -21,16 +18,15 @@ from jitreplay.datasets.robots.demonstrations import (
     without_empty_groups,
 )
 from jitreplay.datasets.robots.flat import blocks_of, open_columns
+from jitreplay.datasets.robots.hdf5 import OUTSIDE, hdf5_tree, member_of
 from jitreplay.datasets.robots.loader import Loader
 from jitreplay.datasets.sources import in_order, open_hdf5
+from jitreplay.datasets.spellings import fold
 from jitreplay.datasets.steps import prune
 from jitreplay.datasets.tree import Tree, leaves, listing
 from jitreplay.storage.disk import as_path
-from jitreplay.utils import nests
 from jitreplay.utils.extras import needed_by
-from jitreplay.utils.messages import describe
-
-_OUTSIDE = "leads to another file, which is never read"
+from jitreplay.utils.messages import describe, warn_caller
 
 
 def from_robomimic(
@@ -66,21 +62,24 @@ def from_robomimic(
             raise ValueError("the HDF5 file has been closed: pass its path")
         demos = _demos(source, mask)
         if into is None:
-            _declare_next_obs(loader.fields, _tree(demos[0]))
+            _declare_next_obs(loader.fields, hdf5_tree(demos[0]))
         return loader.fill(_Robomimic(demos, loader.fields))
 
 
 def _demos(file: Any, mask: str | None) -> list[Any]:
     import h5py
 
-    data = _member(file, spelled_as("data", file))
-    members = {name: _member(data, name) for name in data} if isinstance(data, h5py.Group) else {}
+    data = member_of(file, data_name := spelled_as("data", file))
+    members = {name: member_of(data, name) for name in data} if isinstance(data, h5py.Group) else {}
     names = [name for name, member in members.items() if not isinstance(member, h5py.Dataset)]
     if not names:
         raise ValueError(
             f"robomimic's layout has groups such as 'data/demo_0', but {file.name!r} holds {listing(list(file))}, with "
             "none of those. For flat arrays, use from_arrays(source, episode_ends=) or from_d4rl()."
         )
+    unread = [name for name in file if name != data_name and fold(name) not in ("mask", "masks")]
+    if unread := unread + [f"{data_name}/{name}" for name in members if name not in names]:
+        warn_caller(f"the keys {listing(unread)} are no demos, so they aren't loaded")
     if mask is not None:
         listed = _listed(file, mask)
         if missing := listed.difference(names):
@@ -88,15 +87,21 @@ def _demos(file: Any, mask: str | None) -> list[Any]:
         names = list(listed)
     for name in names:
         if members[name] is None:
-            raise ValueError(f"demo {name!r} {_OUTSIDE}")
-    return [members[name] for name in in_order(names)]
+            raise ValueError(f"demo {name!r} {OUTSIDE}")
+    return [members[name] for name in sorted(in_order(names), key=_number_of)]
+
+
+def _number_of(name: str) -> float:
+    """However `demo_` is spelled. Other names come last."""
+    match = re.fullmatch(r"demo(\d{1,15})", fold(name))
+    return int(match[1]) if match else math.inf
 
 
 def _listed(file: Any, mask: str) -> set[str]:
     import h5py
 
-    group = _member(file, spelled_as("mask", file) or spelled_as("masks", file))
-    masks = leaves(_tree(group)) if isinstance(group, h5py.Group) else {}
+    group = member_of(file, spelled_as("mask", file) or spelled_as("masks", file))
+    masks = leaves(hdf5_tree(group)) if isinstance(group, h5py.Group) else {}
     if (key := spelled_as(mask, masks)) is None:
         raise ValueError(f"the file has no mask {mask!r}: its masks are {listing(masks)}")
     column = Column(f"mask/{key}", masks[key])
@@ -121,7 +126,7 @@ class _Robomimic(Demonstrations):
 
     def __init__(self, demos: list[Any], fields: Mapping[str, Any]) -> None:
         self._fields, self._demos, self.lengths = fields, [], []
-        kept_keys(_tree(demos[0]), fields)
+        kept_keys(hdf5_tree(demos[0]), fields)
         first: dict[str, tuple[int, ...]] = {}
         for demo in demos:
             shapes = {key: column.shape for key, column in leaves(self._columns(demo)).items()}
@@ -134,7 +139,7 @@ class _Robomimic(Demonstrations):
             raise ValueError("the data holds no step")
 
     def _columns(self, demo: Any) -> Tree:
-        return open_columns(without_empty_groups(prune(_tree(demo), self._fields)), self._fields)
+        return open_columns(without_empty_groups(prune(hdf5_tree(demo), self._fields)), self._fields)
 
     def blocks(self, *, costly: bool = True) -> Iterator[Tree]:
         for demo, length in zip(self._demos, self.lengths, strict=True):
@@ -151,6 +156,11 @@ def _length(name: str, shapes: dict[str, tuple[int, ...]]) -> int:
 
 
 def _require_alike(name: str, shapes: dict[str, Any], first_name: str, first: dict[str, Any]) -> None:
+    if first.keys().isdisjoint(shapes):
+        raise ValueError(
+            f"{name!r} and {first_name!r} share no key, so they can't both be demos. Move the other group out of "
+            "'data', or pass a mask that lists the demos."
+        )
     for key in first | shapes:
         if key not in shapes or key not in first:
             has, lacks = (first_name, name) if key in first else (name, first_name)
@@ -160,39 +170,3 @@ def _require_alike(name: str, shapes: dict[str, Any], first_name: str, first: di
                 f"a step of key {key!r} has shape {shapes[key][1:]} in {name!r}, but {first[key][1:]} in "
                 f"{first_name!r}. {leave_out(key)}"
             )
-
-
-def _member(group: Any, name: str | None) -> Any:
-    """None if there is none in this file."""
-    import h5py
-
-    if name is None or isinstance(group.get(name, getlink=True), h5py.ExternalLink):
-        return None
-    member = group.get(name)
-    return member if member is not None and member.id.fileno == group.id.fileno else None
-
-
-def _tree(group: Any, path: nests.Path = ()) -> Tree:
-    import h5py
-
-    if len(path) > nests.MAX_DEPTH:
-        raise nests.too_deep(path)
-    tree: Tree = {}
-    for name in group:
-        member = _member(group, name)
-        if isinstance(member, h5py.Group):
-            tree[name] = _tree(member, (*path, name))
-        elif not isinstance(member, h5py.Dataset) or member.is_virtual or member.external:
-            tree[name] = unreadable(_OUTSIDE)
-        else:
-            tree[name] = Deferred(partial(chunked_column, array=member, read=partial(_read, member)))
-    return tree
-
-
-def _read(array: Any, part: slice) -> NDArray[Any]:
-    import h5py
-
-    try:
-        return np.array(array.asstr("utf-8")[part], str) if h5py.check_string_dtype(array.dtype) else array[part]
-    except (OSError, UnicodeError) as error:
-        raise ValueError(f"{array.name!r} can't be read in rows {part.start:,} to {part.stop - 1:,}: {error}") from None

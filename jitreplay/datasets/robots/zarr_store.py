@@ -11,7 +11,7 @@ from zipfile import BadZipFile, ZipFile
 import numpy as np
 from numpy.typing import NDArray
 
-from jitreplay.datasets.columns import Deferred
+from jitreplay.datasets.columns import Deferred, unreadable
 from jitreplay.datasets.robots.demonstrations import chunked_column
 from jitreplay.datasets.robots.folder import Folder
 from jitreplay.datasets.tree import Tree
@@ -107,6 +107,8 @@ class _Store:
                 tree[name] = Deferred(partial(self._column, key, metadata))
             elif metadata is not None or self._document(f"{key}/.zgroup") is not None:
                 tree[name] = self.tree((*path, name))
+            elif self._names(key):
+                tree[name] = unreadable("has no .zarray, .zgroup or zarr.json, as after a copy without hidden files")
         return tree
 
     def _document(self, key: str) -> dict[str, Any] | None:

@@ -17,6 +17,7 @@ PARTS = {
     "atari": "Atari",
     "loop": "Other libraries in a training loop",
     "views": "Views",
+    "robots": "Robot demonstrations",
     "ragged": "Ragged fields",
     "keeping": "What is drawn and kept",
     "disk": "Disk",

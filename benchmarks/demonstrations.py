@@ -39,7 +39,7 @@ def pushes() -> Pushes:
         return draw_pushes(sized(206, 3))
     with jr.datasets.from_zarr(path, fields={"img": IMAGES}, output="numpy") as buffer:
         held = buffer.get(buffer.ids())
-        steps = {key: np.ascontiguousarray(held[key]) for key in ("state", "action", "img")}
+        steps = {key: held[key].copy() for key in ("state", "action", "img")}
         return Pushes("Diffusion Policy's Push-T", steps, np.cumsum(np.asarray(buffer.episodes()["length"])))
 
 

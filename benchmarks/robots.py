@@ -74,8 +74,8 @@ def images(report: Report, data: Pushes) -> None:
     report.judge(cell)
     ratio = report.at_most(f"{cell.label}, over {TAKE}", times[US] / times[TAKE], 1.3)
     rows = [
-        [f"{US}, compressed", times[US], min(2, numba.config.NUMBA_NUM_THREADS), ours.nbytes / MB, ratio],
-        [TAKE, times[TAKE], 1, ways[TAKE].nbytes / MB, None],
+        [f"{US}, compressed", times[US], str(min(2, numba.config.NUMBA_NUM_THREADS)), ours.nbytes / MB, ratio],
+        [TAKE, times[TAKE], "1", ways[TAKE].nbytes / MB, None],
     ]
     report.table([cell.label, "µs", "threads", "MB held", "time over numpy's"], rows)
 

@@ -14,6 +14,7 @@ PUSHT_VARIABLE, LEROBOT_VARIABLE = "BENCHMARKS_PUSHT", "BENCHMARKS_LEROBOT"
 IMAGES = jr.Frames(stack=1, compress=True, dtype="uint8")
 TABLE, SIDE = 512, 96  # the table's width in the units of a position, and in pixels
 GREEN, GREY, BLUE = (144, 238, 144), (143, 163, 184), (65, 105, 225)
+EPISODES = sized(206, 3)
 FRAMES, FRAME_SIZE, FPS = sized(150, 6), sized((480, 640), (64, 64)), 30
 
 
@@ -36,7 +37,7 @@ class Recording(NamedTuple):
 
 def pushes() -> Pushes:
     if not (path := os.environ.get(PUSHT_VARIABLE)):
-        return draw_pushes(sized(206, 3))
+        return draw_pushes(EPISODES)
     with jr.datasets.from_zarr(path, fields={"img": IMAGES}, output="numpy") as buffer:
         held = buffer.get(buffer.ids())
         steps = {key: held[key].copy() for key in ("state", "action", "img")}

@@ -8,6 +8,7 @@ import argparse
 import importlib.util
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -39,13 +40,13 @@ class Policy(nn.Module):
     def __init__(self, train: jr.BufferReader) -> None:
         super().__init__()
         image, state, action = (train.moments(field) for field in ("img", "state", "action"))
-        as_tensor = lambda values: torch.tensor(values, dtype=torch.float32)  # noqa: E731
+        as_tensor = partial(torch.tensor, dtype=torch.float32)
         self.image_mean, self.image_std = as_tensor(image.mean), float(np.sqrt(np.mean(image.std**2))) + 1e-6
         self.position_mean, self.position_std = as_tensor(state.mean[:2]), as_tensor(state.std[:2]) + 1e-6
         self.action_std = as_tensor(action.std)
         self.eyes = nn.Sequential(
             *(nn.Conv2d(3, 16, 4, 4), nn.ReLU(), nn.Conv2d(16, 32, 3, 2, 1), nn.ReLU()),
-            *(nn.Conv2d(32, 32, 3, 2, 1), nn.ReLU(), nn.Flatten(), nn.LazyLinear(32), nn.LayerNorm(32)),
+            *(nn.Conv2d(32, 32, 3, 2, 1), nn.ReLU(), nn.Flatten(), nn.Linear(32 * 6 * 6, 32), nn.LayerNorm(32)),
         ).to(memory_format=torch.channels_last)
         self.head = nn.Sequential(
             nn.Linear(2 * 32 + 4, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 2 * len(CHUNK))
@@ -66,7 +67,6 @@ def distances(predict: Predictor, batch: jr.Batch) -> torch.Tensor:
 
 def fit(train: jr.BufferReader, steps: int) -> Policy:
     policy = Policy(train)
-    policy(train.sample(1))  # which sizes the lazy layer
     optimizer = torch.optim.AdamW(policy.parameters(), 2e-3, weight_decay=0.1, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     losses = []
@@ -108,7 +108,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("path", type=Path, help="the Push-T Zarr store, as a folder or a zip")
     parser.add_argument("--seed", type=int, default=0, help="of the split, the batches and the weights")
-    parser.add_argument("--steps", type=int, default=4000, help="gradient steps")
+    parser.add_argument("--steps", type=int, default=3000, help="gradient steps")
     parser.add_argument("--plot", type=Path, default="pusht.png", metavar="PATH", help="the picture to write")
     args = parser.parse_args()
     if args.seed < 0 or args.steps < 1:
@@ -122,11 +122,13 @@ def main() -> None:
 
     demos = jr.datasets.from_zarr(
         args.path,
-        fields={"img": jr.Frames(stack=1, compress=True, dtype="uint8")},
+        fields={"img": jr.Frames(stack=1, compress=True, shape=(96, 96, 3), dtype="uint8")},
         views=[jr.Offsets({"img": SEEN, "state": SEEN, "action": CHUNK}, edges="repeat")],
     )
     train, held_out = demos.split(HELD_OUT, seed=args.seed)
-    print(f"{len(demos):,} steps in {demos.nbytes / 1e6:.1f} MB: {len(train):,} to train on, {len(held_out):,} held out.")
+    print(
+        f"{len(demos):,} steps in {demos.nbytes / 1e6:.1f} MB: {len(train):,} to train on, {len(held_out):,} held out."
+    )
 
     policy = fit(train, args.steps)
     learned, still = error(policy, held_out), error(stand_still, held_out)

@@ -169,7 +169,7 @@ class StoredWindows(Peer):
 
 
 class PerItem(Peer):
-    """A dataset that slices one window at a time, and pads only those that need it, as a `DataLoader` worker runs it."""
+    """What a `DataLoader` worker runs: it slices one window at a time, and pads only those that need it."""
 
     def __init__(self, data: Pushes) -> None:
         super().__init__(data)

@@ -21,6 +21,7 @@ TABLE = 512
 SEEN, CHUNK = [-1, 0], range(16)
 HELD_OUT = 0.1  # of the episodes
 BATCH = 64
+SIDE, CROP = 96, 84  # of an image, and of the part that the policy sees
 
 Predictor = Callable[[jr.Batch], torch.Tensor]
 
@@ -34,6 +35,15 @@ def stand_still(batch: jr.Batch) -> torch.Tensor:
     return positions(batch)[:, -1:].expand_as(batch.action)
 
 
+def crop(images: torch.Tensor, at_random: bool) -> torch.Tensor:
+    """A random square of each row's images, which keeps the policy from learning them by heart, or their middle."""
+    margin, shape = SIDE - CROP, (len(images), 2)
+    corners = torch.randint(margin + 1, shape) if at_random else torch.full(shape, margin // 2)
+    return torch.stack(
+        [row[:, y : y + CROP, x : x + CROP] for row, (y, x) in zip(images, corners.tolist(), strict=True)]
+    )
+
+
 class Policy(nn.Module):
     """It predicts each action's distance from the agent, in standard deviations of the actions."""
 
@@ -41,7 +51,7 @@ class Policy(nn.Module):
         super().__init__()
         image, state, action = (train.moments(field) for field in ("img", "state", "action"))
         as_tensor = partial(torch.tensor, dtype=torch.float32)
-        self.image_mean, self.image_std = as_tensor(image.mean), float(np.sqrt(np.mean(image.std**2))) + 1e-6
+        self.image_mean, self.image_std = float(image.mean.mean()), float(np.sqrt(np.mean(image.std**2))) + 1e-6
         self.position_mean, self.position_std = as_tensor(state.mean[:2]), as_tensor(state.std[:2]) + 1e-6
         self.action_std = as_tensor(action.std)
         self.eyes = nn.Sequential(
@@ -53,7 +63,7 @@ class Policy(nn.Module):
         )
 
     def forward(self, batch: jr.Batch) -> torch.Tensor:
-        images = batch.img.flatten(0, 1).float().sub_(self.image_mean).div_(self.image_std)
+        images = crop(batch.img, self.training).flatten(0, 1).float().sub_(self.image_mean).div_(self.image_std)
         seen = self.eyes(images.permute(0, 3, 1, 2)).reshape(len(batch.img), -1)
         before, now = ((positions(batch) - self.position_mean) / self.position_std).unbind(1)
         moves = self.head(torch.cat([seen, now, 10 * (now - before)], 1))  # a step is about a tenth of a deviation
@@ -79,7 +89,7 @@ def fit(train: jr.BufferReader, steps: int) -> Policy:
         losses.append(loss.item())
         if step % 500 == 0:
             print(f"Step {step:,}: a training error of {np.mean(losses[-500:]):.1f}.", flush=True)
-    return policy
+    return policy.eval()
 
 
 @torch.no_grad()
@@ -122,7 +132,7 @@ def main() -> None:
 
     demos = jr.datasets.from_zarr(
         args.path,
-        fields={"img": jr.Frames(stack=1, compress=True, shape=(96, 96, 3), dtype="uint8")},
+        fields={"img": jr.Frames(stack=1, compress=True, shape=(SIDE, SIDE, 3), dtype="uint8")},
         views=[jr.Offsets({"img": SEEN, "state": SEEN, "action": CHUNK}, edges="repeat")],
     )
     train, held_out = demos.split(HELD_OUT, seed=args.seed)

@@ -130,10 +130,8 @@ class BagTable(Table):
         edges = np.flatnonzero(np.diff(arrivals > (0 if ends is None else ends[0]), prepend=False, append=False))
         starts, stops = edges[::2], edges[1::2]
         ranges = {name: merge_ranges(starts * size, stops * size) for name, size in self._slot_arrays().items()}
-        if ends is not None and ROWS in ranges:
-            edited_starts, edited_stops = self.edited_since(edits)
-            starts, stops = np.append(starts, edited_starts), np.append(stops, edited_stops)
-            ranges[ROWS] = merge_ranges(starts * self.rows.width, stops * self.rows.width)
+        if ROWS in ranges:
+            ranges[ROWS] = self._ranges_of_rows((starts, stops), ends, edits)
         return ranges | self._ranges_of_logs(snapshot, ends, edits)
 
     def size_to_save(self, snapshot: Snapshot) -> int:

@@ -124,7 +124,11 @@ class Reservoir(BagKeep):
 
 @dataclass(frozen=True)
 class Best(BagKeep):
-    """The steps with the largest values of `field`, and among equals the newer. `assign` to the field takes effect."""
+    """The steps with the largest values of a field are kept, and among equals the newer.
+
+    Args:
+        field: The name of a field with one real number a step, which can't be NaN. An `assign` to it takes effect.
+    """
 
     field: str
 

@@ -297,9 +297,8 @@ class Block:
 
     def __init__(self, plan: Plan, memory: Bytes | None = None) -> None:
         self.memory = aligned_zeros(plan.nbytes) if memory is None else memory
-        self.owner = np.frombuffer(
-            self.memory.data, np.uint8
-        )  # numpy looks past an array for a base, but not past this
+        # numpy looks past an array for a base, but not past a memoryview.
+        self.owner = np.frombuffer(self.memory.data, np.uint8)
         self.extra: Any = None
         self.columns: dict[str, Any] = {}
         self.further: dict[Any, Ids] = {}

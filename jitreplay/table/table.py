@@ -162,15 +162,19 @@ class Table:
         """
         ranges, firsts = {}, snapshot.cursors.oldest if ends is None else np.maximum(snapshot.cursors.oldest, ends)
         if self.layout is not None and self.rows.width:
-            starts, stops = slot_ranges(self.ring, firsts, snapshot.cursors.ends)
-            if ends is not None:
-                edited_starts, edited_stops = self.edited_since(edits)
-                starts, stops = np.append(starts, edited_starts), np.append(stops, edited_stops)
-            ranges[ROWS] = merge_ranges(starts * self.rows.width, stops * self.rows.width)
+            ranges[ROWS] = self._ranges_of_rows(slot_ranges(self.ring, firsts, snapshot.cursors.ends), ends, edits)
         ranges |= ring_ranges(snapshot.cursors, firsts)
         for pool in self.pools if self.layout else ():
             ranges |= pool.ranges_to_save(firsts, snapshot.cursors.ends)
         return ranges | self._ranges_of_logs(snapshot, ends, edits)
+
+    def _ranges_of_rows(self, slots: Ranges, ends: Ids | None, edits: int) -> Ranges:
+        """The bytes of these slots and, unless all steps are saved, of those that were edited."""
+        starts, stops = slots
+        if ends is not None:
+            edited_starts, edited_stops = self.edited_since(edits)
+            starts, stops = np.append(starts, edited_starts), np.append(stops, edited_stops)
+        return merge_ranges(starts * self.rows.width, stops * self.rows.width)
 
     def _ranges_of_logs(self, snapshot: Snapshot, ends: Ids | None, edits: int) -> dict[str, Ranges]:
         ranges: dict[str, Ranges] = {}

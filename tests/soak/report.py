@@ -43,7 +43,7 @@ def figures(soak: Soak) -> str:
         f"Seed {soak.seed} {'failed' if soak.failures else 'passed'}, in {soak.seconds / 60:.1f} minutes and "
         f"{soak.rounds:,} rounds, on {_machine()}.",
         f"{counts['values']:,} sampled values were compared with the model. Wrong values: **{soak.wrong_values:,}**.",
-        _table(["Operation", "Count"], [[name[0].upper() + name[1:], f"{counts[name]:,}"] for name in OPERATIONS]),
+        f"Operations: {'; '.join(f'{name} {counts[name]:,}' for name in OPERATIONS)}.",
         f"Samples by feature: {'; '.join(f'{name} {counts[name]:,}' for name in FEATURES)}.",
         f"Laps of the lasting buffers: {'; '.join(f'{name} {laps:,}' for name, laps in soak.laps.items())}.",
         _memory(soak),

@@ -1,4 +1,27 @@
-"""One soak: the trees, and then rounds of games and races until the time is up."""
+"""One soak: the trees, and then rounds of games and races until the time is up.
+
+In each round, these games take a turn against the naive buffer, and against a twin on the heap that must draw the same:
+
+- Four that last the whole run, one for each sampler, over `Heap`, `Shared` and `Mapped`, numpy and torch. Each has 3
+  envs of 24 steps, nested fields, plain and compressed `Frames`, coverage, and often three views. A set of views
+  without `Sequence` often has `Offsets`, and any set may have a `CustomView` that draws nothing.
+- A fifth that lasts, with exclusions, `Expire` by uses and by a field, and readers and halves that come and go.
+- A sixth that lasts, with `Ragged` and `Text` fields. Their lengths rise and fall by spells, from 0 to `max_length`.
+- A new one with random options and up to 992 steps, at times with ragged fields or flags for each agent.
+- Two more new ones: every sampler in turn, and `Reservoir` or `Best`. They also exclude, advance, split and resize.
+
+A game's writer gets SIGKILL after a random delay. The steps that stay must include those of every call that had
+returned, and none beyond the call under way. Where a kill lands depends on timing, so a seed fixes a game's calls only
+up to its first. Under `Reservoir` and `Best` ids are opaque, so the naive buffer learns them from the twin, and checks
+that none comes twice, that `Best` holds the best steps, and that a reservoir's shares and rate are right.
+
+Then come the races of `stress.py`, `stress_varying.py` and `stress_choosing.py`, each of which also runs by itself. No
+model knows what a running writer has published, so there a value follows from its step's id.
+
+Memory is read after each round, once garbage is collected and `malloc` has given its free pages back. By then every
+reader but one steady one has had its views set, which frees the blocks that it keeps. The first quarter of the rounds
+is the warm-up. Memory is flat if no median of the last quarter exceeds that of the second by more than its allowance.
+"""
 
 import contextlib
 import gc

@@ -29,10 +29,11 @@ class Handover:
 
 
 class Bans:
-    """It outlasts a change of views.
+    """Why each of a reader's steps may not be drawn. Unlike its `GatedState`, this outlasts a change of views.
 
     Attributes:
         bits: For each slot, the bits of `kernels/gates.py`.
+        uses: For each slot, how often its step was drawn. It is empty without `Expire(uses=...)`.
         taken: For each env, its end when `bits` and `uses` were last cleared for its new steps.
     """
 
@@ -112,7 +113,7 @@ class Bans:
         self._follow_options()
 
     def _follow_options(self) -> None:
-        """The steps may have been drawn under another sampler, or a higher limit."""
+        """Make the bans fit this reader: its steps may have been drawn under another sampler, or a higher limit."""
         for start in range(0, min(int(self.taken.max()), len(self.bits)), _SLICE):
             bits = self.bits[start : start + _SLICE]
             if not self.is_queue:

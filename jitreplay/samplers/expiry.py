@@ -18,12 +18,17 @@ Version = int | float
 
 @dataclass(frozen=True)
 class Expire:
-    """An expired step stays stored, and is never drawn again. Nothing revives it.
+    """Limits how often, or until when, a step is drawn: pass it as a buffer's `expire=`.
+
+    An expired step stays stored until it is overwritten, and is never drawn again. Nothing revives it.
 
     Args:
-        uses: A step is drawn at most this many times, within one batch too.
-        field: One number a step, such as the version of the policy that made it. After `advance(version)`, a step
-            whose number is below `version - lag` expires, also if it arrives later.
+        uses: A step is drawn at most this many times, within one batch too, so a batch is no longer stratified. If the
+            uses can't fill a sample, it raises and none is spent. A use counts for the drawn id, not for its window.
+        field: A field of one number a step, never NaN, such as the version of the policy that made the step. After
+            `advance(version)`, a step whose number is below `version - lag` expires, also if it arrives later, or is
+            assigned such a number. The bound is rounded as the field's values are, so declare float64 for times.
+        lag: How far a step's number may lie below the version. It needs `field`.
     """
 
     uses: int | None = None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,13 @@ from jitreplay.utils.commits import Change, set_items, with_cleanup
 
 _NO_IDS = np.zeros(0, np.int64)
 _REASONS = {EXCLUDED: "excluded", USED_UP: "used up", STALE: "expired, being too old", DEQUEUED: "already drawn"}
+
+
+class _Staleness(NamedTuple):
+    """What expires steps by `Expire.field`. It is made once the fields are known."""
+
+    job: staleness.Staleness
+    follower: Task
 
 
 class GatedState(SamplerState):
@@ -57,7 +64,7 @@ class GatedState(SamplerState):
         self.arrays, self.rng, self.journal = inner.arrays, inner.rng, inner.journal
         self.assigned_beta = inner.assigned_beta
         self._regating = gates.Regating(gates=self._gates, tell=inner.regate)
-        self._staleness: tuple[staleness.Staleness, Task] | None = None
+        self._staleness: _Staleness | None = None
 
     @property
     def inner(self) -> SamplerState:
@@ -69,13 +76,11 @@ class GatedState(SamplerState):
     def _followers(self) -> tuple[Task, ...]:
         if self._staleness is None and self.bans.field is not None and self.bans.table.layout is not None:
             self._staleness = self._new_staleness(self.bans.field)
-        return (
-            (self._forget, self._follow)
-            if self._staleness is None
-            else (self._forget, self._staleness[1], self._follow)
-        )
+        if self._staleness is None:
+            return self._forget, self._follow
+        return self._forget, self._staleness.follower, self._follow
 
-    def _new_staleness(self, name: str) -> tuple[staleness.Staleness, Task]:
+    def _new_staleness(self, name: str) -> _Staleness:
         table, snapshot = self.bans.table, self.snapshot
         assert table.layout is not None
         require_number(self.bans.expire, name, table.layout.nest, is_complete=True)
@@ -86,7 +91,8 @@ class GatedState(SamplerState):
             bound=np.array([self._lowest_fresh_key(self.bans.version)], np.int64),
         )
         table.is_watched[job.column.leaf] = True
-        return job, follower_of(new_trail(snapshot.cursors, staleness.follow_staleness, job, edits=table.edits))
+        trail = new_trail(snapshot.cursors, staleness.follow_staleness, job, edits=table.edits)
+        return _Staleness(job, follower_of(trail))
 
     def _lowest_fresh_key(self, version: Version | None) -> int:
         expire = self.bans.expire
@@ -152,13 +158,16 @@ class GatedState(SamplerState):
 
     def could_repeat(self, ids: Ids, kept: Ids) -> Mask:
         is_servable = self.snapshot.can_serve(ids)
-        if self.bans.is_queue or not self.bans.most_uses:
-            return is_servable & (not self.bans.is_queue)
+        if self.bans.is_queue:
+            return np.zeros_like(is_servable)
+        if not self.bans.most_uses:
+            return is_servable
         kept = np.sort(kept)
         claims = np.searchsorted(kept, ids, "right") - np.searchsorted(kept, ids)
         return is_servable & (self.bans.uses[self.snapshot.ring.slots_of(ids)] + claims < self.bans.most_uses)
 
     def _draw_in_rounds(self, ids: Ids, masses: Floats, size: int) -> int:
+        """Draw, keep the rows whose steps have a use left, and draw again for the rest."""
         drawn = 0
         while drawn < len(ids):
             count = len(ids) if self.bans.is_queue else size - drawn % size
@@ -174,6 +183,7 @@ class GatedState(SamplerState):
         return drawn
 
     def _explained(self, error: TooFewError, rows: int, drawn: int) -> TooFewError:
+        """The sampler's error, with how many steps are banned and why."""
         held, servable, own = len(self.snapshot), self._inner.count_servable(), self.snapshot.own
         counts = {words: self.bans.count(bit, own) for bit, words in _REASONS.items()}
         reasons = ", ".join(f"{count:,} {words}" for words, count in counts.items() if count)
@@ -191,9 +201,10 @@ class GatedState(SamplerState):
         return [bind(gates.set_bans, self._regating, slots, added, removed), *reopening, *self._after_regating()]
 
     def advancing(self, version: Version) -> list[Change]:
+        """What sets the version, and expires the steps that it leaves too old."""
         changes = [self.bans.setting_version(version)]
         if self._staleness is not None:
-            job = self._staleness[0]
+            job = self._staleness.job
             changes += [set_items(job.bound, 0, self._lowest_fresh_key(version)), bind(staleness.expire_stale, job)]
         return changes + self._after_regating()
 

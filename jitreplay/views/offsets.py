@@ -38,7 +38,7 @@ from jitreplay.views.nstep import NStep
 from jitreplay.views.sequence import Sequence as SequenceView
 
 MAX_OFFSETS = 2**16  # of one field
-_NARROW = 128  # bytes of a step
+_NARROW = 128  # bytes of a step, up to which one kernel finds the steps and reads them
 _SECOND_NAME = "Store it under a second name too."
 _EXAMPLE = "{'image': [-1, 0], 'action': range(-1, 15)}"
 
@@ -48,14 +48,16 @@ class Offsets(View):
     """Each named field is read at its own steps around the drawn one, and gets the shape (B, K, ...).
 
     `batch.valid` is nested as those fields are. Each entry is (B, K), and false outside the episode or the held steps.
-    A step of an open episode waits until the steps after it are written.
+    A step of an open episode waits until the steps after it are written. Other fields stay as they are.
 
     Args:
-        fields: For each top-level name, or tuple that is a path, its K offsets. They count from where the field would
-            be read without them, so under `NStep` those of `next_obs` follow the return's end.
+        fields: For each top-level name, or tuple that is a path, its K offsets: up to 65,536, in any order. They count
+            from where the field would be read without them, so under `NStep` those of `next_obs` follow the return's
+            end. What `NStep` or `Hindsight` works out can't be named.
         edges: Outside, `"repeat"` gives the nearest step inside and `"zero"` gives zeros. `"skip"` serves only the
             steps that need neither.
-        drop_last: So many of each episode's last steps aren't drawn.
+        drop_last: So many of each episode's last steps aren't drawn. A ring (`capacity / num_envs`) must have room for
+            the steps that this and `"skip"` need.
     """
 
     fields: tuple[tuple[Path, tuple[int, ...]], ...]
@@ -102,7 +104,7 @@ class Offsets(View):
         if isinstance(other, Hindsight) and layout is not None:
             computed = relabelled_paths(other, layout, ends)
         for path, _ in self.fields:
-            for clash in (each for each in computed if each[: len(path)] == path[: len(each)]):
+            if clash := next((each for each in computed if each[: len(path)] == path[: len(each)]), None):
                 advice = "Name the other entries by their paths." if clash[len(path) :] else _SECOND_NAME
                 raise ValueError(
                     f"{type(other).__name__} works out {label(clash)} for the drawn step alone, so Offsets can't name "
@@ -179,7 +181,7 @@ def _extent(offsets: Sequence[int]) -> tuple[int, int]:
 
 
 def _extents(view: Offsets, late: tuple[Path, ...]) -> tuple[int, int, int, int]:
-    """That of the fields which count from the drawn step, and then that of the `late` ones."""
+    """The extent of the fields that count from the drawn step, then of the `late` ones, from a return's end."""
     own = [offset for path, offsets in view.fields if path not in late for offset in offsets]
     return *_extent(own), *_extent([offset for path, offsets in view.fields if path in late for offset in offsets])
 
@@ -227,6 +229,7 @@ class _OffsetsState(ViewState):
             self._shift(plan, base, offsets, leaves)
 
     def _shift(self, plan: Plan, base: Part, offsets: tuple[int, ...], paths: list[Path]) -> None:
+        """Have these leaves read at `offsets` from the ids in `base`."""
         shape, (before, after) = (*plan.shape, len(offsets)), _extent(offsets)
         shifts = Shifts(
             cursors=plan.snapshot.cursors,
@@ -254,6 +257,7 @@ class _OffsetsState(ViewState):
 
 
 def _read_at_once(plan: Plan, base: Part, shifts: Shifts, leaves: list[Leaf]) -> None:
+    """Add one task that finds the steps and copies these leaves, so that the batch holds no ids for them."""
     shape, rows = (*plan.shape, len(shifts.offsets)), plan.table.rows
     reads = [(leaf, plan.compute(leaf.path, shape + leaf.field.shape, leaf.field.dtype)) for leaf in leaves]
     oldest = plan.part(plan.shape, np.int64)
@@ -269,4 +273,4 @@ def _read_at_once(plan: Plan, base: Part, shifts: Shifts, leaves: list[Leaf]) ->
         oldest_at=oldest.offset,
     )
     plan.add_task(new_task(read_shifted, job), base)
-    plan.read([], oldest)
+    plan.read([], oldest)  # reads nothing, but finds the rows that a writer overwrote meanwhile

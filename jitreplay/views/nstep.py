@@ -71,8 +71,13 @@ def _check_discount(spec: Any, agents: int | None) -> None:
     require_real("NStep", "discount", spec)
 
 
+def is_read_at_last_step(name: str, ends: Ends) -> bool:
+    """Whether a field comes from the last step of a return, rather than from the drawn one."""
+    return name.startswith("next_") or name in (ends.terminated, ends.truncated)
+
+
 def _from_the_last_step(layout: Layout, ends: Ends) -> list[str]:
-    return [name for name in layout.nest if name.startswith("next_") or name in (ends.terminated, ends.truncated)]
+    return [name for name in layout.nest if is_read_at_last_step(name, ends)]
 
 
 def rewards_unlike_discount(nest: dict[str, Any], ends: Ends) -> list[tuple[Path, str]]:

@@ -34,7 +34,7 @@ from jitreplay.utils.messages import describe
 from jitreplay.utils.nests import Path, label
 from jitreplay.views.base import View, ViewState
 from jitreplay.views.hindsight import Hindsight, relabelled_paths
-from jitreplay.views.nstep import NStep
+from jitreplay.views.nstep import NStep, is_read_at_last_step
 from jitreplay.views.sequence import Sequence as SequenceView
 
 MAX_OFFSETS = 2**16  # of one field
@@ -110,7 +110,7 @@ class Offsets(View):
                     f"{type(other).__name__} works out {label(clash)} for the drawn step alone, so Offsets can't name "
                     f"it. {advice}"
                 )
-            if isinstance(other, Hindsight) and other.terminated_fn and _follows_returns(str(path[0]), ends):
+            if isinstance(other, Hindsight) and other.terminated_fn and is_read_at_last_step(str(path[0]), ends):
                 raise ValueError(
                     f"{label(path)} is read where a return ends, which Hindsight's terminated_fn can move, so Offsets "
                     f"can't name it. {_SECOND_NAME}"
@@ -119,7 +119,7 @@ class Offsets(View):
     def setting(self, views: Sequence[View], ends: Ends) -> tuple[int, tuple[Path, ...]]:
         """The most steps from a drawn one to its return's last, and the paths that are read from there."""
         links = max((view.n - 1 for view in views if isinstance(view, NStep)), default=0)
-        late = tuple(path for path, _ in self.fields if links and _follows_returns(str(path[0]), ends))
+        late = tuple(path for path, _ in self.fields if links and is_read_at_last_step(str(path[0]), ends))
         return links if late else 0, late
 
     def start(self, snapshot: Snapshot, rng: Ids) -> ViewState:
@@ -165,10 +165,6 @@ def _check_offsets(path: Path, given: Any) -> tuple[int, ...]:
 def _shortest_form(offsets: tuple[int, ...]) -> Any:
     run = range(offsets[0], offsets[0] + len(offsets))
     return run if len(run) > 3 and tuple(run) == offsets else list(offsets)
-
-
-def _follows_returns(name: str, ends: Ends) -> bool:
-    return name.startswith("next_") or name in (ends.terminated, ends.truncated)
 
 
 def _leaves_under(layout: Layout, path: Path) -> list[Path]:

@@ -10,7 +10,7 @@ from jitreplay.buffer.cards import HasCard, buffer_card, closed_card
 from jitreplay.buffer.looping import LoopCalls
 from jitreplay.buffer.options import ADVICE, HasBeta, options_of
 from jitreplay.delivery.batch import Batch
-from jitreplay.engine import gating, lookups
+from jitreplay.engine import gating, lookups, updating
 from jitreplay.engine.config import Config
 from jitreplay.engine.moments import moments_of
 from jitreplay.engine.prefetching import Batches
@@ -172,11 +172,11 @@ class ReadCalls(CommonCalls, LoopCalls, HasCard, HasBeta):
         with reader.lock:
             if reader.update_at_once(ids, errors):
                 return
-        reader.update(ids, errors)
+        updating.update(reader, ids, errors)
 
     def masses(self, ids: Any) -> NDArray[np.float64]:
         """What each step is drawn in proportion to, after eps, floor and alpha. It is 0 if the step can't be drawn."""
-        return self._reader.masses(ids)
+        return lookups.masses(self._reader, ids)
 
     def ids(self, grid: bool = False) -> NDArray[np.int64]:
         """The held ids, env by env and oldest first; or with `grid`, shaped (T, num_envs), if all envs hold T."""
@@ -237,7 +237,7 @@ class ReadCalls(CommonCalls, LoopCalls, HasCard, HasBeta):
 
     def sample_counts(self, ids: Any) -> NDArray[np.int64]:
         """How often samples have shown each step, or 0 if it has left. It needs `track_coverage=True`."""
-        return self._reader.sample_counts(ids)
+        return lookups.sample_counts(self._reader, ids)
 
     def stats(self) -> dict[str, Any]:
         """Counts of steps held, added and sampled, of updates to stale ids, and the figures of the other parts."""

@@ -12,6 +12,7 @@ from jitreplay.buffer.tuples import as_dicts, as_tuples, form_of
 from jitreplay.delivery import BlockPool
 from jitreplay.engine.parts import Parts
 from jitreplay.engine.planning import Shape
+from jitreplay.engine.updating import update_job
 from jitreplay.fields import casting
 from jitreplay.fields.declaring import complete
 from jitreplay.fields.intake import int64s
@@ -135,7 +136,7 @@ class CompiledBuffer(Handle[Any]):
             self._bind_to(parts, method, routes.count_steps, parts.table.ring, writer.lock)
         elif method == routes.UPDATE:
             with reader.lock:
-                self._bind_to(parts, method, routes.update_steps, reader.update_job(), reader.lock)
+                self._bind_to(parts, method, routes.update_steps, update_job(reader), reader.lock)
         else:
             kernel = routes.add_step if method == routes.ADD else routes.end_episode
             self._bind_to(parts, method, kernel, writer.job, writer.lock)

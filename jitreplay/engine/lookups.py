@@ -1,4 +1,4 @@
-"""Read held steps by their ids or their episodes, which draws nothing and counts nothing."""
+"""Look held steps up, by their ids or their episodes, which draws nothing and counts nothing."""
 
 from functools import partial
 from typing import Any
@@ -18,7 +18,7 @@ from jitreplay.fields.layout import Layout
 from jitreplay.table.episodes import episode_table
 from jitreplay.table.plan import Block, Plan
 from jitreplay.table.snapshot import Snapshot
-from jitreplay.utils.arrays import Ids
+from jitreplay.utils.arrays import Floats, Ids
 from jitreplay.utils.checks import check_bool, check_int, check_names
 from jitreplay.utils.messages import describe
 
@@ -56,6 +56,23 @@ def newest(reader: Reader, k: Any, env: Any) -> Ids:
         whose = f"env {env}" if envs > 1 else "the buffer"
         raise ValueError(f"newest() was asked for {k:,} steps, but {whose} holds {held:,}")
     return ids
+
+
+def masses(reader: Reader, ids: Any) -> Floats:
+    with reader.lock:
+        reader.catch_up()
+        ids = reader.snapshot.issued(ids)
+        found, servable = np.zeros(ids.shape), reader.state.snapshot.can_serve(ids)
+        found[servable] = reader.state.masses(ids[servable])
+        return found
+
+
+def sample_counts(reader: Reader, ids: Any) -> Ids:
+    if reader.coverage is None:
+        raise ValueError("sample_counts() needs a buffer made with track_coverage=True")
+    with reader.lock:
+        reader.catch_up()
+        return reader.coverage.counts(reader.snapshot.issued(ids))
 
 
 def episodes(reader: Reader) -> NDArray[Any]:

@@ -1,29 +1,31 @@
-"""The learner's side of a buffer: catch up with the rings, draw, gather, deliver, and take priorities back."""
+"""The learner's side of a buffer: catch up with the rings, draw, gather and deliver.
+
+Its other calls are functions of a reader, in `updating.py`, `lookups.py`, `editing.py`, `gating.py` and `moments.py`.
+"""
 
 import math
 import threading
 from collections import deque
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
 from jitreplay.delivery import BlockPool, Delivery
 from jitreplay.delivery.batch import Batch
-from jitreplay.delivery.fetching import to_host
 from jitreplay.delivery.forking import WITHHELD, is_withheld
 from jitreplay.engine.coverage import Coverage
+from jitreplay.engine.locking import ReaderLocks, RefusingLock
 from jitreplay.engine.pacing import UNLIMITED, Pace, RateLimitError
 from jitreplay.engine.planning import Planner, Shape
 from jitreplay.engine.redrawing import move_to_host, redraw
 from jitreplay.engine.shortcuts import Binder, Shortcut, decline
-from jitreplay.fields.intake import address, notice_torch
 from jitreplay.fields.layout import Layout
 from jitreplay.kernels.compiler.tasks import Task
 from jitreplay.kernels.interpreter import AVAILABLE
-from jitreplay.kernels.priorities import Update, read_update
-from jitreplay.kernels.reading import Followers, SampleJob, UpdateJob
+from jitreplay.kernels.priorities import Update
+from jitreplay.kernels.reading import Followers, SampleJob
 from jitreplay.kernels.ring import finished_edits
 from jitreplay.samplers import Fifo, Sampler, SamplerState
 from jitreplay.samplers.bans import Bans
@@ -38,21 +40,18 @@ from jitreplay.table.flags import admitting_views
 from jitreplay.table.halves import Half, HalfSnapshot
 from jitreplay.table.snapshot import Snapshot
 from jitreplay.table.table import Table
-from jitreplay.utils.arrays import Floats, Ids
 from jitreplay.utils.checks import batch_shape, first_rng_state
 from jitreplay.utils.commits import Change, T, commit, set_attributes, set_items, with_cleanup
-from jitreplay.utils.priorities import check_beta_of_sample, check_errors, to_update_arrays
+from jitreplay.utils.priorities import check_beta_of_sample
 from jitreplay.utils.stored import check_stored
 from jitreplay.views import View, check_views
 from jitreplay.views.base import as_views
 
-_MOST_UPDATED = 2**16  # ids for which an update's room is kept
-_PATIENCE = 1e-3  # seconds between a handler's looks at who holds a lock
 _MAPPED = "a forked child can't use its parent's Mapped buffer. Give it buffer.reader() instead."
 
 
-class Reader:
-    """Owns a sampler's state and its random stream. It takes `lock`, and then in `_lock_table` the table's.
+class Reader(ReaderLocks):
+    """Owns a sampler's state and its random stream.
 
     Attributes:
         sampler_arrays: The names of the sampler's own arrays, as `coverage_arrays` has those of the coverage.
@@ -63,7 +62,9 @@ class Reader:
         bans: What its gates save. They are made before the gates, which an interrupt may leave unmade.
         announce_gates: Is called just before it gets gates.
         dependents: What is called, once, when the jobs that it has given out no longer hold.
-        awaits_table: Whether the holder of `lock` is about to wait for the table's, or is waiting.
+        followed: The rings' `version` when it last caught up, or -1.
+        stale: Counts the ids that updates named after they had left.
+        update_room: What `engine/updating.py` reads an update into, once there has been one.
         queue: The batches that were drawn ahead and not handed out yet, or the error that a draw raised.
         prefetcher: A weak reference to the last one that took `queue` over, if any has.
     """
@@ -83,10 +84,8 @@ class Reader:
         half: Half | None = None,
         is_gated: bool = False,
     ) -> None:
-        self.lock: Any = table.lock if sampler.exclusive else threading.RLock()
-        self.awaits_table = False
+        super().__init__(table, is_exclusive=sampler.exclusive)
         self.successor: Reader | None = None
-        self.table = table
         self.arrays = arrays
         self.sampler = sampler
         self.delivery = delivery
@@ -98,8 +97,8 @@ class Reader:
         self._rng = arrays.new("reader.rng", 1, fill=first_rng_state(seed))
         self._is_seeded = seed is not None
         self._sampled = arrays.new("reader.sampled", 1)
-        self._stale = arrays.new("reader.stale", 1)
-        self._update = self._new_update(np.zeros(1, np.int64), 0)
+        self.stale = arrays.new("reader.stale", 1)
+        self.update_room: Update | None = None
         with arrays.naming() as self.coverage_arrays:
             self.coverage = Coverage(self.snapshot.ungated(), arrays) if track_coverage else None
         self.planner = Planner(table, self.snapshot, delivery, check_views(views, table, table.layout), self._rng, {})
@@ -109,8 +108,8 @@ class Reader:
         else:
             self.state = self._start_sampler(self.snapshot)
         self._weighted = sampler.prioritized
-        self._version = table.ring.version.data
-        self._followed = np.full(1, -1, np.int64)
+        self.version = table.ring.version.data
+        self.followed = np.full(1, -1, np.int64)
         self.announce_gates: Callable[[], None] = lambda: None
         self.dependents: set[Callable[[], None]] = set()
         self._drop_shortcuts()
@@ -162,42 +161,6 @@ class Reader:
         kept = {name: getattr(self, name) for name in ("lock", "queue", "queued_size", "prefetcher", "_is_seeded")}
         return [set_attributes(new, **kept), set_attributes(self, successor=new)]
 
-    def locked(self, work: Callable[[], T]) -> T:
-        """Work with `lock`, even in a signal's handler that has interrupted a holder of the table's.
-
-        That would wait for ever if the holder of `lock` waited for the table's. But such a holder can't stir before
-        the handler returns, and has left everything whole, so the handler works in its stead.
-        """
-        lock = self.lock
-        if not self.table.lock._is_owned() or lock._is_owned():
-            with lock:
-                return work()
-
-        def wait_and_work() -> T:
-            while not self.awaits_table and not lock.acquire(timeout=_PATIENCE):
-                pass
-            return work()
-
-        return with_cleanup(wait_and_work, lambda: lock._is_owned() and lock.release())
-
-    def with_table(self, work: Callable[[], T]) -> T:
-        """Work with both locks, so that nothing else in this process changes the buffer."""
-        return self.locked(partial(self._lock_table, work))
-
-    def _lock_table(self, work: Callable[[], T]) -> T:
-        before = self.awaits_table
-        try:
-            self.awaits_table = True
-            with self.table.lock:
-                self.awaits_table = before
-                return work()
-        finally:
-            self.awaits_table = before
-
-    def unedited(self, work: Callable[[], T]) -> T:
-        """Work with both locks, while other processes can only add."""
-        return self.with_table(partial(self.table.arrays.claims.unedited, work))
-
     def _drop_shortcuts(self) -> None:
         self.recall_jobs()
         self._binder: Binder | None = None
@@ -215,21 +178,16 @@ class Reader:
         if not AVAILABLE or (tasks := self.state.tasks()) is None:
             return None
         followers = (*self.snapshot.followers, *self._view_followers(), *tasks.catch_up)
-        following = Followers(cursors=self.snapshot.cursors, version=self._followed, tasks=followers)
+        following = Followers(cursors=self.snapshot.cursors, version=self.followed, tasks=followers)
         return Binder(following, tasks, self.coverage)
 
     def sample_job(self, pool: BlockPool) -> SampleJob | None:
-        """What a kernel needs to draw into a block of this pool, if one can. `lock` is held, as for `update_job`."""
+        """What a kernel needs to draw into a block of this pool, if one can. `lock` is held."""
         self.catch_up()
         binder = self.binder()
         if binder is None or pool.plan.fills() is None:
             return None
         return binder.sample_job((binder.draw_job(pool),), self._sampled)
-
-    def update_job(self) -> UpdateJob | None:
-        self.catch_up()
-        binder = self.binder()
-        return None if binder is None else binder.update_job(self._counted_update())
 
     def _view_followers(self) -> tuple[Task, ...]:
         return self.planner.followers + (() if self.coverage is None else self.coverage.followers)
@@ -239,10 +197,10 @@ class Reader:
         self._drop_shortcuts()
         self.planner.pools.clear()  # their tasks may count on the parent's second thread
         if self.arrays.outlives_process:
-            self.lock = _NotInAFork(_MAPPED)
+            self.lock = RefusingLock(_MAPPED)
             return
         if is_withheld(self.table):
-            self.lock = _NotInAFork(WITHHELD)
+            self.lock = RefusingLock(WITHHELD)
             return
         if not self._is_seeded:  # or all children would draw the same batches
             self._rng[0] = first_rng_state(None)
@@ -289,7 +247,7 @@ class Reader:
 
     def inherit(self, old: "Reader") -> None:
         """Go on as the reader of a table of another capacity would have."""
-        self._rng[:], self._sampled[0], self._stale[:] = old._rng, old.sampled, old._stale
+        self._rng[:], self._sampled[0], self.stale[:] = old._rng, old.sampled, old.stale
         if self.bans is not None and old.bans is not None:
             snapshot = self.table.new_snapshot()
             snapshot.refresh()
@@ -366,10 +324,10 @@ class Reader:
 
     def catch_up(self) -> None:
         """The version rises just after a step is published, so only calls that must be fast go by it."""
-        version, self._followed[0] = self._version[0], -1
+        version, self.followed[0] = self.version[0], -1
         self._lock_table(self._take_snapshot)
         self.state.catch_up()
-        self._followed[0] = version
+        self.followed[0] = version
 
     def sample(self, n: Any, beta: Any) -> Batch:
         if self.pace is UNLIMITED:
@@ -418,7 +376,7 @@ class Reader:
         batch: Batch | None = self._draw_at_once(n, beta)
         if batch is None:
             beta, shape = check_beta_of_sample(beta), batch_shape(n)
-            if self._version[0] != self._followed[0]:
+            if self.version[0] != self.followed[0]:
                 self.catch_up()
             batch = self._bind_and_draw(shape, beta)
             if batch is None:
@@ -464,61 +422,14 @@ class Reader:
             size = count
         if self._weighted:
             self.state.weigh(block.masses, block.weights, size, beta)
-        edits = self._version[1]
-        if plan.fill(block) or self._version[1] != finished_edits(edits):
+        edits = self.version[1]
+        if plan.fill(block) or self.version[1] != finished_edits(edits):
             plan, block = self.unedited(partial(redraw, self, plan, block, edits))
             self.state.weigh(block.masses, block.weights, size, beta)
         changes = [set_items(self._sampled, 0, self.sampled + count), *self.state.counting(block.ids)]
         if self.coverage is not None:
             changes.append(self.coverage.counting(plan, block))
         return self.delivery.deliver(plan, block, self._weighted), changes
-
-    def update(self, ids: Any, errors: Any) -> None:
-        notice_torch()
-        ids, errors = to_update_arrays(*to_host(ids, errors))
-        with self.lock:
-            if self.successor is not None:
-                self.successor.update(ids, errors)
-                return
-            if self._version[0] != self._followed[0]:
-                self.catch_up()
-            update = self._update
-            if len(ids) > len(update.slots):
-                update = self._new_update(update.stale, len(ids))
-                if len(ids) <= _MOST_UPDATED:
-                    self._update, self.update_at_once = update, decline
-            if self.update_at_once is decline and (binder := self.binder()) is not None:
-                self.update_at_once = binder.bind_update(self._counted_update())
-            update.stale[:] = self._stale
-            kept = read_update(self.snapshot.cursors, update, address(ids), address(errors), True, len(ids))
-            if kept < 0:
-                self.snapshot.issued(ids)
-                check_errors(errors, self.largest_priority)
-                raise AssertionError("the kernel refused an update that has no fault")
-            commit(*self.state.updating(update.slots, update.values, kept), set_items(self._stale, ..., update.stale))
-
-    def _counted_update(self) -> Update:
-        """Room for a kernel that does a whole update, and so counts the stale ids in the reader's own count."""
-        return self._new_update(self._stale, len(self._update.slots))
-
-    def _new_update(self, stale: Ids, count: int) -> Update:
-        count = 1 << (count - 1).bit_length()  # so that sizes that vary soon all fit
-        return Update(slots=np.empty(count, np.int64), values=np.empty(count), stale=stale, limit=self.largest_priority)
-
-    def masses(self, ids: Any) -> Floats:
-        with self.lock:
-            self.catch_up()
-            ids = self.snapshot.issued(ids)
-            masses, servable = np.zeros(ids.shape), self.state.snapshot.can_serve(ids)
-            masses[servable] = self.state.masses(ids[servable])
-            return masses
-
-    def sample_counts(self, ids: Any) -> Ids:
-        if self.coverage is None:
-            raise ValueError("sample_counts() needs a buffer made with track_coverage=True")
-        with self.lock:
-            self.catch_up()
-            return self.coverage.counts(self.snapshot.issued(ids))
 
     def restart_sampler(self) -> None:
         """Drop what is left of a pass."""
@@ -534,23 +445,8 @@ class Reader:
 
     def _stats(self) -> dict[str, Any]:
         self.catch_up()
-        stats = {"sampled": self.sampled, "stale_updates": int(self._stale[0])}
+        stats = {"sampled": self.sampled, "stale_updates": int(self.stale[0])}
         stats |= {"servable": len(self.snapshot), "unservable_steps": 0, "excluded": 0, "expired": 0}
         for view in self.planner.states.values():
             stats |= view.stats()
         return stats | self.state.stats() | ({} if self.coverage is None else self.coverage.stats())
-
-
-class _NotInAFork:
-    """Stands in for the lock of a reader that only its parent can use."""
-
-    def __init__(self, reason: str) -> None:
-        self._reason = reason
-
-    def __enter__(self) -> NoReturn:
-        raise ValueError(self._reason)
-
-    def __exit__(self, *_: object) -> None:
-        pass
-
-    _is_owned = __enter__

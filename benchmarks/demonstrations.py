@@ -2,6 +2,7 @@
 
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -92,7 +93,11 @@ def _render(states: np.ndarray) -> np.ndarray:
 def recording(scratch: Path) -> Recording:
     """The first episode that has its video. A drawn one is written into `scratch`."""
     given = os.environ.get(LEROBOT_VARIABLE)
-    folder = Path(given) if given else write_recording(scratch)
+    folder = Path(given) if given else scratch
+    if not given:
+        # Where it may, SVT-AV1 gives its calling thread a real-time priority for good, and children inherit that.
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(write_recording, folder).result()
     info = json.loads((folder / "meta/info.json").read_text(encoding="utf-8"))
     cameras = [key for key, feature in info["features"].items() if feature["dtype"] == "video"]
     if cameras and info["codebase_version"].startswith("v2"):
@@ -104,7 +109,7 @@ def recording(scratch: Path) -> Recording:
     raise ValueError(f"{LEROBOT_VARIABLE} must name a v2 folder with a video for an episode, but {given!r} has none")
 
 
-def write_recording(folder: Path) -> Path:
+def write_recording(folder: Path) -> None:
     """One episode, in which a noisy camera pans over a texture. It is encoded with LeRobot's default settings."""
     import av
     import pyarrow as pa
@@ -135,4 +140,3 @@ def write_recording(folder: Path) -> Path:
     (folder / "meta").mkdir()
     (folder / "meta/info.json").write_text(json.dumps(info))
     (folder / "meta/episodes.jsonl").write_text(json.dumps({"episode_index": 0, "length": FRAMES}))
-    return folder

@@ -57,11 +57,10 @@ def publish(folder: Path) -> None:
     results = load(folder)
     for name, blocks in ((PAGE, pages.page(results)), (README, {"headline": pages.headline(results)})):
         _write(folder / name, pages.rewrite((ROOT / name).read_text(encoding="utf-8"), blocks))
-    if groups := pages.charted(results):
+    if panels := pages.charted(results):
         from benchmarks import chart
 
-        machines = dict.fromkeys(results[part].machine for part in ("core", "atari") if part in results)
-        chart.draw(groups, "; ".join(filter(None, machines)), folder / CHART)
+        chart.draw(panels, results["core"].machine, folder / CHART)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -1,4 +1,12 @@
-"""Memory and speed on Atari stacks from random play. The first run records the games, and later ones reuse them."""
+"""Memory and speed on Atari stacks from random play. The first run records the games, and later ones reuse them.
+
+A stack is four frames of 84 by 84, and a sample gives `obs` and `next_obs`. "numpy frames" and "torch frames" are hand-
+written indexing over single frames, whose add doesn't check that a stack follows the last. An add's floor copies one
+frame. Our bytes are `nbytes` after two laps of a 10,000-step ring, and the peers' are traced on 2,500 steps.
+
+A sample of 512 writes 29 MB. A bare copy of as many bytes can't meet the targets for large batches of frames, so those
+are set against that copy.
+"""
 
 import itertools
 import tracemalloc
@@ -12,19 +20,17 @@ import numpy as np
 import jitreplay as jr
 from benchmarks.harness import Call, bare_copy, best_ways, floor_of, race
 from benchmarks.peers.atari import (
-    COMPRESSED,
     OURS,
     OVERLAPPING,
     PACKAGES,
     PEERS,
-    PLAIN,
     NumpyOverlapping,
     NumpyReusing,
     Play,
     Step,
     Torch,
 )
-from benchmarks.report import FLOOR, Cell, Report, reporting
+from benchmarks.report import COMPRESSED, FLOOR, US, Cell, Report, reporting
 from benchmarks.workload import sized
 
 GAMES = ("pong", "breakout", "seaquest", "ms_pacman", "space_invaders", "enduro")
@@ -103,17 +109,17 @@ def speed(report: Report, plays: dict[str, Play]) -> list[str]:
     contenders = report.build({name: partial(make, mixed) for name, make in (OURS | PEERS).items()})
     for n in (32, 512):
         calls = {name: partial(each.sample, n) for name, each in contenders.items()}
-        cells.append(Cell(f"Atari {n}", best_ways(race({FLOOR: floor_of(calls[PLAIN]()), **calls})), [OVERLAPPING]))
+        cells.append(Cell(f"Atari {n}", best_ways(race({FLOOR: floor_of(calls[US]()), **calls})), [OVERLAPPING]))
     calls = {name: adder(each, plays[ADD_GAME]) for name, each in contenders.items() if not isinstance(each, SAME_ADD)}
     cells.append(Cell("Atari add", best_ways(race({FLOOR: bare_copy(mixed.frames[0].nbytes), **calls}))))
     report.races(f"µs per call, {len(mixed):,} steps", cells, {"Atari 512": 3.5})
 
     small, large, adds = cells
-    report.speed_up(large, 1, COMPRESSED)
+    report.speed_up(f"{large.label}, compressed, against {large.fastest()}", large, 1, COMPRESSED)
     if "cpprb" in contenders:
-        report.at_least("Atari 32, against cpprb", small.times["cpprb"] / small.times[PLAIN], 1)
+        report.at_least("Atari 32, against cpprb", small.times["cpprb"] / small.times[US], 1)
     if "Tianshou" in contenders:
-        report.at_least("Atari add, against Tianshou", adds.times["Tianshou"] / adds.times[PLAIN], 2)
+        report.at_least("Atari add, against Tianshou", adds.times["Tianshou"] / adds.times[US], 2)
     return list(contenders)
 
 
@@ -136,12 +142,12 @@ def memory(report: Report, plays: dict[str, Play], installed: list[str]) -> None
     names = [name for name in (*OURS, "cpprb", "Tianshou") if name in installed]
     sizes = {name: [bytes_a_step(name, play) for play in plays.values()] for name in names}
     rows = {name: [*row, np.mean(row), max(row)] for name, row in sizes.items()}
-    report.result.facts["compressed bytes"] = np.mean(sizes[COMPRESSED])
+    report.result.bytes_a_step = {name: np.mean(row) for name, row in sizes.items()}
     for i, game in enumerate(plays):
         peers = {name: row[i] for name, row in sizes.items() if name in PEERS}
-        report.compare(f"bytes a step of {game}, uncompressed", sizes[PLAIN][i], peers, "B")
+        rows[US][i] = report.compare(f"uncompressed bytes: {game}", sizes[US][i], peers)
     for name, i, what, limit in (
-        (PLAIN, -1, "bytes a step, in the worst game", 7300),
+        (US, -1, "bytes a step, in the worst game", 7300),
         (COMPRESSED, -2, "compressed bytes a step, on average", 1000),
         (COMPRESSED, -1, "compressed bytes a step, in the worst game", 1700),
     ):

@@ -1,4 +1,7 @@
-"""A collector's worker on CartPole, with its monitor on, beside a bare loop of the same policy and env."""
+"""A collector's worker on CartPole, with its monitor on, beside a bare loop of the same policy and env.
+
+They take turns, and the bare loop stores nothing. The cheaper the policy, the more the add shows.
+"""
 
 import functools
 import os
@@ -80,7 +83,7 @@ def main() -> None:
         rows = []
         for name, policy in policies().items():
             bare, worker = rates(policy)
-            share = report.at_least(f"a worker with {name}, of the bare loop's rate", 100 * worker / bare, 70, "%")
+            share = report.at_least(name, 100 * worker / bare, 70, "%")
             rows.append([name, bare, worker, share])
         report.table(["steps a second", "bare loop", "worker", "share"], rows)
 

@@ -1,4 +1,7 @@
-"""A loop of add, sample and update that is compiled whole: ours by Numba, and Flashbax's under `lax.scan`."""
+"""A loop of add, sample and update that is compiled whole: ours by Numba, and Flashbax's under `lax.scan`.
+
+A loop has 1,000 steps, each with a sample of 32. Flashbax counts with the faster of two of JAX's generators.
+"""
 
 import contextlib
 from collections import namedtuple

@@ -1,4 +1,18 @@
-"""The core's speed beside every peer, and its memory, scaling and start-up."""
+"""The core's speed beside every peer, and its memory, scaling and start-up.
+
+The buffers are full of the standard steps, and everyone first draws a quarter of them untimed. A prioritized step is a
+sample, its weights and ids, and the update. "Packed rows" keeps a step in one row of float32, and returns strided views
+of one gather, where jitreplay returns contiguous tensors. The deque's add keeps references and copies nothing. Memory
+is the growth of a fresh process's resident size, with priorities given to every add. The first step's time starts after
+the imports.
+
+A peer with several good ways to call it races in all of them. Hand-written numpy draws rows from scaled floats, and
+takes them unchecked into new or reused memory. TorchRL's C++ tree is rebuilt against the installed torch. Stable-
+Baselines3 skips its second copy of a batch, and Tianshou its `Batch`. Flashbax's calls are jitted, donate their state
+and are waited for.
+
+From a batch of 256 up, about half of a uniform sample or more is spent waiting for rows, which limits its speed-up.
+"""
 
 import itertools
 import tempfile
@@ -44,8 +58,9 @@ def against_peers(report: Report) -> None:
     adders = {name: each.add for name, each in offering("add") if not isinstance(each, SAME_ADD)}
     cells += [cell("add", adders, bare_copy(workload.STEP_BYTES))]
     report.races("µs per call", cells, TARGETS)
-    for name in OURS:
-        report.at_least(f"{name}: uniform 256, against the deque", cells[1].times["deque"] / cells[1].times[name], 250)
+    times = cells[1].times
+    gains = {name: report.at_least(f"against the deque: {name}", times["deque"] / times[name], 250) for name in OURS}
+    report.say(f"Against the deque at 256 (≥ 250×): {report.listed(gains)}.")
 
 
 def adds(report: Report) -> None:
@@ -58,8 +73,9 @@ def adds(report: Report) -> None:
 
     calls = {sampler: add_one(jr.ReplayBuffer(workload.STEPS, sampler=sampler)) for sampler in SAMPLERS}
     times = race({None: Numpy(data).add, **calls})
-    for sampler in SAMPLERS:
-        report.at_most(f"add under {type(sampler).__name__}, over numpy's time", times[sampler] / times[None], 2)
+    ratios = {type(sampler).__name__: times[sampler] / times[None] for sampler in SAMPLERS}
+    targets = {name: report.at_most(f"add: under {name}", ratio, 2) for name, ratio in ratios.items()}
+    report.say(f"An add over numpy's time (≤ 2×): {report.listed(targets)}.")
 
     envs, rows = 4096, workload.STEPS // 4096
     values, arrays, cursor = workload.columns(envs), workload.columns(rows, envs), itertools.cycle(range(rows))
@@ -95,24 +111,24 @@ def scaling(report: Report) -> None:
 
 
 def memory(report: Report) -> None:
-    for name, allowance in (("Uniform", 0), ("Prioritized", 32)):
-        laps = in_new_process("benchmarks.footprint", "memory", name)
-        report.result.facts[f"bytes under {name}"] = max(laps)
-        limit = 1.05 * workload.STEP_BYTES + allowance
-        report.at_most(f"resident memory a step under {name} ({workload.STEP_BYTES} raw)", max(laps), limit, " B")
-        report.at_most(f"growth from lap 1 to lap 10 under {name}", 100 * (laps[-1] / laps[0] - 1), 1, "%")
+    laps = {name: in_new_process("benchmarks.footprint", "memory", name) for name in ("Uniform", "Prioritized")}
+    report.result.bytes_a_step = {US: max(laps["Uniform"]), "numpy arrays": workload.STEP_BYTES}
+    rows = []
+    for (name, sizes), allowance in zip(laps.items(), (0, 32), strict=True):
+        size = report.at_most(f"memory: {name}", max(sizes), 1.05 * workload.STEP_BYTES + allowance, "")
+        rows.append([name, size, report.at_most(f"growth: {name}", 100 * (sizes[-1] / sizes[0] - 1), 1, "%")])
+    report.table(["", "resident bytes a step", "growth over ten laps"], rows)
 
 
 def start_up(report: Report) -> None:
     with tempfile.TemporaryDirectory() as cache:
         cold, warm = (in_new_process("benchmarks.footprint", "start", NUMBA_CACHE_DIR=cache) for _ in range(2))
-    report.at_most("first prioritized step after the imports, cold cache", cold, 8, " s")
-    report.at_most("first prioritized step after the imports, warm cache", warm, 1, " s")
+    report.at_most("first prioritized step, compiling", cold, 8, " s")
+    report.at_most("first prioritized step, cached", warm, 1, " s")
 
 
 def main() -> None:
     with reporting(*PACKAGES) as report:
-        report.result.facts |= {"steps": workload.STEPS, "raw bytes": workload.STEP_BYTES}
         for benchmark in (against_peers, adds, scaling, memory, start_up):
             benchmark(report)
 

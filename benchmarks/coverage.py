@@ -1,4 +1,7 @@
-"""What `track_coverage` adds to a sample, on the standard buffer and on one of 2 GB."""
+"""What `track_coverage` adds to a sample, on the standard buffer and on one of 2 GB.
+
+Each pair races for 80 rounds. Coverage adds one random read for each row, beside the row's own three or four.
+"""
 
 import itertools
 from functools import partial
@@ -20,13 +23,12 @@ def main() -> None:
             pair = [jr.ReplayBuffer(laps * STEPS, sampler=sampler, seed=0, track_coverage=on) for on in (False, True)]
             for buffer in pair * laps:
                 buffer.extend(data)
-            rows.append(row := [f"{type(sampler).__name__}, {laps * STEPS:,} steps"])
+            rows.append(row := [f"{type(sampler).__name__}, {laps * STEPS:,}"])
             for n in SIZES:
                 plain, tracked = race({i: partial(buffer.sample, n) for i, buffer in enumerate(pair)}, ROUNDS).values()
-                cost = report.at_most(f"cost on a sample of {n}: {row[0]}", 100 * (tracked / plain - 1), 15, "%")
-                row += [f"{figure(plain)} / {figure(tracked)}", cost]
-        header = [title for n in SIZES for title in (f"sample of {n}", "cost")]
-        report.table(["µs without / with", *header], rows)
+                cost = report.at_most(f"{row[0]}: {n}", 100 * (tracked / plain - 1), 15, "%")
+                row.append(report.listed({f"{figure(plain)} to {figure(tracked)},": cost}))
+        report.table(["µs without and with, and the cost (≤ 15%)", *map(str, SIZES)], rows)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,11 @@
 """Saves and loads of a full prioritized buffer beside the peers'. It needs Linux.
 
 It takes about eight times the buffer's size in memory, and twice its size in the temporary folder (see TMPDIR).
+
+The buffer holds 2 GB of the standard steps. cpprb and TorchRL take long, so they race on a tenth of it. Every save is
+synced, and times are medians, of up to five saves and three loads. The floor is a raw write of our bytes, and extra
+memory is the growth of the peak during a save. A mapped open is timed in a new process, after the imports, and its
+first batch includes loading the kernels and rebuilding the tree.
 """
 
 import argparse
@@ -22,19 +27,19 @@ import jitreplay as jr
 from benchmarks import workload
 from benchmarks.harness import Call, in_new_process
 from benchmarks.peers.disk import PACKAGES, PEERS, Jitreplay, Raw, sync
-from benchmarks.report import US, Report, precise, reporting
+from benchmarks.report import US, Report, figure, precise, reporting
 from benchmarks.workload import sized
 
 ROUNDS, LOAD_ROUNDS = sized((5, 3), (1, 1))
 PATIENCE = 10  # seconds; a slow peer whose saves have taken as long in all gets no more rounds
 SLOW_PEERS, SLOW_SHARE = ("cpprb", "TorchRL"), 10  # they race on a buffer so many times smaller
-RAW = "floor: a raw write of jitreplay's bytes"
+RAW = "a raw write"  # of our bytes
 COLUMNS = {
     "save": ("save", "s", median),
     "cold": ("load", "s", median),
-    "cached": ("load from cache", "s", median),
-    "memory": ("a save's extra memory", "MB", max),
-    "size": ("size on disk", "MB", max),
+    "cached": ("cached load", "s", median),
+    "memory": ("extra memory", "MB", max),
+    "size": ("size", "MB", max),
 }
 
 
@@ -89,31 +94,30 @@ def race_saves(contenders: dict[str, Any], folder: Path, steps: int) -> dict[str
     return results
 
 
-def against_peers(report: Report, ours: Jitreplay, data: workload.Columns, folder: Path, slow: bool) -> None:
+def against_peers(report: Report, ours: Jitreplay, data: workload.Columns, folder: Path, slow: bool) -> list[list[Any]]:
     ours.save(folder)
     contenders = {US: ours, RAW: Raw(folder)}
     remove(folder)
     contenders |= report.build(
         {name: partial(make, data) for name, make in PEERS.items() if (name in SLOW_PEERS) == slow}
     )
-    results, size = race_saves(contenders, folder, len(ours.buffer)), f"{len(ours.buffer):,} steps"
+    results, note = race_saves(contenders, folder, len(ours.buffer)), ", a tenth" * slow
 
-    rows, header = {name: [name] for name in results}, [size]
+    rows = {name: [name + note] for name in results}
     for key, (what, unit, summary) in COLUMNS.items():
         found = {name: summary(each[key]) for name, each in results.items() if each[key]}
-        peers = {name: value for name, value in found.items() if name in PEERS}
-        report.compare(f"{what}, {size}", found[US], peers, unit)
+        show, peers = precise if unit == "s" else figure, {name: found[name] for name in found if name in PEERS}
+        shown = {name: show(value) for name, value in found.items()}
+        shown[US] = report.compare(f"a tenth: {what}" if slow else what, found[US], peers, show)
         if key == "memory" and not slow:
-            found[US] = report.at_most("extra memory of a full save", found[US], 100, " MB")
-        header.append(f"{what}, {unit}")
+            shown[US] = report.at_most(what, found[US], 100, "")
         for name, row in rows.items():
-            row.append(precise(found[name]) if unit == "s" and name in found else found.get(name))
+            row.append(shown.get(name))
     for name, each in results.items():
-        rows[name].append(f"{min(each['save']):.2f} to {max(each['save']):.2f} in {len(each['save'])}")
-    report.table([*header, "the saves' range and rounds"], rows.values())
+        rows[name][1] += f" ({min(each['save']):.2f}–{max(each['save']):.2f} in {len(each['save'])})"
     if not slow:
-        ratio = median(results[US]["save"]) / median(results[RAW]["save"])
-        report.at_most("full save, over a raw write and sync", ratio, 1.5)
+        report.at_most("save, over a raw write", median(results[US]["save"]) / median(results[RAW]["save"]), 1.5)
+    return list(rows.values())
 
 
 def repeated_saves(report: Report, ours: Jitreplay, folder: Path) -> None:
@@ -129,8 +133,8 @@ def repeated_saves(report: Report, ours: Jitreplay, folder: Path) -> None:
 
     changes = {
         "full save": lambda: None,
-        "save after adding 1%": add,
-        "save after adding 1% and updating priorities all over": add_and_update,
+        "after adding 1%": add,
+        "and updating priorities all over": add_and_update,
     }
     times, written = defaultdict(list), {}
     for _ in range(ROUNDS):
@@ -163,10 +167,10 @@ def mapped_opens(report: Report, ours: Jitreplay, folder: Path) -> None:
         cached.append(run())
     remove(folder)
     rows = []
-    for name, runs in (("from the disk", cold), ("from the page cache", cached)):
+    for name, runs in (("from the disk", cold), ("cached", cached)):
         opening, first = np.median(runs, 0)
         rows.append([name, report.at_most(f"open with mmap=True {name}", opening, 0.2, " s"), first])
-    report.table(["mmap=True in a new process, after the imports", "open", "first batch of 256, s"], rows)
+    report.table(["`mmap=True`", "open", "first batch of 256, s"], rows)
 
 
 def main() -> None:
@@ -186,8 +190,9 @@ def main() -> None:
         folder = Path(parent) / "buffer"
         repeated_saves(report, ours, folder)
         mapped_opens(report, ours, folder)
-        against_peers(report, ours, data, folder, slow=False)
-        against_peers(report, Jitreplay(fewer), fewer, folder, slow=True)
+        rows = against_peers(report, ours, data, folder, slow=False)
+        rows += against_peers(report, Jitreplay(fewer), fewer, folder, slow=True)
+        report.table([f"{len(ours.buffer):,} steps", *(f"{what}, {unit}" for what, unit, _ in COLUMNS.values())], rows)
 
 
 if __name__ == "__main__":

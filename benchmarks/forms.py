@@ -1,4 +1,7 @@
-"""Ordinary ways to make a call, each beside the fastest way, on the standard buffer under `Prioritized`."""
+"""Ordinary ways to make a call, each beside the fastest way, on the standard buffer under `Prioritized`.
+
+The sample with a new size each time draws 200 to 311 rows.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -11,7 +14,7 @@ import torch
 import jitreplay as jr
 from benchmarks import workload
 from benchmarks.harness import Call, race
-from benchmarks.report import reporting
+from benchmarks.report import figure, reporting
 from benchmarks.workload import STEPS, Columns
 
 ENVS = 8
@@ -47,24 +50,24 @@ def adds(buffer: jr.ReplayBuffer) -> Iterator[Group]:
         "lists": {name: np.asarray(value).tolist() for name, value in step.items()},
     }
     plain = partial(buffer.add, **step)
-    yield Group("add with numpy", plain, 3, {f"add with {how}": partial(buffer.add, **it) for how, it in forms.items()})
-    yield Group("add with numpy", plain, 1, {"len": partial(len, buffer)})
+    yield Group("add with numpy", plain, 3, {how: partial(buffer.add, **values) for how, values in forms.items()})
+    yield Group("add with numpy", plain, 1, {"`len`": partial(len, buffer)})
 
     several, steps = filled(ENVS), workload.columns(ENVS)
     calls = {
-        "8-env add with where=": partial(several.add, where=np.arange(ENVS) > 0, **steps),
-        "8-env add with envs=": partial(several.add, envs=np.arange(ENVS)[::-1].copy(), **steps),
-        "8-env add with tensors": partial(several.add, **tensors(steps)),
-        "extend of 8": partial(buffer.extend, **steps),
+        "`where=`": partial(several.add, where=np.arange(ENVS) > 0, **steps),
+        "`envs=`": partial(several.add, envs=np.arange(ENVS)[::-1].copy(), **steps),
+        "tensors": partial(several.add, **tensors(steps)),
+        "`extend` of 8": partial(buffer.extend, **steps),
     }
     yield Group("8-env add", partial(several.add, **steps), 3, calls)
 
 
 def reads(buffer: jr.ReplayBuffer) -> Iterator[Group]:
     ids, rewards, sample = buffer.sample(32).ids, np.ones(32, np.float32), partial(buffer.sample, 32)
-    calls = {"get of 32": partial(buffer.get, ids), "assign of 32": partial(buffer.assign, ids, reward=rewards)}
+    calls = {"`get`": partial(buffer.get, ids), "`assign`": partial(buffer.assign, ids, reward=rewards)}
     yield Group("sample of 32", sample, 3, calls)
-    calls = {"beta as a numpy float": partial(sample, beta=np.float32(0.5))}
+    calls = {"a numpy float": partial(sample, beta=np.float32(0.5))}
     yield Group("sample of 32 with beta", partial(sample, beta=0.5), 1.5, calls)
 
     sizes = itertools.cycle(np.random.default_rng(0).integers(200, 312, 997).tolist())
@@ -81,7 +84,7 @@ def updates(buffer: jr.ReplayBuffer) -> Iterator[Group]:
         "bfloat16": errors.bfloat16(),
         "a strided tensor": errors.repeat_interleave(2)[::2],
     }
-    calls = {f"errors as {name}": partial(update, each) for name, each in forms.items()}
+    calls = {name: partial(update, each) for name, each in forms.items()}
     yield Group("update of 32", partial(update, errors), 1.5, calls)
 
 
@@ -100,10 +103,14 @@ def main() -> None:
     with reporting() as report:
         for group in itertools.chain(adds(filled()), reads(filled()), updates(filled()), annealing()):
             times = race({None: group.base, **group.calls})
-            for name in group.calls:
-                ratio = report.at_most(f"{name}, over {group.base_name}", times[name] / times[None], group.limit)
-                rows.append([name, times[name], group.base_name, times[None], ratio])
-        report.table(["call", "µs", "set against", "its µs", "ratio"], rows)
+            ratios = {
+                f"{name} {figure(times[name])},": report.at_most(
+                    f"{group.base_name}: {name}", times[name] / times[None], group.limit
+                )
+                for name in group.calls
+            }
+            rows.append([group.base_name, times[None], f"≤ {group.limit:g}×", report.listed(ratios)])
+        report.table(["call", "µs", "target", "other forms: their µs, and ratio"], rows)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ Run `python -m benchmarks.gpu`. Its targets are for a CUDA device; `--device cpu
 import argparse
 import itertools
 import statistics
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,7 +15,7 @@ import torch
 
 import jitreplay as jr
 from benchmarks import workload
-from benchmarks.harness import Call
+from benchmarks.harness import Call, seconds_per_call
 from benchmarks.report import Report, reporting
 from benchmarks.workload import sized
 
@@ -40,11 +39,7 @@ class Bench:
         """The median of interleaved rounds, waiting for the device after every call."""
 
         def seconds(call: Call, repeats: int) -> float:
-            start = time.perf_counter()
-            for _ in range(repeats):
-                result = call()  # noqa: F841 (a training loop holds its last batch while it draws the next)
-                self.wait()
-            return (time.perf_counter() - start) / repeats
+            return seconds_per_call(lambda: (call(), self.wait()), repeats)
 
         repeats = {name: max(1, round(0.05 / min(seconds(call, 2), seconds(call, 2)))) for name, call in calls.items()}
         rounds = [{name: seconds(call, repeats[name]) for name, call in calls.items()} for _ in range(self.rounds)]

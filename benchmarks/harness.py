@@ -1,4 +1,10 @@
-"""Interleaved timing, and the floor that a time is set against."""
+"""Interleaved timing, and the floor that a time is set against.
+
+Contenders take turns for 30 rounds of about 10 ms in one process; `race` has the details. Everyone returns torch
+tensors, and a call's result is held until the next one returns, as in a training loop. The floor races like any
+contender. It draws no rows and misses no caches to find them, but two threads can beat it on a large batch. An add's
+floor is the copy alone.
+"""
 
 import contextlib
 import gc
@@ -53,7 +59,7 @@ def read_every_page(draw: Callable[[int], object]) -> None:
         draw(max(SIZES))
 
 
-def _seconds(call: Call, repeats: int) -> float:
+def seconds_per_call(call: Call, repeats: int) -> float:
     start = time.perf_counter()
     for _ in range(repeats):
         result = call()  # noqa: F841 (a training loop holds its last batch while it draws the next)
@@ -77,15 +83,15 @@ def race(calls: Mapping[K, Call], rounds: int = ROUNDS) -> dict[K, float]:
     repeats, times = {}, {name: [] for name in calls}
     with frozen_heap():
         for name, call in calls.items():
-            _seconds(call, 3)
-            repeats[name] = max(1, round(_ROUND_SECONDS / min(_seconds(call, 2), _seconds(call, 2))))
+            seconds_per_call(call, 3)
+            repeats[name] = max(1, round(_ROUND_SECONDS / min(seconds_per_call(call, 2), seconds_per_call(call, 2))))
         for turn in range(rounds):
             torch.set_num_threads(threads if turn % 2 else 1)
             for name, call in calls.items():
                 settle()
                 if repeats[name] > 1:
                     call()
-                times[name].append(1e6 * _seconds(call, repeats[name]))
+                times[name].append(1e6 * seconds_per_call(call, repeats[name]))
     torch.set_num_threads(threads)
     return {name: min(typical(each[0::2]), typical(each[1::2])) for name, each in times.items()}
 
@@ -111,7 +117,7 @@ def race_bursts(bursts: Mapping[K, Burst], rounds: int = ROUNDS, per_turn: int =
                 turn = []
                 for _ in range(per_turn):
                     burst.prepare()
-                    turn.append(_seconds(burst.call, burst.repeats))
+                    turn.append(seconds_per_call(burst.call, burst.repeats))
                 times[name].append(1e6 * fmean(turn))
     torch.set_num_threads(threads)
     return {name: typical(each[1:]) for name, each in times.items()}

@@ -1,4 +1,9 @@
-"""Every leading peer inside a training loop on torch's default threads, and what the whole step takes with each."""
+"""Every leading peer inside a training loop on torch's default threads, and what the whole step takes with each.
+
+It is the loop of `benchmarks.step`, with DQN's network for Atari. torch's idle workers spin after its calls, and
+compete with a buffer's. The figures are medians of 8 interleaved rounds. A whole step counts as lost when a peer's is
+faster in every round.
+"""
 
 import time
 from collections.abc import Callable, Iterator
@@ -127,15 +132,15 @@ def show(report: Report, found: dict[str, dict[str, list[Times]]]) -> None:
             for name in cell.peers()
             if all(theirs.whole < ours.whole for theirs, ours in zip(rounds[name], rounds[US], strict=True))
         }
-        report.compare(f"the whole step of {cell.label}", medians(rounds[US]).whole, ahead)
+        report.compare(f"the whole step: {cell.label}", medians(rounds[US]).whole, ahead)
 
     def row(name: str) -> list[Any]:
-        times = (medians(rounds[name]) if name in rounds else () for rounds in found.values())
-        return [name, *(" / ".join(map(figure, each)) for each in times)]
+        times = (medians(rounds[name]) if name in rounds else None for rounds in found.values())
+        return [name, *(each and f"{figure(each.buffer)} ({figure(each.whole)})" for each in times)]
 
     peers = dict.fromkeys(name for rounds in found.values() for name in rounds if name not in (US, FLOOR))
-    rows = [row(US), row(FLOOR), ["the buffer's speed-up over the fastest peer", *ratios], *map(row, peers)]
-    report.table([f"µs in the buffer / whole step, {torch.get_num_threads()} torch threads", *found], rows)
+    rows = [row(US), row(FLOOR), ["the buffer's speed-up", *ratios], *map(row, peers)]
+    report.table([f"µs in the buffer (whole step), {torch.get_num_threads()} torch threads", *found], rows)
 
 
 def main() -> None:

@@ -3,9 +3,9 @@
 import re
 import textwrap
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
-from benchmarks.report import US, Cell, Result, figure, markdown
+from benchmarks.report import COMPRESSED, US, Cell, Result, figure, markdown
 
 PAGE, README, CHART = "docs/benchmarks.md", "README.md", "docs/images/speed.svg"
 # Each part's module, in the page's order, and the heading that it stands under.
@@ -15,6 +15,7 @@ PARTS = {
     "forms": "Other ways to call",
     "compiled": "A compiled loop",
     "atari": "Atari",
+    "codec": "The frame codec",
     "loop": "Other libraries in a training loop",
     "views": "Views",
     "robots": "Robot demonstrations",
@@ -29,7 +30,19 @@ PARTS = {
     "sb3": "The adapters",
     "torchrl_adapter": "The adapters",
 }
-IN_TRAINING = "in training, "
+# The README's rows of speed, from the part `loop`, and its chart's panels, from `core`.
+IN_TRAINING = {
+    "uniform 256": "Uniform, batch 256",
+    "prioritized 256": "Prioritized, batch 256",
+    "Atari 32": "Atari, batch 32",
+}
+CHARTED = {"uniform 256": "Uniform sample of 256", "prioritized 256": "Prioritized sample and update"}
+# What the README says of a lost cell, for as long as it is lost.
+CHIEF_LOSSES = {
+    ("core", "add"): "a deque or unchecked numpy adds faster",
+    ("disk", "save"): "Stable-Baselines3 saves faster",
+    ("codec", "Atari: bytes"): "zstd packs frames smaller",
+}
 UNMEASURED = "Not measured: `make bench` writes the figures here."
 _END = "<!-- end of generated -->"
 
@@ -64,24 +77,30 @@ def _measured(results: Results) -> dict[str, Result]:
     return {part: results[part] for part in PARTS if part in results and results[part].machine}
 
 
-def shortfalls(results: Results) -> str:
-    """Every missed target, every cell that a peer wins, and everything that wasn't measured."""
-    measured = _measured(results)
-    targets = [(part, target) for part, result in measured.items() for target in result.targets]
-    missed = [[_link(part), each.what, each.measured, each.target] for part, each in targets if not each.met]
-    lost = [[_link(part), *loss] for part, result in measured.items() for loss in result.losses]
-    gaps = [f"- Skipped {note}." for note in dict.fromkeys(n for each in measured.values() for n in each.skipped)]
-    gaps += [f"- The last run of `{part}` **failed**." for part in PARTS if part in results and results[part].failed]
-    if absent := [f"`{part}`" for part in PARTS if part not in measured]:
-        gaps.append(f"- No figures for {', '.join(absent)}.")
+def _names(names: Iterable[str]) -> str:
+    """Names that agree up to a colon share that part, as in "add: plain, compressed"."""
+    groups: dict[str, list[str]] = defaultdict(list)
+    for name in names:
+        start, colon, rest = name.partition(": ")
+        groups[start + colon].append(rest)
+    return "; ".join(start + ", ".join(rests) for start, rests in groups.items())
 
-    blocks = []
-    if measured:
-        blocks.append(f"**Targets missed: {len(missed)} of {len(targets)}.**")
-        blocks += [markdown(["", "missed", "measured", "target"], missed)] if missed else []
-        blocks.append(f"**Cells where a peer is faster or smaller: {len(lost)}.**")
-        blocks += [markdown(["", "lost", US, "ahead of it"], lost)] if lost else []
-    return "\n\n".join([*blocks, "\n".join(gaps)] if gaps else blocks)
+
+def shortfalls(results: Results) -> str:
+    """The name of every missed target, every cell that a peer wins, and everything that wasn't measured."""
+    measured = _measured(results)
+    missed = {part: [each.what for each in result.targets if not each.met] for part, result in measured.items()}
+    lost = {part: result.losses for part, result in measured.items()}
+    gaps = [f"Skipped {note}." for note in dict.fromkeys(n for each in measured.values() for n in each.skipped)]
+    gaps += [f"The last run of `{part}` **failed**." for part in PARTS if part in results and results[part].failed]
+    if absent := [f"`{part}`" for part in PARTS if part not in measured]:
+        gaps.append(f"No figures for {', '.join(absent)}.")
+
+    targets, blocks = sum(len(result.targets) for result in measured.values()), []
+    for title, found in ((f"Targets missed, of {targets}", missed), ("Cells where a peer is faster or smaller", lost)):
+        blocks.append(f"**{title}: {sum(map(len, found.values()))}.**")
+        blocks.append("\n".join(f"- {_link(part)}. {_names(names)}" for part, names in found.items() if names))
+    return "\n\n".join(filter(None, [*blocks, _wrap(" ".join(gaps))]))
 
 
 def setting(results: Results) -> str:
@@ -117,55 +136,35 @@ def page(results: Results) -> dict[str, str]:
     return {"shortfalls": shortfalls(results), "setting": setting(results), **blocks}
 
 
-def charted(results: Results) -> list[list[Cell]]:
-    """The cells of the README's chart, in groups."""
-    groups = ([cell for cell in results[part].cells if cell.fastest()] for part in ("core", "atari") if part in results)
-    return [group for group in groups if group]
+def _cells(results: Results, part: str, titles: Mapping[str, str]) -> dict[str, Cell]:
+    """Those of a part's cells that have a title and a peer, by their titles."""
+    cells = results.get(part, Result()).cells
+    return {titles[cell.label]: cell for cell in cells if cell.label in titles and cell.fastest()}
 
 
-def _span(cells: list[Cell], kind: str) -> str | None:
-    ratios = sorted(cell.speed_up() for cell in cells if cell.label.startswith(kind) and cell.fastest())
-    return " to ".join(dict.fromkeys(map(figure, (ratios[0], ratios[-1])))) if ratios else None
+def charted(results: Results) -> dict[str, Cell]:
+    return _cells(results, "core", CHARTED)
 
 
-def _in_training(step: Result) -> str:
-    """The table that the README's figures open with."""
-    rows = [
-        [cell.label.removeprefix(IN_TRAINING), cell.times[US], cell.times[peer], f"{figure(cell.speed_up())}×"]
-        for cell in step.cells
-        if cell.label.startswith(IN_TRAINING) and (peer := cell.fastest())
-    ]
-    header = ["µs of add, sample and update inside a training loop", US, "the best hand-written buffer", "speed-up"]
-    return markdown(header, rows) + "\n\n" if rows else ""
+def _beside_the_best_peer(results: Results) -> Iterator[list[str]]:
+    rows = [(title, cell, US, "µs") for title, cell in _cells(results, "loop", IN_TRAINING).items()]
+    for part, title, ours in (("core", "MuJoCo memory", US), ("atari", "Atari memory, compressed", COMPRESSED)):
+        rows.append((title, Cell(title, results.get(part, Result()).bytes_a_step), ours, "bytes"))
+    for title, cell, ours, unit in rows:
+        if peer := cell.fastest():
+            yield [title, f"{figure(cell.times[ours])} {unit}", f"{figure(cell.times[peer])} ({peer})"]
 
 
 def headline(results: Results) -> str:
-    """The README's table, paragraph of figures and chart. A claim whose part has no result is left out."""
-    measured, said = _measured(results), []
-    core, atari = (measured.get(part, Result()) for part in ("core", "atari"))
-    if (prioritized := _span(core.cells, "prioritized")) and (uniform := _span(core.cells, "uniform")):
-        cells = {cell.label: cell.times for cell in core.cells}
-        batch, add = cells["uniform 256"], cells["add"]
-        said.append(
-            f"Back to back on {core.facts['steps']:,} MuJoCo-sized steps, a prioritized step runs at {prioritized} "
-            f"times the speed of the fastest other buffer measured, and a uniform sample at {uniform} times, or "
-            f"{figure(batch['deque'] / batch[US])} times a deque's at a batch of 256. An add takes {figure(add[US])} "
-            f"µs, where unchecked numpy takes {figure(add['numpy arrays'])}. A step of {core.facts['raw bytes']} "
-            f"bytes takes {figure(core.facts['bytes under Uniform'])}."
-        )
-    if large := _span(atari.cells, "Atari 512"):
-        said.append(
-            f"An Atari sample of 512 runs at {large} times the fastest other's speed, and a compressed step takes "
-            f"{figure(atari.facts['compressed bytes'])} bytes on average."
-        )
-    if said:
-        said.append("These ratios leave out buffers whose batches overwrite or overlap each other.")
-    if not measured:
+    """The README's table, chart and line of losses. A figure whose part has no result is left out."""
+    if not (measured := _measured(results)):
         return f"See the [benchmarks]({PAGE}). {UNMEASURED}"
-    missed = sum(not target.met for result in measured.values() for target in result.targets)
-    lost = sum(len(result.losses) for result in measured.values())
-    said.append(
-        f"The [benchmarks]({PAGE}) open with the targets missed ({missed}) and the cells that others win ({lost})."
-    )
-    chart = f"\n\n![Time per call of jitreplay, its peers and the floor]({CHART})" if charted(results) else ""
-    return _in_training(measured.get("step", Result())) + _wrap(" ".join(said)) + chart
+    blocks = []
+    if rows := list(_beside_the_best_peer(measured)):
+        blocks.append(markdown(["The buffer's cost per step of a training loop", US, "Best other buffer"], rows))
+    if charted(measured):
+        blocks.append(f"![Batches a second from jitreplay and other buffers]({CHART})")
+    lost = [text for (part, cell), text in CHIEF_LOSSES.items() if part in measured and cell in measured[part].losses]
+    where = f"Where we lose: {'; '.join(lost)}. " if lost else ""
+    link = f"The benchmarks list [every loss and missed target]({PAGE}#where-jitreplay-falls-short)."
+    return "\n\n".join([*blocks, _wrap(where + link)])

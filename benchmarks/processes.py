@@ -1,4 +1,8 @@
-"""An actor and a learner in two processes, beside the peers; and what idle writers and many envs cost a learner."""
+"""An actor and a learner in two processes, beside the peers; and what idle writers and many envs cost a learner.
+
+One forked actor and one prioritized learner run on the standard steps, alone and then both flat out, in 9 rounds of 0.3
+s. The learner's step is a sample of 256 and its update.
+"""
 
 import contextlib
 import multiprocessing
@@ -87,13 +91,16 @@ def side_by_side(report: Report) -> None:
         best[name] = adds, steps, *found[shares.index(max(shares))][2:]
     header = ["adds alone", f"steps of {BATCH} alone", "adds together", "steps together"]
     rows = ([name, *(rate.calls for rate in rates), *(rate.cpu for rate in rates[2:])] for name, rates in best.items())
-    report.table(["calls a second", *header, "µs of CPU an add, together", "µs of CPU a step, together"], rows)
+    report.table(["calls a second", *header, "their CPU µs, an add", "a step"], rows)
     for i, what in enumerate(header):
         times = {name: 1e6 / rates[i].calls for name, rates in best.items()}
         report.compare(what, times.pop(US), times)
     ours = best[US]
-    for side, who in enumerate(("an actor beside a learner", "a prioritized learner beside an actor")):
-        report.at_least(f"the rate of {who}, of its rate alone", 100 * ours[side + 2].calls / ours[side].calls, 60, "%")
+    kept = {
+        who: report.at_least(f"rate together: {who}", 100 * ours[side + 2].calls / ours[side].calls, 60, "%")
+        for side, who in enumerate(("the actor", "the learner"))
+    }
+    report.say(f"Our rates together, over those alone (≥ 60%): {report.listed(kept)}.")
 
 
 def idle(report: Report) -> None:
@@ -104,8 +111,11 @@ def idle(report: Report) -> None:
         for env in range(100):
             stack.enter_context(actor(partial(hundred.buffer.writer(env).add, step)))
         times = race({each: partial(each.step, BATCH, errors) for each in (one, hundred, many)})
-    for what, each in (("100 idle writers", hundred), ("4,096 envs", many)):
-        report.at_most(f"prioritized step of {BATCH} with {what}, over one env", times[each] / times[one], 1.3)
+    ratios = {
+        what: report.at_most(f"a step: {what}", times[each] / times[one], 1.3)
+        for what, each in (("with 100 idle writers", hundred), ("with 4,096 envs", many))
+    }
+    report.say(f"A step's time, over that with one env (≤ 1.3×): {report.listed(ratios)}.")
 
 
 def main() -> None:

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 RESULT_VARIABLE = "BENCHMARKS_RESULT"  # names the file that a part leaves its result in
-US, FLOOR = "jitreplay", "floor"
+US, COMPRESSED, FLOOR = "jitreplay", "jitreplay, compressed", "floor"
 NEAR_FLOOR = 1.15
 
 
@@ -43,6 +43,10 @@ class Target:
     def __str__(self) -> str:
         return f"{self.measured} ({self.target})" if self.met else f"**{self.measured} ({self.target}: missed)**"
 
+    def alone(self) -> str:
+        """For a table whose heading states the target."""
+        return self.measured if self.met else f"**{self.measured} (missed)**"
+
 
 @dataclass
 class Cell:
@@ -64,6 +68,12 @@ class Cell:
     def speed_up(self, ours: str = US) -> float:
         return min(self.rivals().values()) / self.times[ours]
 
+    def show(self, name: str) -> str:
+        """A contender's time. One of ours is bold where a peer's is less."""
+        time = self.times.get(name)
+        is_lost = time is not None and name.startswith(US) and any(other < time for other in self.peers().values())
+        return f"**{figure(time)}**" if is_lost else figure(time)
+
 
 @dataclass
 class Result:
@@ -74,9 +84,9 @@ class Result:
     versions: dict[str, str] = field(default_factory=dict)
     blocks: list[str] = field(default_factory=list)
     targets: list[Target] = field(default_factory=list)
-    losses: list[list[str]] = field(default_factory=list)  # what, our figure, and the peers that are ahead
+    losses: list[str] = field(default_factory=list)  # the names of the cells where a peer is ahead
     cells: list[Cell] = field(default_factory=list)
-    facts: dict[str, float] = field(default_factory=dict)
+    bytes_a_step: dict[str, float] = field(default_factory=dict)  # by contender, for the README
     skipped: list[str] = field(default_factory=list)
     failed: bool = False
 
@@ -113,9 +123,25 @@ class Report:
         return made
 
     def table(self, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-        rows = list(rows)
-        self._unshown = [each for each in self._unshown if not any(each is value for row in rows for value in row)]
-        self.say(markdown(header, rows))
+        """A target that a whole column shares stands once, in its heading."""
+        columns = []
+        for title, *values in zip(header, *rows, strict=True):
+            filled = [value for value in values if value is not None]
+            targets = [value for value in filled if isinstance(value, Target)]
+            self._mark_shown(targets)
+            if len(targets) == len(filled) > 1 and len({each.target for each in targets}) == 1:
+                title, values = f"{title} ({targets[0].target})", [value and value.alone() for value in values]
+            columns.append([title, *values])
+        titles, *lines = zip(*columns, strict=True)
+        self.say(markdown(titles, lines))
+
+    def listed(self, targets: Mapping[str, Target]) -> str:
+        """Each name and its figure, for a sentence or a cell that states the target that they share."""
+        self._mark_shown(list(targets.values()))
+        return "; ".join(f"{name} {target.alone()}" for name, target in targets.items())
+
+    def _mark_shown(self, targets: Sequence[Target]) -> None:
+        self._unshown = [each for each in self._unshown if not any(each is target for target in targets)]
 
     def at_least(self, what: str, value: float, target: float, unit: str = "×") -> Target:
         """Record a target. Unless it is put in a table, `finish` shows it."""
@@ -129,48 +155,47 @@ class Report:
         self._unshown.append(target)
         return target
 
-    def compare(self, what: str, ours: float, peers: Mapping[str, float], unit: str = "µs") -> None:
-        """Record a loss if any peer's figure is less than ours."""
-        if ahead := sorted((value, name) for name, value in peers.items() if value < ours):
-            theirs = "; ".join(f"{name} {precise(value)}" for value, name in ahead)
-            self.result.losses.append([what, f"{precise(ours)} {unit}", theirs])
+    def compare(self, what: str, ours: float, peers: Mapping[str, float], show: Callable[[float], str] = figure) -> str:
+        """Record a loss if any peer's figure is less than ours. Return ours for a table, in bold if so."""
+        if not any(value < ours for value in peers.values()):
+            return show(ours)
+        self.result.losses.append(what)
+        return f"**{show(ours)}**"
 
     def judge(self, cell: Cell, target: float | None = None) -> Target | str | None:
         """Record a cell and its losses, and return our speed-up over its fastest peer, for a table."""
         self.result.cells.append(cell)
         for name, time in cell.times.items():
             if name.startswith(US):
-                self.compare(cell.label if name == US else f"{cell.label} ({name})", time, cell.peers())
+                self.compare(cell.label if name == US else f"{name}: {cell.label}", time, cell.peers())
         if cell.fastest() is None:
             return None
         if target is not None:
-            return self.speed_up(cell, target)
+            return self.speed_up(cell.label, cell, target)
         return f"{precise(cell.speed_up())}×" if cell.speed_up() >= 1 else f"**{precise(cell.speed_up())}×**"
 
-    def speed_up(self, cell: Cell, target: float, ours: str = US) -> Target:
+    def speed_up(self, what: str, cell: Cell, target: float, ours: str = US) -> Target:
         """Record a target for the speed-up. Where even the floor misses it, the target is to stay near the floor."""
-        what = f"{cell.label}{ours.removeprefix(US)}, against {cell.fastest()}"
         if FLOOR not in cell.times or cell.speed_up(FLOOR) >= target:
             return self.at_least(what, cell.speed_up(ours), target)
         over = cell.times[ours] / cell.times[FLOOR]
-        measured = f"{precise(cell.speed_up(ours))}×, in {precise(over)} times the floor's time"
-        goal = f"≤ {NEAR_FLOOR} times, as the floor reaches only {precise(cell.speed_up(FLOOR))}× of {target:g}×"
-        return self._add(Target(what, measured, goal, over <= NEAR_FLOOR))
+        measured = f"{precise(cell.speed_up(ours))}×, in {precise(over)} floors"
+        return self._add(Target(what, measured, f"≥ {target:g}× or ≤ {NEAR_FLOOR} floors", over <= NEAR_FLOOR))
 
     def races(self, title: str, cells: Sequence[Cell], targets: Mapping[str, float]) -> None:
         """A table with a column for each cell: our time, the floor, our speed-up, and then everyone else."""
 
         def row(name: str) -> list[Any]:
             note = " (not counted)" * any(name in cell.uncounted for cell in cells)
-            return [name + note, *(cell.times.get(name) for cell in cells)]
+            return [name + note, *(cell.show(name) for cell in cells)]
 
         others = dict.fromkeys(name for cell in cells for name in cell.times if name not in (US, FLOOR))
-        ratios = ["speed-up over the fastest peer", *(self.judge(cell, targets.get(cell.label)) for cell in cells)]
+        ratios = ["speed-up", *(self.judge(cell, targets.get(cell.label)) for cell in cells)]
         self.table([title, *(cell.label for cell in cells)], [row(US), row(FLOOR), ratios, *map(row, others)])
 
     def finish(self) -> None:
         if self._unshown:
-            self.table(["", "measured (target)"], ([target.what, target] for target in self._unshown))
+            self.table(["", "measured"], ([target.what, target] for target in self._unshown))
 
 
 def _machine() -> str:

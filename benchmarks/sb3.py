@@ -14,10 +14,10 @@ from benchmarks import atari, workload
 from benchmarks.harness import Call, floor_of, race
 from benchmarks.peers.atari import ACTIONS, FRAME, STACK, Play
 from benchmarks.peers.core import without_copies
-from benchmarks.report import FLOOR, Cell, Report, reporting
+from benchmarks.report import COMPRESSED, FLOOR, US, Cell, Report, reporting
 from jitreplay.adapters.sb3 import ReplayBuffer
 
-OURS, THEIRS = "jitreplay", "Stable-Baselines3"
+THEIRS = "Stable-Baselines3"
 EPISODE = 500  # steps
 Step = tuple[Any, ...]
 
@@ -43,29 +43,29 @@ def adder(buffer: Any, steps: list[Step]) -> Call:
 
 def sample_times(made: dict[str, Any]) -> dict[str, float]:
     calls = {name: partial(buffer.sample, 256) for name, buffer in made.items()}
-    return race({FLOOR: floor_of(calls[OURS]()), **calls})
+    return race({FLOOR: floor_of(calls[US]()), **calls})
 
 
 def row(report: Report, cell: Cell, target: float) -> list[Any]:
-    return [cell.label, cell.times[OURS], cell.times.get(FLOOR), cell.times[THEIRS], report.judge(cell, target)]
+    return [cell.label, cell.times[US], cell.times.get(FLOOR), cell.times[THEIRS], report.judge(cell, target)]
 
 
 def speed(report: Report) -> None:
     spaces, rows = (Box(0, 1, (workload.OBS,)), Box(0, 1, (workload.ACTION,))), []
     for what, envs, peer, options in (
-        ("1 env", 1, buffers.ReplayBuffer, {}),
-        ("16 envs", 16, buffers.ReplayBuffer, {}),
-        ("1 env, 3-step returns", 1, buffers.NStepReplayBuffer, {"n_steps": 3, "gamma": 0.99}),
+        ("", 1, buffers.ReplayBuffer, {}),
+        (", 16 envs", 16, buffers.ReplayBuffer, {}),
+        (", 3-step returns", 1, buffers.NStepReplayBuffer, {"n_steps": 3, "gamma": 0.99}),
     ):
-        kinds, steps = {OURS: ReplayBuffer, THEIRS: peer}, episode(envs)
+        kinds, steps = {US: ReplayBuffer, THEIRS: peer}, episode(envs)
         made = {name: kind(workload.STEPS, *spaces, "cpu", envs, **options) for name, kind in kinds.items()}
         without_copies(made[THEIRS])
         adders = {name: adder(buffer, steps) for name, buffer in made.items()}
         for add, _ in itertools.product(adders.values(), range(workload.STEPS // envs)):
             add()
-        rows.append(row(report, Cell(f"sample of 256, {what}", sample_times(made)), 4))
-        rows.append(row(report, Cell(f"add, {what}", race(adders)), 1))
-    report.table(["µs per call", OURS, FLOOR, THEIRS, "speed-up"], rows)
+        rows.append(row(report, Cell(f"sample of 256{what}", sample_times(made)), 4))
+        rows.append(row(report, Cell(f"add{what}", race(adders)), 1))
+    report.table(["µs per call", US, FLOOR, THEIRS, "speed-up"], rows)
 
 
 def stacks(play: Play) -> Iterator[Step]:
@@ -84,10 +84,10 @@ def bytes_a_step(buffer: Any) -> float:
 
 def pong(report: Report, play: Play) -> None:
     common = (len(play), Box(0, 255, (STACK, *FRAME), np.uint8), Discrete(ACTIONS), "cpu")
-    compressed, optimized = f"{OURS}, compressed", f"{THEIRS}, optimize_memory_usage"
+    optimized = f"{THEIRS}, optimize_memory_usage"
     made = {
-        OURS: ReplayBuffer(*common, fields={"obs": jr.Frames(STACK)}),
-        compressed: ReplayBuffer(*common, fields={"obs": jr.Frames(STACK, compress=True)}),
+        US: ReplayBuffer(*common, fields={"obs": jr.Frames(STACK)}),
+        COMPRESSED: ReplayBuffer(*common, fields={"obs": jr.Frames(STACK, compress=True)}),
         THEIRS: without_copies(buffers.ReplayBuffer(*common)),
         optimized: without_copies(
             buffers.ReplayBuffer(*common, optimize_memory_usage=True, handle_timeout_termination=False)
@@ -102,7 +102,7 @@ def pong(report: Report, play: Play) -> None:
     adds = race({name: adder(buffer, steps) for name, buffer in made.items()})
     cells = [Cell("Pong: sample of 256", samples), Cell("Pong: add", adds)]
     report.races(f"µs per call, {len(play):,} steps", cells, {cells[0].label: 4, cells[1].label: 1})
-    goals = {OURS: 7, compressed: 50}
+    goals = {US: 7, COMPRESSED: 50}
     gains = {
         name: report.at_least(f"Pong: memory of {name}", sizes[THEIRS] / sizes[name], goals[name]) for name in goals
     }

@@ -1,6 +1,10 @@
 """`ShardedBuffer` on a private Ray cluster: what Atari costs a shard and the wire, and a learner's rate on CartPole.
 
 Costs are CPU time, which other work on the machine distorts less than it does the clock.
+
+The Atari shard is on another node, and bytes on the wire are all that crossed loopback. On CartPole, two actors first
+run flat out beside a learner that takes batches of 128. Then the Ape-X example runs for 2,000 updates, where its rate
+limit fixes the actors' share of the work.
 """
 
 import importlib.util
@@ -23,7 +27,7 @@ import torch
 
 import jitreplay as jr
 from benchmarks.atari import recording
-from benchmarks.report import Report, reporting
+from benchmarks.report import Report, figure, precise, reporting
 from benchmarks.workload import sized
 from examples.local_ray import isolate, local_cluster
 
@@ -33,6 +37,7 @@ STEPS, BATCHES, CALLS, IDLE_SECONDS = sized((4000, 30, 500, 3), (200, 2, 20, 0.2
 ACTORS, ACTOR_RATE, LEARNER_RATE, CAPACITY = 360, 35, 19, 2_000_000
 FLUSH_AFTER = 0.5
 SMALL_BATCH = 128
+KINDS = SHARED, RAY = "shared memory", "Ray"
 TURNS, TURN_SECONDS, FIRST_STEPS, UPDATES = sized((3, 3.0, 5000, 2000), (1, 0.3, 300, 20))
 OPTIONS = {"sampler": jr.Prioritized(), "views": [jr.NStep(3, gamma=0.99)], "seed": 0}
 
@@ -94,18 +99,18 @@ def atari(report: Report) -> None:
     report.table(["CPU ms, on compressed Atari steps", "caller", "shard", "rest of Ray", "bytes on the wire"], rows)
 
     rate = ACTORS * ACTOR_RATE
-    report.table(
-        [f"{rate:,} steps and {LEARNER_RATE} batches a second", "need"],
-        [
-            ["cores of one actor", ACTOR_RATE * step[0] / 1e3],
-            ["cores of all shards, for adds", rate * step[1] / 1e3],
-            ["cores of all shards, for samples", LEARNER_RATE * batch[1] / 1e3],
-            ["cores of the learner", LEARNER_RATE * batch[0] / 1e3],
-            ["cores of the rest of Ray", (rate * step[2] + LEARNER_RATE * batch[2]) / 1e3],
-            ["Gbit/s into the shards", 8 * rate * step[3] / 1e9],
-            ["Gbit/s into the learner", 8 * LEARNER_RATE * batch[3] / 1e9],
-            [f"GB for {CAPACITY:,} steps", CAPACITY * held / 1e9],
-        ],
+    cores = {
+        "an actor": ACTOR_RATE * step[0],
+        "the shards' adds": rate * step[1],
+        "their samples": LEARNER_RATE * batch[1],
+        "the learner": LEARNER_RATE * batch[0],
+        "the rest of Ray": rate * step[2] + LEARNER_RATE * batch[2],
+    }
+    report.say(
+        f"{rate:,} steps and {LEARNER_RATE} batches a second would need these cores: "
+        f"{', '.join(f'{who} {figure(ms / 1e3)}' for who, ms in cores.items())}. "
+        f"The shards would take in {figure(8 * rate * step[3] / 1e9)} Gbit/s and the learner "
+        f"{figure(8 * LEARNER_RATE * batch[3] / 1e9)}, and {CAPACITY:,} steps fill {figure(CAPACITY * held / 1e9)} GB."
     )
 
 
@@ -129,8 +134,11 @@ def act(writers: list[Any], turn: Any) -> None:
         writer.close()
 
 
-def flat_out(report: Report) -> None:
-    """Two actors with no rate limit and a double DQN learner, which take turns on shared memory and on two shards."""
+def flat_out() -> dict[str, list[Any]]:
+    """Two actors with no rate limit and a double DQN learner, which take turns on shared memory and on two shards.
+
+    Returns the learner's updates a second with each, and its CPU milliseconds for one.
+    """
     env, options = gym.make("CartPole-v1"), {"num_envs": 2} | OPTIONS
     online, target = network(), network()
     optimizer = torch.optim.Adam(online.parameters())
@@ -174,32 +182,25 @@ def flat_out(report: Report) -> None:
         for actor in actors:
             actor.join()
     rates, cpu_ms = totals[:, 0] / totals[:, 1], 1e3 * totals[:, 2] / totals[:, 0]
-    header = [
-        f"CartPole with actors flat out, batches of {SMALL_BATCH}",
-        "learner's steps a second",
-        "its CPU ms a step",
-    ]
-    report.table(header, zip(["shared memory", "Ray"], rates, map("{:.2f}".format, cpu_ms), strict=True))
+    return {name: [rate, precise(ms)] for name, rate, ms in zip(KINDS, rates, cpu_ms, strict=True)}
 
 
-def apex(report: Report) -> None:
+def apex() -> dict[str, list[float]]:
     """The example itself, for a fixed number of updates, with each kind of buffer in turn."""
-    script, rates = Path(__file__).parent.parent / "examples/cartpole_apex.py", {"shared memory": [], "Ray": []}
+    script, rates = Path(__file__).parent.parent / "examples/cartpole_apex.py", {name: [] for name in KINDS}
     for _, name in itertools.product(range(TURNS), rates):
-        command = [sys.executable, script, "--goal", "inf", "--updates", str(UPDATES), *["--ray"] * (name == "Ray")]
+        command = [sys.executable, script, "--goal", "inf", "--updates", str(UPDATES), *["--ray"] * (name == RAY)]
         done = subprocess.run(command, capture_output=True, text=True)  # it exits with 1, since it misses that goal
         if not (found := re.search(r"\((\d+) a second\)", done.stdout)):
             raise RuntimeError(f"the Ape-X example gave no rate:\n{done.stderr}")
         rates[name].append(float(found[1]))
-    report.table(
-        [f"updates a second, in {UPDATES:,} of the Ape-X example", *(f"run {i + 1}" for i in range(TURNS))],
-        ([k, *v] for k, v in rates.items()),
-    )
-    report.at_least(
-        "the example's learner on Ray, against shared memory",
-        median(rates["Ray"]) / median(rates["shared memory"]),
-        0.7,
-    )
+    return rates
+
+
+def show_cartpole(report: Report, flat: dict[str, list[Any]], example: dict[str, list[float]]) -> None:
+    gain = report.at_least("Ape-X", median(example[RAY]) / median(example[SHARED]), 0.7)
+    rows = [[name, *flat[name], ", ".join(map(figure, example[name])), gain if name == RAY else None] for name in KINDS]
+    report.table(["updates a second on CartPole", "actors flat out", "CPU ms each", "runs of Ape-X", "ratio"], rows)
 
 
 def main() -> None:
@@ -210,8 +211,8 @@ def main() -> None:
             return report.skip("Ray", "ray can't be imported")
         with local_cluster(nodes=2, store_bytes=200 * 2**20):
             atari(report)
-            flat_out(report)
-        apex(report)
+            flat = flat_out()
+        show_cartpole(report, flat, apex())
 
 
 if __name__ == "__main__":

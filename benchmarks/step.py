@@ -1,4 +1,14 @@
-"""A step of add, sample and update beside the best hand-written buffer: in a training loop, and back to back."""
+"""A step of add, sample and update beside the best hand-written buffer: in a training loop, and back to back.
+
+A step includes reading the batch's tensors. In training, a critic with two layers of 256 and a target network takes a
+step of Adam between the calls, so the buffer finds its code and data out of the caches. The hand-written buffer is the
+faster of numpy arrays and packed rows, under priorities with the Rust `sumtree` package, and it checks nothing.
+Everyone first draws a quarter of the steps untimed. Times are medians of 21 interleaved rounds, on one torch thread.
+
+Two limits lie behind the misses. A sample of one row takes over 3 µs, most of it to make and free seven tensors, where
+a hand-written uniform buffer makes five, since it has no `ids` and `weights`. And after a network's step, each call
+fetches its code and the interpreter's from memory again, and takes about three times as long as back to back.
+"""
 
 import time
 from collections.abc import Callable
@@ -106,15 +116,16 @@ def race_steps(contenders: dict[str, Calls], n: int, setting: str) -> dict[str, 
 
 
 def measure(report: Report) -> None:
-    data, rows = workload.columns(workload.STEPS), []
+    data, tables = workload.columns(workload.STEPS), {TRAINING: [], BACK_TO_BACK: []}
     contenders = {kind.__name__: report.build(kind(data)) for kind in (uniform, prioritized)}
     for (setting, kind), targets in TARGETS.items():
         for calls in contenders[kind].values():
             read_every_page(calls.draw)
         for n, target in targets.items():
-            cell = Cell(f"{setting}, {kind} {n}", race_steps(contenders[kind], n, setting))
-            rows.append([cell.label, cell.times[US], cell.times.get(PEER), report.judge(cell, target)])
-    report.table(["µs a step", US, PEER, "speed-up"], rows)
+            cell = Cell(f"{setting}: {kind} {n}", race_steps(contenders[kind], n, setting))
+            tables[setting].append([f"{kind} {n}", cell.times[US], cell.times.get(PEER), report.judge(cell, target)])
+    for setting, rows in tables.items():
+        report.table([f"µs {setting}", US, PEER, "speed-up"], rows)
 
 
 def main() -> None:

@@ -48,7 +48,7 @@ def main() -> None:
         cells = []
         for n in SIZES:
             calls = {name: partial(call, n, torch.randn(n) ** 2) for name, call in steps.items()}
-            cells.append(Cell(f"TorchRL step of {n}", race({FLOOR: floor_of(calls[US]()), **calls})))
+            cells.append(Cell(f"TorchRL {n}", race({FLOOR: floor_of(calls[US]()), **calls})))
         report.races("µs per call", cells, {cell.label: 3 for cell in cells})
 
 

@@ -1,4 +1,8 @@
-"""N-step returns, windows, advantages and hindsight beside their peers, and their cost as episodes multiply."""
+"""N-step returns, windows, advantages and hindsight beside their peers, and their cost as episodes multiply.
+
+The steps are the standard ones with both flags, except for hindsight, which has dict observations and episodes of 50.
+As episodes multiply, each call is an add and a sample of 256.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -114,7 +118,7 @@ def main() -> None:
     data, goals = standard_steps(), goal_steps()
     with reporting(*peers.PACKAGES) as report:
         report.table(["µs per call", US, FLOOR, "peer", "its time", "speed-up"], against_peers(report, data, goals))
-        header = [f"µs per add and sample of {BATCH}", f"{FEW} episodes", f"{MANY:,} episodes", "ratio"]
+        header = ["µs per add and sample", f"{FEW} episodes", f"{MANY:,} episodes", "ratio"]
         report.table(header, by_episodes(report, data, goals))
 
 

@@ -16,6 +16,7 @@ from torch import from_numpy
 
 import jitreplay as jr
 from benchmarks.peers.core import Outputs, row_drawer, without_copies
+from benchmarks.report import COMPRESSED, US
 
 STACK, FRAME, ACTIONS = 4, (84, 84), 18
 
@@ -208,10 +209,9 @@ class StableBaselines:
         return batch.observations, batch.actions, batch.rewards, batch.next_observations, batch.dones
 
 
-PLAIN, COMPRESSED = "jitreplay", "jitreplay, compressed"
 OVERLAPPING = "numpy frames, overlapping views"
 OURS: dict[str, Callable[[Play], Any]] = {
-    PLAIN: partial(Jitreplay, compress=False),
+    US: partial(Jitreplay, compress=False),
     COMPRESSED: partial(Jitreplay, compress=True),
 }
 PEERS: dict[str, Callable[[Play], Any]] = {

@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 import torch
 
@@ -59,24 +60,45 @@ def test_every_missed_target_and_lost_cell_is_listed_and_nothing_else():
     report.at_most("memory", 101, 100, " B")
     report.at_most("growth", 1, 1, "%")
     text = pages.shortfalls({"core": measured(report)})
-    assert re.findall(r"\(#the-core\) \| (.*) \|", text) == [
-        "short, against a | 2.00× | ≥ 3×",
-        "memory | 101 B | ≤ 100 B",
-        "short (jitreplay, small) | 25.0 µs | a 20.0",
-        "lost | 10.0 µs | b 5.00; a 8.00",
-        "aliased | 10.0 µs | views 9.00",
+    assert text.split("\n\n") == [
+        "**Targets missed, of 5: 2.**",
+        "- [The core](#the-core). short; memory",
+        "**Cells where a peer is faster or smaller: 3.**",
+        "- [The core](#the-core). jitreplay, small: short; lost; aliased",
     ]
-    assert "Targets missed: 2 of 5" in text
-    assert "smaller: 3" in text
+    table = pages.tables(report.result)
+    assert "| jitreplay | 10.0 | 10.0 | **10.0** | **10.0** |" in table
+    assert "| jitreplay, small |  | **25.0** |  |  |" in table
+
+
+def test_shortfalls_that_begin_alike_are_named_together():
+    text = pages.shortfalls({"disk": Result("2 cores", losses=["a tenth: size", "save", "a tenth: load"])})
+    assert "- [Disk](#disk). a tenth: size, load; save\n" in text
+
+
+def test_a_target_that_a_column_shares_stands_in_its_heading():
+    report = Report()
+    rows = [
+        [name, report.at_most(name, value, 3), report.at_most(name, 1, value)] for name, value in (("a", 2), ("b", 4))
+    ]
+    report.table(["", "shared", "own"], rows)
+    assert pages.tables(measured(report)).splitlines() == [
+        "|  | shared (≤ 3×) | own |",
+        "| --- | --- | --- |",
+        "| a | 2.00× | 1.00× (≤ 2×) |",
+        "| b | **4.00× (missed)** | 1.00× (≤ 4×) |",
+    ]
 
 
 def test_each_target_is_shown_once():
     report = Report()
     report.table(["", "ratio"], [["row", report.at_least("in a table", 1.5, 2)]])
     report.at_least("left over", 7, 2)
+    report.say(report.listed({"first": report.at_most("in a sentence", 9, 8)}))
     text = pages.tables(measured(report))
     assert (text.count("**1.50× (≥ 2×: missed)**"), text.count("| left over | 7.00× (≥ 2×) |")) == (1, 1)
-    assert "in a table" not in text
+    assert "first **9.00× (missed)**" in text
+    assert "in a" not in text
 
 
 def test_a_missing_peer_is_skipped_in_plain_sight():
@@ -92,21 +114,20 @@ def test_parts_that_ran_under_other_versions_say_so():
     assert pages.setting({"core": old, "disk": new}).endswith("2 cores: numpy 1 (core) and 2 (disk), torch 2.")
 
 
-def test_the_headline_is_computed_from_the_cells():
-    times = {"uniform 32": 15, "uniform 256": 30, "prioritized 32": 70, "prioritized 256": 40, "add": 5}
-    cells = [Cell(label, {"jitreplay": 10, "numpy arrays": time, "deque": 5000}) for label, time in times.items()]
-    facts = {"steps": 1000, "raw bytes": 165, "bytes under Uniform": 170}
-    text = " ".join(pages.headline({"core": Result("2 cores", cells=cells, facts=facts)}).split())
-    for claim in ("step runs at 4.0 to 7.0 times", "sample at 1.5 to 3.0 times", "500 times a deque", "takes 170"):
-        assert claim in text
-    assert "Atari" not in text
+def test_the_headline_names_the_best_peer_of_each_row():
+    cells = [Cell(label, {"jitreplay": 10, "floor": 1, "a": 30, "b": 25}) for label in ("uniform 32", "uniform 256")]
+    sizes = {"jitreplay": 7000, "jitreplay, compressed": 400, "c": 7100, "d": 7600}
+    results = {"loop": Result("2 cores", cells=cells), "atari": Result("2 cores", bytes_a_step=sizes)}
+    assert pages.headline(results).splitlines()[2:5] == [
+        "| Uniform, batch 256 | 10.0 µs | 25.0 (b) |",
+        "| Atari memory, compressed | 400 bytes | 7,100 (c) |",
+        "",
+    ]
 
 
-def test_the_headline_opens_with_the_steps_in_training():
-    times = {"in training, uniform 32": 25, "back to back, uniform 32": 90}
-    cells = [Cell(label, {"jitreplay": 10, "hand-written": time}) for label, time in times.items()]
-    lines = pages.headline({"step": Result("2 cores", cells=cells)}).splitlines()
-    assert lines[2:4] == ["| uniform 32 | 10.0 | 25.0 | 2.5× |", ""]
+@pytest.mark.parametrize("losses", [[], ["save"]])
+def test_the_headline_owns_to_a_loss_while_it_lasts(losses):
+    assert ("saves faster" in pages.headline({"disk": Result("2 cores", losses=losses)})) is bool(losses)
 
 
 @pytest.mark.parametrize(("ours", "floor", "met"), [(11, 10, True), (12, 10, False), (5.5, 5, False), (5, 4, True)])
@@ -164,6 +185,16 @@ def test_the_ragged_contenders_give_the_same_batches(monkeypatch):
         lengths = torch.full((256,), len(rows[0]["tokens"]))
         torch.testing.assert_close(contender.values(), [*(each.repeat(256) for each in rows[0].values()), lengths])
         torch.testing.assert_close(contender.padded(), [*(each.repeat(256, 1) for each in rows[0].values()), lengths])
+
+
+def test_the_codecs_peers_are_given_our_key_frames():
+    from benchmarks.peers.codec import Ours
+
+    noise = np.random.default_rng(0).integers(256, size=(5, 32, 32), dtype=np.uint8)
+    ours = Ours(noise)
+    assert ours.keys == [0, 0, 2, 2, 4]  # a chunk has room for two frames that don't shrink
+    ours.store()
+    assert np.array_equal(ours.read(np.array([3, 0])), noise[[3, 0]])
 
 
 def test_a_peer_is_given_its_best_way():

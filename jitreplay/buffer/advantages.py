@@ -16,10 +16,21 @@ def gae(
 ) -> tuple[Any, Any]:
     """Generalised advantage estimates (Schulman et al. 2016), and the returns `advantages + values`.
 
-    All five have one shape, (T, envs) or any other that starts with time; the flags may lack trailing axes.
-    `next_values[t]` is the value of step t's true next observation. It is bootstrapped at a truncation and at the last
-    step, and ignored where the step terminated. The results are float32, or float64 if `values` is, and are tensors on
-    its device, with no gradient, if it is one. `@njit` functions can call it too, with arrays.
+    No advantage flows back across a termination or a truncation. `@njit` functions can call it too, with arrays.
+
+    Args:
+        rewards: Shaped (T, envs), or in any other way that starts with time, as with a further axis for agents.
+        values: The value of each step's observation, shaped like `rewards`.
+        next_values: The value of each step's true next observation. It is bootstrapped at a truncation and at the last
+            step, and ignored where the step terminated.
+        terminated: Bools, or 0 and 1, shaped like `rewards`. The axes after the envs' may be left out.
+        truncated: Likewise.
+        gamma: The discount, from 0 to 1.
+        lam: Lambda, from 0 for one-step errors to 1 for whole returns.
+
+    Returns:
+        `(advantages, returns)`, in float32, or float64 if `values` is. If `values` is a tensor, they are tensors on its
+            device, with no gradient.
     """
     gamma, lam = check_float("gamma", gamma, 0, 1), check_float("lam", lam, 0, 1)
     given = {"rewards": rewards, "values": values, "next_values": next_values}

@@ -77,10 +77,8 @@ def describe_gates(stats: dict[str, Any]) -> str:
 
 
 def _episodes(table: Table, size: int, half: Half | None) -> list[tuple[str, str]]:
-    snapshot, reward = (
-        table.new_snapshot() if half is None else HalfSnapshot(table.ring, half),
-        table.nest.get("reward"),
-    )
+    snapshot = table.new_snapshot() if half is None else HalfSnapshot(table.ring, half)
+    reward = table.nest.get("reward")
     rewards = max(math.prod(reward.shape), 1) if isinstance(reward, Field) else 1
     with table.lock, np.errstate(all="ignore"):
         snapshot.refresh()

@@ -36,13 +36,12 @@ _MOST_SHAPES = 16  # of batches, that keep their plans
 class CompiledBuffer(Handle[Any]):
     """What `ReplayBuffer.compiled()` gives, for `@njit` functions and for Python.
 
-    Its calls are those of `ReplayBuffer` itself, whatever a subclass overrides.
-
-    Args:
-        parts_of: Gives the buffer's present parts, which `load_state_dict` replaces.
+    Its calls are those of `ReplayBuffer` itself, whatever a subclass overrides. Each raises `ValueError` after the
+    `with` block, or once the buffer is closed.
     """
 
     def __init__(self, buffer: Any, parts_of: Callable[[Any], Parts]) -> None:
+        """`parts_of` gives the buffer's present parts, which `load_state_dict` replaces."""
         parts = parts_of(buffer)
         with parts.reader.lock, parts.table.lock:
             _require_kernels(parts)
@@ -59,7 +58,13 @@ class CompiledBuffer(Handle[Any]):
         super().__init__(buffer, routes.METHODS)
 
     def add(self, step: Any, env: int | None = None) -> None:
-        """Add one step, a named tuple of the fields. With `num_envs`, `env` says whose it is."""
+        """Add one step.
+
+        Args:
+            step: A named tuple of the fields, in any order. Values are numbers or arrays, and a nested dict is a named
+                tuple too.
+            env: Whose step it is, in a buffer with `num_envs`.
+        """
         buffer, values = self._open_owner(), as_dicts(self._fields, step)
         if not isinstance(values, Mapping):
             raise TypeError(f"step must be a named tuple of {list(self._fields)}, not {describe(step)}")
@@ -68,7 +73,11 @@ class CompiledBuffer(Handle[Any]):
         WriteCalls.add(buffer, values, envs=self._check_env(env))
 
     def end_episode(self, env: int | None = None) -> None:
-        """Say that this env, or by default every env, was reset with no flag set."""
+        """Say that an env was reset with no flag set.
+
+        Args:
+            env: Its number. By default, every env was.
+        """
         WriteCalls.end_episode(self._open_owner(), self._check_env(env))
 
     def _check_env(self, env: Any) -> int | None:
@@ -78,16 +87,24 @@ class CompiledBuffer(Handle[Any]):
         return None if env is None else check_int("env", env, 0, count - 1)
 
     def new_batch(self, n: int | tuple[int, int]) -> Any:
-        """A named tuple of arrays for `sample` to fill: the fields that the buffer's batches have, `ids` and `weights`.
+        """A named tuple of numpy arrays for `sample` to fill. Only Python can call it.
 
-        Only Python can call it.
+        It has the fields of the buffer's batches, with those of the views, and `ids` and `weights`.
+
+        Args:
+            n: The number of rows, or `(k, n)`.
         """
         parts = self._present_parts()
         with parts.reader.lock:
             return as_tuples(self._plan_batch(parts, batch_shape(n)), lambda field: np.zeros(field.shape, field.dtype))
 
     def sample(self, batch: Any, beta: float | None = None) -> None:
-        """Overwrite a batch with a new sample of its size."""
+        """Overwrite a batch with a new sample of its size.
+
+        Args:
+            batch: What `new_batch` made. Once the views have changed a batch's fields, call `compiled()` again.
+            beta: The exponent of the weights, by default `buffer.beta`.
+        """
         parts, given = self._present_parts(), as_dicts(self._row, batch)
         if not isinstance(given, dict) or not isinstance(given.get("ids"), np.ndarray):
             raise TypeError(f"sample() fills a batch, which handle.new_batch(n) makes, but was given {describe(batch)}")
@@ -100,9 +117,16 @@ class CompiledBuffer(Handle[Any]):
             array[...] = value
 
     def update_priorities(self, ids: Any, errors: Any) -> None:
+        """Set each step's priority to `abs(error)`, as the buffer does.
+
+        Args:
+            ids: An array, or one id.
+            errors: An array, or one error.
+        """
         ReadCalls.update_priorities(self._open_owner(), ids, errors)
 
     def __len__(self) -> int:
+        """The number of steps held."""
         return ReadCalls.__len__(self._open_owner())
 
     def _present_parts(self) -> Parts:

@@ -110,6 +110,7 @@ class BufferReader(ReadCalls):
             raise
 
     def __len__(self) -> int:
+        """The number of steps held, or for a half, the number of its own."""
         reader = self._reader
         if reader.half is None:
             return super().__len__()
@@ -118,11 +119,17 @@ class BufferReader(ReadCalls):
             return len(reader.snapshot)
 
     def split(self, fraction: float, *, seed: int | None = None) -> tuple["BufferReader", "BufferReader"]:
-        """As `ReplayBuffer.split`, over its own steps."""
+        """Two readers that share none of its episodes, as `ReplayBuffer.split` gives them. A half can be split again.
+
+        Args:
+            fraction: The second's share of the episodes.
+            seed: Fixes the split, and the samples of both.
+        """
         config = replace(self._config, views=self.views)
         return self._reader.with_table(lambda: _halves_of(self._reader, config, self._owner, fraction, seed))
 
     def close(self) -> None:
+        """Stop reading. The buffer and its steps stay, and so do the batches that were drawn."""
         finish(self._close)
 
     def _close(self) -> None:

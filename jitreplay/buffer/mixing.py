@@ -41,9 +41,16 @@ MAX_SOURCES = SOURCE.limit
 
 
 class Mix(LoopCalls, WatchedOptions):
-    """Draws from several sources as from one buffer. Make one with `mix`. Any call is safe from any thread."""
+    """Draws from several sources as from one buffer. `mix` makes one. Any call is safe from any thread.
 
-    _uses_steps_up = False  # whether a source does, so that none may draw unless all can
+    Add steps to the buffers themselves, and close those. A pickle of a mix includes its sources.
+
+    Args:
+        sources: For each of up to 16 names, a source and its share. The shares add up to 1.
+        seed: Repeats the shuffle. Which steps a source draws is up to its own seed.
+    """
+
+    _uses_steps_up = False  # whether a source does, so that none may draw unless all can; old pickles lack it
     _advice = dict.fromkeys(("beta", "views"), "Assign it to the sources.")
 
     def __init__(self, sources: Mapping[str, tuple[Any, float]], *, seed: int | None = None) -> None:
@@ -71,6 +78,7 @@ class Mix(LoopCalls, WatchedOptions):
 
     @property
     def sources(self) -> Mapping[str, Any]:
+        """Each source, under its name."""
         return MappingProxyType(dict(zip(self._names, self._sources, strict=True)))
 
     @property
@@ -97,10 +105,19 @@ class Mix(LoopCalls, WatchedOptions):
         return values
 
     def sample(self, n: int | tuple[int, int], beta: float | None = None) -> Batch:
-        """Draw `n` shuffled rows, or with `(k, n)`, k such batches. `batch.source` says where each row came from.
+        """Draw a shuffled batch with one more key, `source`, which holds each row's int64 position in `names`.
 
-        A source gives `n * share` rows. If that isn't whole it is rounded down or up, and later batches make up the
-        difference. Each row keeps the weight that its source gave it, and `beta` is passed on to them all.
+        A source gives `n * share` rows. If that isn't whole it is rounded down or up, and the spare rows go to the
+        sources that are furthest behind. Under `Epochs`, a pass's short last batch is filled up from the next pass, so
+        it may hold a step twice.
+
+        A source that can't draw, or whose batch differs, raises with its name. The mix is then as it was, but the
+        draws that other sources had made are spent. No step of a queue, and no use under `Expire`, is spent unless
+        each buffer, asked by itself, can give its rows.
+
+        Args:
+            n: The number of rows, or `(k, n)` for k batches that each hold the shares.
+            beta: Is passed on to every source. Each row keeps the weight that its source gave it.
         """
         shape = batch_shape(n)
         require_memory("a batch of this size", 16 * math.prod(shape), "Draw fewer rows at a time.")
@@ -175,7 +192,11 @@ class Mix(LoopCalls, WatchedOptions):
         return parts
 
     def get(self, ids: Any) -> Batch:
-        """The steps with these mixed ids, of any shape, as their sources' `get` gives them, and with `source`."""
+        """The steps with these ids, without views and with `source`. Only the sources that they come from are asked.
+
+        Args:
+            ids: From the mix's own batches, of any shape.
+        """
         ids = self._checked_ids(ids)
         if (ids == -1).any():
             raise ValueError("the id -1 is no step")
@@ -216,7 +237,15 @@ class Mix(LoopCalls, WatchedOptions):
         return True
 
     def update_priorities(self, ids: Any, errors: Any) -> None:
-        """Hand each error to the source that its id came from. A refused call changes no buffer."""
+        """Hand each error to the source that its id came from. A refused call changes no buffer.
+
+        Ids are checked beforehand through a source's `masses`. A source that lacks it is updated first, so with two
+        such sources, the second's refusal comes after the first has changed.
+
+        Args:
+            ids: From the mix's own batches. -1 is skipped.
+            errors: As for `ReplayBuffer.update_priorities`.
+        """
         ids, errors = to_update_arrays(self._checked_ids(ids), errors)
         check_errors(errors, sys.float_info.max)
         positions, own = SOURCE.read(ids), SOURCE.strip(ids)
@@ -239,7 +268,11 @@ class Mix(LoopCalls, WatchedOptions):
                 raise _from_source(name, error) from error
 
     def split(self, ids: Any) -> dict[str, Ids]:
-        """For each source, a mixed batch's ids as that source knows them, with -1 in the other sources' places."""
+        """For each name, a numpy array of the ids as that source knows them, with -1 in the other sources' places.
+
+        Args:
+            ids: From the mix's own batches, of any shape.
+        """
         ids = self._checked_ids(ids)
         positions, own = SOURCE.read(ids), SOURCE.strip(ids)
         return {name: np.where(positions == i, own, -1) for i, name in enumerate(self._names)}
@@ -258,7 +291,11 @@ class Mix(LoopCalls, WatchedOptions):
             return {"names": list(self._names), "shares": self._shares[:], "owed": self._owed[:], "rng": self._rng}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from the `state_dict` of a mix with the same names in the same order."""
+        """Continue as another mix would have.
+
+        Args:
+            state: The `state_dict` of a mix with the same names in the same order.
+        """
         if not isinstance(state, Mapping) or set(state) != {"names", "shares", "owed", "rng"}:
             raise ValueError(f"the state must come from a mix's state_dict(), but is {describe(state)}")
         for key in ("names", "shares", "owed"):
@@ -286,8 +323,12 @@ class Mix(LoopCalls, WatchedOptions):
 def mix(sources: Mapping[str, tuple[Any, float]], *, seed: int | None = None) -> Mix:
     """Sample from several buffers at once: `mix({"offline": (a, 0.5), "online": (b, 0.5)})`.
 
+    A source need not be a buffer. It needs `sample(n)`, which returns a `Batch` with ids below 2**59, and
+    `update_priorities(ids, errors)`, which gets flat numpy arrays. `beta=` and `(k, n)` are passed on only when they
+    are used. The mix's `len`, `stats` and `get` need the source's own, and raise a `TypeError` if it has none.
+
     Args:
-        sources: For each name, anything with `sample` and `update_priorities`, and its share. Shares add up to 1.
+        sources: For each of up to 16 names, a source and its share. The shares add up to 1.
         seed: Repeats the shuffle. Which steps a source draws is up to its own seed.
     """
     return Mix(sources, seed=seed)

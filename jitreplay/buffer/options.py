@@ -47,9 +47,10 @@ class HasBeta:
 
     @property
     def beta(self) -> Any:
-        """The exponent that `sample` uses when it is given none: the sampler's, until a number is assigned.
+        """The exponent of the weights, unless `sample` is given one: the sampler's, until a number is assigned.
 
-        That number is saved with the buffer. Assigning anything else warns, and leaves the exponent as it was.
+        Checkpoints, state dicts and pickles hold that number, and `del` brings the sampler's back. Assigning anything
+        but a number of at least 0 warns, and leaves the exponent as it was.
         """
         return self._reader.beta if self._assigned_beta is NO_VALUE else self._assigned_beta
 

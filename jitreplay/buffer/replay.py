@@ -48,24 +48,29 @@ _WIRES = ("_parts", "_config", "_table", "_reader", "_writer")
 
 
 class ReplayBuffer(ReadCalls, WriteCalls):
-    """A store of `capacity` steps. Any call is safe from any thread, and a refused call changes nothing.
+    """A store of steps to sample from.
+
+    Any call is safe from any thread, and a refused one raises `ValueError` or `TypeError` and changes nothing.
 
     Args:
-        capacity: Steps over all envs, rounded up so that each env's ring is as long.
-        fields: A `Field` for each name, in dicts and tuples that may nest. The first add infers the rest.
+        capacity: Steps over all envs, rounded up so that each env's ring is as long. `1e6` is fine.
+        fields: A `Field`, `Frames`, `Ragged` or `Text` for each name, in dicts and tuples that may nest. The first add
+            infers the rest.
         num_envs: If given, each added value has a leading axis of envs, and each env has a ring of its own.
-        sampler: Which steps are drawn.
-        views: What is read around them. They can be changed at any time, and their order doesn't matter.
+        sampler: Which steps are drawn: `Uniform`, `Prioritized`, `Ranked`, `Epochs`, `Fifo` or a `CustomSampler`.
+        views: What is read around them: `NStep`, `Sequence`, `Offsets`, `Hindsight` or a `CustomView`. They can be
+            changed at any time, and their order doesn't matter.
         ends: The names of the fields that end an episode.
-        storage: Where the bytes live.
+        storage: Where the bytes live: `Heap()` is the process's own memory, taken as it is first written, `Shared()`
+            reaches other processes, and `Mapped(path)` is a folder.
         device: Where batches arrive.
-        transfer: How they get to a GPU.
+        transfer: How they get to a GPU: `"auto"`, `"copy"`, `"direct"` or `"mirror"`.
         output: `"torch"` for tensors, or `"numpy"`, which never imports torch.
         seed: Repeats a run, given the same calls in the same order.
         track_coverage: Count how often each step is sampled, for `sample_counts` and `stats`.
-        rate_limit: Holds samples and adds, from all threads and processes, to a ratio.
-        expire: Limits how often a step is drawn, and how stale it may be.
-        keep: Which steps stay once it is full: by default, the latest.
+        rate_limit: A `RateLimit`, which holds samples and adds, from all threads and processes, to a ratio.
+        expire: An `Expire`, which limits how often a step is drawn, and how stale it may be.
+        keep: Which steps stay once it is full: `Newest()`, `Reservoir()` or `Best(field)`.
     """
 
     _parts: Parts
@@ -124,10 +129,14 @@ class ReplayBuffer(ReadCalls, WriteCalls):
     def from_env(
         cls: type[_B], env: Any, capacity: int | float, fields: Mapping[str, Any] | None = None, **options: Any
     ) -> _B:
-        """A buffer for a Gymnasium env's `obs`, `action`, `reward`, `next_obs` and flags. A vector env sets `num_envs`.
+        """A buffer for an env's `obs`, `action`, `reward`, `next_obs` and flags, in which float64 becomes float32.
 
-        `fields` overrides those or adds more, as in `{"obs": Frames()}`. As when inferring, float64 becomes float32.
-        A PettingZoo parallel env gets the fields that `record` stores, and `per_agent` ends.
+        Args:
+            env: A Gymnasium env. A vector env sets `num_envs`. A PettingZoo parallel env gets the fields that `record`
+                stores, and `per_agent` ends.
+            capacity: Steps over all envs.
+            fields: Overrides the env's fields or adds more, as in `{"obs": Frames()}`.
+            **options: The other arguments of `ReplayBuffer`.
         """
         ends = options.get("ends", Ends())
         check_instance("ends", ends, Ends, "Ends()")
@@ -136,14 +145,17 @@ class ReplayBuffer(ReadCalls, WriteCalls):
         return cls(capacity, fields, **options)
 
     def assign(self, ids: Any, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
-        """Overwrite fields of these steps, skipping -1 and ids that have left. Among equal ids the last wins.
+        """Overwrite fields of held steps, or some entries of a dict. Episode flags and `Frames` are refused.
 
-        Each value has the ids' shape before its field's, or is one step's value, which goes to every id.
+        Args:
+            ids: Of any shape. -1 is skipped, and so are ids that have left. Among equal ids the last wins.
+            values: The fields as a mapping, instead of keywords or beside them.
+            **named: Each has the ids' shape before its field's, or is one step's value, which goes to every id.
         """
         reader = self._reader
         with reader.lock:
             try:
-                reader.awaits_table = True  # as in `Reader.with_table`
+                reader.awaits_table = True  # `with_table`, written out so that this call is one frame
                 with reader.table.lock:
                     reader.awaits_table = False
                     if reader.assign_at_once(ids, values, named):
@@ -153,13 +165,27 @@ class ReplayBuffer(ReadCalls, WriteCalls):
         editing.assign(reader, ids, named if values is None else merge_values("assign", values, named))
 
     def clear(self) -> None:
-        """Drop every step. The fields stay, and no id is ever issued again."""
+        """Drop every step. The fields stay, the memory is kept for new steps, and no id is ever issued again."""
         editing.clear(self._reader)
 
     def resize(self, capacity: int | float) -> None:
-        """Change the capacity, as a load with that capacity does: each env keeps its newest steps, with their ids.
+        """Change the capacity in place. Each env keeps its newest steps, with their ids and priorities.
 
-        It needs room for both the old steps and the new, and is refused while the buffer has writers or readers.
+        Open episodes go on, batches that were drawn ahead are still handed out, and the views, `beta` and your own
+        attributes stay. Other threads' calls wait, and then act on the resized buffer. A resize that fails or is
+        interrupted changes nothing.
+
+        - The old steps and the new need room at the same time: in memory, or under `Mapped`, on the disk.
+        - It is refused while a writer or a reader is open in any process, and for good once one has been pickled.
+          Save the buffer then, and load it with `capacity=`.
+        - A buffer that was loaded with `mmap=True` moves to the heap.
+        - Under `Mapped` the old files wait in the subfolder `before-resize` until the new ones are whole. If the
+          process is killed before the folder has its `mapped.json` again, move them back to get the old buffer.
+        - Once a ring that had wrapped has grown, the strides of `Sequence(edges="cross")` count from its oldest step.
+        - A queue keeps its newest steps, drawn or not, so empty it before you shrink it.
+
+        Args:
+            capacity: Steps over all envs, rounded up so that each env's ring is as long.
         """
         reader = self._reader
         if reader.lock._is_owned() or reader.table.lock._is_owned():
@@ -172,9 +198,11 @@ class ReplayBuffer(ReadCalls, WriteCalls):
         reader.with_table(replace)
 
     def writer(self, envs: Any = None) -> BufferWriter:
-        """A handle that adds to one env's ring, to a list of them, or to all. It pickles, unless the storage is `Heap`.
+        """A handle that adds steps, for another thread or process. It pickles, unless the storage is `Heap`.
 
-        For one env's number its values have no env axis, and for a list they have one of that length.
+        Args:
+            envs: Whose rings it writes to, by default every env's. For one env's number its values have no env axis.
+                For a list they have one of that length, and `where=` and `envs=` choose by position in the list.
         """
         with self._table.lock:  # so that no resize comes in between
             return lend_writer(self._parts, envs)
@@ -182,16 +210,27 @@ class ReplayBuffer(ReadCalls, WriteCalls):
     def reader(self, *, seed: int | None = None, **overrides: Any) -> BufferReader:
         """A second learner on the same steps, with its own priorities. It pickles, unless the storage is `Heap`.
 
-        It takes `sampler`, `views`, `expire`, `device`, `transfer`, `output` and `track_coverage`, which default to the
-        buffer's, and starts from the buffer's exclusions and version.
+        It starts from the buffer's exclusions and version, with no uses spent. Priorities given to `add` reach it only
+        if the buffer's own sampler has priorities. A checkpoint holds the buffer's own reader alone.
+
+        Args:
+            seed: That of its own random stream. A forked reader that had none gets a new stream.
+            **overrides: `sampler`, `views`, `expire`, `device`, `transfer`, `output` and `track_coverage`, which
+                default to the buffer's. Under an `expire` with another field, it has no version yet.
         """
         with self._table.lock:
             return lend_reader(self._parts, overrides | {"seed": seed})
 
     def split(self, fraction: float, *, seed: int | None = None) -> tuple[BufferReader, BufferReader]:
-        """Two readers that share no episode. The second gets that fraction of those held, and each at least one.
+        """Two readers that share no episode, such as a training set and a validation set.
 
-        An open episode's later steps follow it, and episodes that begin later go to the first.
+        An open episode's later steps follow it, and episodes that begin later go to the first. Every call of a half
+        sees only its own steps, so `get` raises for the other's. Under `Sequence(edges="cross")`, a window that would
+        run into the other half isn't served, and a burn-in there is padding.
+
+        Args:
+            fraction: The second gets `round(fraction * episodes)` of those held, and each gets at least one.
+            seed: Fixes the split, and the samples of both. Halves aren't saved: the same steps and seed split alike.
         """
         return self._reader.with_table(lambda: lend_halves(self._parts, fraction, seed))
 
@@ -205,10 +244,23 @@ class ReplayBuffer(ReadCalls, WriteCalls):
         return CompiledBuffer(self, parts_of)
 
     def save(self, path: str | os.PathLike[str], *, progress: bool | Callable[[int, int], Any] = True) -> None:
-        """Write a checkpoint into the folder `path`, whole or not at all. Saving there again writes only what changed.
+        """Write a checkpoint, whole or not at all, and sync it. Other threads' calls wait.
+
+        Saving to the same folder again adds a file of what changed. A new base replaces the files once they would take
+        1.5 times a full save, or number more than 64. So it does if the folder isn't among this buffer's last 8, if
+        another buffer has saved there meanwhile, or if a file is missing or of another size. Older files aren't read
+        again: `jitreplay verify` does that. A dtype that another library adds to numpy is refused, and so is a
+        structured one with titles.
 
         Args:
-            progress: Whether a long save shows its progress, or a function of the bytes done and the bytes in all.
+            path: A folder. One that holds other things and no checkpoint is refused, but files that are put beside a
+                checkpoint are left alone.
+            progress: Whether a save of over 2 s shows its progress on standard error, or a function of the bytes done
+                and the bytes in all.
+
+        Raises:
+            BlockingIOError: In one of two buffers that save to a folder at once, from any machines. That is the later
+                where the file system has locks, and otherwise the earlier, or rarely both. The checkpoint still loads.
         """
         folder = as_path(path)
         with Progress(f"Saving {path}", progress) as shown:
@@ -219,7 +271,15 @@ class ReplayBuffer(ReadCalls, WriteCalls):
         return checkpoint.capture(self._parts, self._reader.delivery.wrap_bytes)
 
     def load_state_dict(self, state: Mapping[str, Any], *, open_episodes: str = "continue") -> None:
-        """Replace the steps, the priorities and the random stream. The buffer keeps its own arguments."""
+        """Replace the steps, the priorities and the random stream. Its own arguments act as `load`'s overrides.
+
+        It is refused once the buffer has made a writer or a reader. Under `Mapped` it empties the folder before it
+        fills it, so a kill or an interrupt in between leaves an empty folder and a closed buffer.
+
+        Args:
+            state: What `state_dict` gave.
+            open_episodes: `"continue"`, `"cut"` or `"auto"`, as for `load`.
+        """
         old, source = self._parts, checkpoint.StateDictSource(state)
 
         def replace() -> None:
@@ -294,14 +354,34 @@ def load(
     progress: bool | Callable[[int, int], Any] = True,
     **overrides: Any,
 ) -> ReplayBuffer:
-    """The buffer that `save` wrote into the folder `path`, which continues bit for bit. No code is run from it.
+    """The buffer that `save` wrote, which continues bit for bit. No code is run from it.
+
+    Overrides take effect as follows. Another capacity, sampler, views or seed drops the batches drawn ahead.
+
+    - `capacity` keeps each env's newest steps, with their ids, priorities and counts. `Epochs` starts a new pass.
+    - `sampler` keeps the priorities, between all samplers that have them and at any alpha. Under `Prioritized`, a step
+      that never had one gets the largest. From a `Prioritized` checkpoint, a priority under its `floor` comes back as
+      the floor less `eps`, and with alpha 0 only those given to `add` come back. A `reader()` starts from those given
+      to `add`, unless the new sampler keeps none.
+    - `seed` starts a new random stream, and `storage` is `Heap()` unless it is given.
+    - `fields` only gives named tuples their own classes back.
+    - `track_coverage=True` starts counts that leave out the steps already gone.
+
+    `nbytes` may differ from the saved buffer's, since compressed frames start a new chunk.
 
     Args:
-        mmap: Leave the steps in the files, where all processes share one copy. Changes stay in this process.
-        open_episodes: `"continue"` if the envs go on where they were, `"cut"` if they were reset, or `"auto"`: an
-            env's next step continues its episode only if its `obs` equals the saved `next_obs`.
-        progress: As in `save`.
-        overrides: Arguments of `ReplayBuffer` to change. `storage` is `Heap()` unless it is given.
+        path: The checkpoint's folder.
+        mmap: Leave the steps in the files, where all processes share one copy. Changes stay in this process. It takes
+            no other `capacity` or `storage`.
+        open_episodes: `"continue"` if the envs go on where they were, or `"cut"` if they were reset, which ends the
+            episodes at once. Under `"auto"`, an env's next step continues its episode only if the buffer has both
+            fields and its `obs` equals the saved `next_obs`.
+        progress: As for `save`.
+        **overrides: Arguments of `ReplayBuffer` to change: any but `num_envs`, `ends` and `keep`.
+
+    Raises:
+        CheckpointError: If the checkpoint is damaged. It names the file and the cause.
+        FileNotFoundError: If the folder has no manifest.
     """
     folder = as_path(path)
     buffer, parts = ReplayBuffer.__new__(ReplayBuffer), None

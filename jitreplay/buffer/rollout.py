@@ -36,10 +36,20 @@ _COMPUTED = ("advantages", "returns")
 
 
 class RolloutBuffer(HasCard, HoldsBuffer, WatchedOptions):
-    """Up to `steps` steps of each of `num_envs` envs. Add, `finish`, take `minibatches`, and add again.
+    """One on-policy rollout at a time. Add until it is `full`, `finish` it, take `minibatches`, and add again.
 
-    Each step needs a `reward`, a `value` and the flags that `ends` names. Envs may hold different numbers of steps.
-    `num_envs=None` is one env whose values have no env axis. The other arguments are `ReplayBuffer`'s.
+    Each step needs a `reward`, which is one array and no dict, a `value` of its shape, and the flags that `ends` names.
+    A critic's last axis of 1 is dropped, unless `fields` declares it. Any other field comes along, but a `discount` is
+    refused.
+
+    Args:
+        steps: The most steps of each env. The attribute may be lowered afterwards.
+        num_envs: The length of each value's env axis, or None for one env whose values have none.
+        fields: Declared fields, as for `ReplayBuffer`. The first add infers the rest.
+        ends: The names of the fields that end an episode.
+        device: Where batches arrive.
+        output: `"torch"` for tensors, or `"numpy"`.
+        seed: Repeats the order of the minibatches.
     """
 
     _advice = dict.fromkeys(("gamma", "lam", "gae_lambda"), "Pass gamma= and lam= to finish().")
@@ -85,17 +95,21 @@ class RolloutBuffer(HasCard, HoldsBuffer, WatchedOptions):
 
     @property
     def num_envs(self) -> int | None:
+        """The length of each added value's env axis, or None if there is no such axis."""
         return self._buffer.num_envs
 
     @property
     def ends(self) -> Ends:
+        """The names of the fields that end an episode."""
         return self._buffer.ends
 
     @property
     def fields(self) -> dict[str, Any]:
+        """A copy of the nest of fields: those declared, and after the first add, all of them."""
         return self._buffer.fields
 
     def __len__(self) -> int:
+        """The number of steps held, over all envs."""
         return len(self._buffer)
 
     def __repr__(self) -> str:
@@ -121,7 +135,16 @@ class RolloutBuffer(HasCard, HoldsBuffer, WatchedOptions):
     def add(
         self, values: Mapping[str, Any] | None = None, /, *, where: Any = None, envs: Any = None, **named: Any
     ) -> None:
-        """Add one step for each env, as `ReplayBuffer.add` does. After `finish`, this starts the next rollout."""
+        """Add one step for each env, or for some. After `finish`, this starts the next rollout.
+
+        Envs may hold different numbers of steps, but none more than `steps`.
+
+        Args:
+            values: The fields as a mapping, instead of keywords or beside them.
+            where: A mask over the envs. The values are full length, and those of the other envs are ignored.
+            envs: The numbers of the envs that the values belong to.
+            **named: Each field's value.
+        """
         step = named if values is None else merge_values("add", values, named)
         with self._lock:
             lanes, lead = self._parts.writer.choose(envs, where)
@@ -190,17 +213,24 @@ class RolloutBuffer(HasCard, HoldsBuffer, WatchedOptions):
         return reward.shape
 
     def end_episode(self, envs: Any = None) -> None:
-        """Say that these envs, or all, were reset with no flag set. `finish` bootstraps there."""
+        """Say that some envs were reset with no flag set. `finish` bootstraps there.
+
+        Args:
+            envs: Their numbers, or a mask. By default, all.
+        """
         with self._lock:
             self._buffer.end_episode(envs)
 
     def finish(self, next_values: Any = None, *, gamma: float, lam: float) -> None:
-        """Fill in `advantages` and `returns`. A value is needed after each env's last step, and after each truncation.
+        """Fill in the float32 fields `advantages` and `returns`, as `gae` gives them. They aren't normalised.
 
         Args:
-            next_values: A function from a batch of `next_obs` to values, which is called once, for those steps alone.
-                Or the values after every step, shaped (T, num_envs), if no add skipped an env. Or those after the last
-                step, shaped (num_envs,), if nothing was truncated or cut. Or None, to use a stored `next_value` field.
+            next_values: The values after each env's last step, and after each truncation or cut. It may be a function
+                from a batch of `next_obs` to values, which is called once, for those steps alone. Or the values after
+                every step, shaped (T, num_envs), if no add skipped an env. Or those after the last step, shaped
+                (num_envs,), if nothing was truncated or cut. Or None, to use a stored `next_value` field.
+            gamma: The discount, from 0 to 1.
+            lam: Lambda, from 0 for one-step errors to 1 for whole returns.
         """
         with self._lock:
             buffer, counts = self._buffer, self._counts()
@@ -277,9 +307,15 @@ class RolloutBuffer(HasCard, HoldsBuffer, WatchedOptions):
     def minibatches(
         self, size: int, epochs: int = 1, *, length: int | None = None, burn_in: int = 0, first_only: Any = ()
     ) -> Iterator[Batch]:
-        """Batches of `size` rows that cover the finished rollout once per epoch. An epoch's last may be short.
+        """Batches that cover the finished rollout once per epoch, in a new order each time.
 
-        With `length`, the rows are windows that don't overlap, padded at each episode's end, as `Sequence` gives them.
+        Args:
+            size: The rows of each. An epoch's last may have fewer.
+            epochs: How often to cover it.
+            length: Make the rows windows of so many steps, which don't overlap. They are padded at each episode's end,
+                and come with `batch.mask`, as `Sequence` gives them.
+            burn_in: With `length`, the steps of history before each window.
+            first_only: With `length`, the fields that are read for a window's first step alone.
         """
         size, epochs = check_int("size", size), check_int("epochs", epochs)
         views = []
@@ -326,7 +362,15 @@ class RolloutBuffer(HasCard, HoldsBuffer, WatchedOptions):
             }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from the `state_dict` of one that was made with the same `steps`, `num_envs`, `ends` and fields."""
+        """Continue as another rollout buffer would have, with its `steps` if that was lowered.
+
+        Open episodes continue, so call `end_episode()` next if the envs were reset. A loop over `minibatches` isn't
+        saved, and this ends one that is running.
+
+        Args:
+            state: The `state_dict` of one that was made with the same `steps`, `num_envs`, `ends` and fields.
+                `device` and `output` may differ.
+        """
         if not isinstance(state, Mapping) or set(state) != {"buffer", "steps", "finished", "in_step"}:
             raise ValueError(f"the state must come from a RolloutBuffer's state_dict(), but is {describe(state)}")
         finished, in_step = (check_bool(f"the state's {key}", state[key]) for key in ("finished", "in_step"))
@@ -365,6 +409,7 @@ class RolloutBuffer(HasCard, HoldsBuffer, WatchedOptions):
             self._buffer.close()
 
     def __enter__(self: _R) -> _R:
+        """Itself, to be closed at the block's end."""
         return self
 
     def __exit__(self, *_: object) -> None:

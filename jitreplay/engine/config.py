@@ -67,11 +67,8 @@ class Config:
     @property
     def choices(self) -> dict[str, Any]:
         """`expire` and `keep`, where they aren't the defaults."""
-        return {
-            name: value
-            for name, value in (("expire", self.expire), ("keep", self.keep))
-            if value not in (None, Newest())
-        }
+        options = {"expire": self.expire, "keep": self.keep}
+        return {name: value for name, value in options.items() if value not in (None, Newest())}
 
     @property
     def every_env(self) -> Ids:

@@ -80,9 +80,8 @@ class Coverage:
         return plan.fill_of(new_task(self._count, job), plan.positions)
 
     def counts(self, ids: Ids) -> NDArray[np.int64]:
-        return np.where(self._snapshot.holds(ids), self.state.counts[self._snapshot.ring.slots_of(ids)], 0).astype(
-            np.int64
-        )
+        counts = self.state.counts[self._snapshot.ring.slots_of(ids)]
+        return np.where(self._snapshot.holds(ids), counts, 0).astype(np.int64)
 
     def stats(self) -> dict[str, float]:
         held, totals, ring = len(self._snapshot), self.state.totals.tolist(), self._snapshot.ring

@@ -87,10 +87,9 @@ def write_description(
         later["expire"] = dataclasses.asdict(config.expire)
     if config.keep != Newest():
         later["keep"] = _options(config.keep)
-    is_ragged = bool((layout or Layout(table.declared)).ragged)
-    has_offsets = any(isinstance(view, Offsets) for view in views)
-    needs_more = later or is_ragged or has_offsets or "over" in (_options(config.sampler)["options"] or ())
-    return (later | {"format": 2} if needs_more or config.ends.per_agent else {}) | {
+    if later or _has_later_parts(config, layout or Layout(table.declared), views):
+        later["format"] = 2
+    return later | {
         "capacity": config.capacity,
         "num_envs": config.num_envs,
         "fields": write_nest(table.declared if layout is None else layout.nest),
@@ -104,6 +103,13 @@ def write_description(
         "track_coverage": config.track_coverage,
         "rate_limit": config.rate_limit and dataclasses.asdict(config.rate_limit),
     }
+
+
+def _has_later_parts(config: Config, layout: Layout, views: tuple[View, ...]) -> bool:
+    """Whether a field, a view, the sampler or the flags are of a kind that format 1 lacks."""
+    has_offsets = any(isinstance(view, Offsets) for view in views)
+    draws_episodes = "over" in (_options(config.sampler)["options"] or ())
+    return bool(layout.ragged) or has_offsets or draws_episodes or config.ends.per_agent
 
 
 def read_description(stored: Any) -> Description:

@@ -10,7 +10,7 @@ from jitreplay.engine.reader import Reader
 from jitreplay.engine.shortcuts import decline
 from jitreplay.fields import casting
 from jitreplay.fields.intake import notice_torch
-from jitreplay.fields.layout import Leaf
+from jitreplay.fields.layout import Layout, Leaf
 from jitreplay.fields.ragged import RaggedArray, select_values
 from jitreplay.fields.ragged_casting import cast_leaf
 from jitreplay.kernels.compiler.decorators import bind
@@ -20,7 +20,7 @@ from jitreplay.table.flags import refuse_watched_nan
 from jitreplay.table.table import Table
 from jitreplay.utils.arrays import Ids, Mask, shape_of
 from jitreplay.utils.commits import Change, commit, set_items
-from jitreplay.utils.nests import label
+from jitreplay.utils.nests import Path, label
 
 
 def assign(reader: Reader, ids: Any, values: dict[str, Any]) -> None:
@@ -43,18 +43,8 @@ def _assign(reader: Reader, ids: Any, values: dict[str, Any]) -> None:
     ids = reader.snapshot.issued(ids)
     if table.layout is None:
         raise ValueError("the buffer is empty: there is nothing to assign to")
-    flags = table.ends.terminated, table.ends.truncated
-    for name in flags:
-        if name in values and name in table.layout.nest:
-            raise ValueError(f"field {name!r} is an episode flag, which can't be assigned. See end_episode().")
-    for name in table.keep.fixed:
-        if name in values:
-            raise ValueError(f"field {name!r} can't be assigned, since {table.keep} has chosen the steps by it")
+    found = _match_assignable(table, table.layout, values)
     held, leaves = np.asarray(reader.snapshot.holds(ids)), table.layout.leaves
-    found = casting.match(table.layout.nest, values, partial=True)
-    for path, _ in found:
-        if leaves[path].frames:
-            raise ValueError(f"{label(path)} is Frames, whose frames other steps share, so it can't be assigned")
     slots, from_the_end = np.unique(table.ring.slots_of(ids[held][::-1]), return_index=True)
     chosen = -1 - from_the_end
     arrays = {path: _values_for(leaves[path], value, held, chosen) for path, value in found if path not in table.logs}
@@ -62,16 +52,31 @@ def _assign(reader: Reader, ids: Any, values: dict[str, Any]) -> None:
     writes = [set_items(table.column(leaves[path]), slots, array) for path, array in arrays.items()]
     for path, value in found:
         if path in table.logs:
-            writes.append(
-                _overwriting(table, leaves[path], _ragged_values_for(leaves[path], value, held, chosen), slots)
-            )
+            ragged = _ragged_values_for(leaves[path], value, held, chosen)
+            writes.append(_overwriting(table, leaves[path], ragged, slots))
     is_watched = any(watched and path in arrays for path, watched in zip(leaves, table.is_watched, strict=True))
     for log in table.logs.values():
         log.map_reached()
     commit(*table.editing(slots, writes), *(table.announcing(slots) if is_watched else ()))
     notice_torch()
     if reader.assign_at_once is decline and not table.arrays.outlives_process and (binder := reader.binder()):
-        reader.assign_at_once = binder.bind_assign(table, (*flags, *table.keep.fixed))
+        fixed = table.ends.terminated, table.ends.truncated, *table.keep.fixed
+        reader.assign_at_once = binder.bind_assign(table, fixed)
+
+
+def _match_assignable(table: Table, layout: Layout, values: dict[str, Any]) -> list[tuple[Path, Any]]:
+    """Each leaf's path and value, unless one of them can't be assigned."""
+    for name in (table.ends.terminated, table.ends.truncated):
+        if name in values and name in layout.nest:
+            raise ValueError(f"field {name!r} is an episode flag, which can't be assigned. See end_episode().")
+    for name in table.keep.fixed:
+        if name in values:
+            raise ValueError(f"field {name!r} can't be assigned, since {table.keep} has chosen the steps by it")
+    found = casting.match(layout.nest, values, partial=True)
+    for path, _ in found:
+        if layout.leaves[path].frames:
+            raise ValueError(f"{label(path)} is Frames, whose frames other steps share, so it can't be assigned")
+    return found
 
 
 def _values_for(leaf: Leaf, value: Any, held: Mask, chosen: Ids) -> NDArray[Any]:

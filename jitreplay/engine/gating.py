@@ -16,14 +16,14 @@ from jitreplay.utils.commits import Change, commit
 
 
 def exclude(reader: Reader, ids: Any) -> None:
-    _change_bans(reader, ids, EXCLUDED, 0)
+    _change_bans(reader, ids, added=EXCLUDED)
 
 
 def include(reader: Reader, ids: Any) -> None:
-    _change_bans(reader, ids, 0, EXCLUDED)
+    _change_bans(reader, ids, removed=EXCLUDED)
 
 
-def _change_bans(reader: Reader, ids: Any, added: int, removed: int) -> None:
+def _change_bans(reader: Reader, ids: Any, *, added: int = 0, removed: int = 0) -> None:
     with reader.lock:
         reader = reader.latest()
         reader.catch_up()
@@ -72,15 +72,12 @@ def handover_of(reader: Reader) -> Handover | None:
 def start_from(reader: Reader, handover: Handover) -> None:
     """Give a new reader another's exclusions, and what it can use of that one's version."""
     exclude(reader, handover.excluded)
-    if (
-        handover.version is not None
-        and reader.expire
-        and handover.expire
-        and reader.expire.field == handover.expire.field
-    ):
-        advance(reader, handover.version)
-        if reader.expire.lag == handover.expire.lag:
-            _change_bans(reader, handover.stale, STALE, 0)
+    ours, theirs = reader.expire, handover.expire
+    if handover.version is None or ours is None or theirs is None or ours.field != theirs.field:
+        return
+    advance(reader, handover.version)
+    if ours.lag == theirs.lag:
+        _change_bans(reader, handover.stale, added=STALE)
 
 
 def uses_steps_up(sampler: Sampler, expire: Expire | None) -> bool:

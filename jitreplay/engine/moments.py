@@ -27,11 +27,16 @@ _MOST_COPIED = 2**22  # bytes at a time
 
 @dataclass(frozen=True, eq=False)
 class Moments:
-    """What `moments(field)` gives. All but `count` are float64 arrays of the field's shape.
+    """What `moments(field)` gives. NaN and infinity spread as they do in numpy.
+
+    All but `count` are float64 numpy arrays of the field's shape, whatever the buffer's `output`.
 
     Attributes:
         count: The number of steps.
-        std: That of the population, as numpy's is by default.
+        mean: The mean over them.
+        std: The population's standard deviation, as numpy's is by default.
+        min: The smallest value of each entry.
+        max: The largest.
     """
 
     count: int

@@ -24,11 +24,12 @@ _PAUSES = 5e-5, 2e-3  # seconds
 class RateLimit:
     """Holds back whichever side runs ahead, so that `samples_per_insert` rows are sampled for each step added.
 
-    A call waits only while its side is already past the tolerance, so the two sides never both wait.
+    A call waits only while its side is already past the tolerance, so the two sides never both wait. After a load or
+    `clear()`, nothing is owed.
 
     Args:
-        samples_per_insert: Counted over all readers and writers, from `min_size` steps on.
-        min_size: The steps to add before the first sample.
+        samples_per_insert: The rows for each step beyond `min_size`, over all readers and writers. A window is one row.
+        min_size: The steps to add before the first sample. Make it enough for the views to serve a batch.
         tolerance: The sampled rows by which either side may be ahead.
         timeout: The seconds after which a waiting call raises `RateLimitError`, or None for no limit.
     """
@@ -49,7 +50,14 @@ class RateLimit:
 
 
 class RateLimitError(TimeoutError):
-    """A call was held back for too long, or the other side is gone, as `peer_gone` says. Nothing has changed."""
+    """A `RateLimit` or `Fifo(block=True)` held a call back for too long, or in vain. The call has changed nothing.
+
+    Attributes:
+        peer_gone: Whether it was raised at once, since waiting can't help. For `sample`, a writer handle has been used,
+            and every writer that was used has closed or died. For `add` and `extend`, every reader that has sampled
+            has, or before the first sample, every reader. It is also set if another thread closes the buffer or the
+            handle. An actor that dies before its first add is noticed only by the timeout.
+    """
 
     def __init__(self, message: str, peer_gone: bool = False) -> None:
         super().__init__(message)

@@ -70,9 +70,11 @@ class Batches(WatchedOptions):
         self._beta = check_beta(beta)
 
     def __iter__(self) -> "Batches":
+        """Itself, so a second loop goes on where the first stopped."""
         return self
 
     def __next__(self) -> Batch:
+        """The next batch. An error of the thread's is raised when its batch is due, and ends the iterator."""
         with self._turn:
             prefetcher = self._prefetcher
             if prefetcher is not None and prefetcher.is_replaced:
@@ -101,6 +103,7 @@ class Batches(WatchedOptions):
             self._prefetcher.close()
 
     def __enter__(self) -> "Batches":
+        """Itself, to be closed at the block's end."""
         return self
 
     def __exit__(self, *_: object) -> None:

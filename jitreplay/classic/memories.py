@@ -35,7 +35,13 @@ def _floats(item: Any) -> Any:
 
 
 class DQNBuffer(WatchedOptions):
-    """The latest `maxlen` transitions `(s, a, r, s_, a_, d)`, as float32."""
+    """The latest `maxlen` transitions `(s, a, r, s_, a_, d)`, sampled as float32. uint8 frames are kept as bytes.
+
+    Args:
+        maxlen: The most transitions held.
+        device: Where samples arrive, by default the CPU.
+        seed: Fixes what `sample` draws.
+    """
 
     def __init__(self, maxlen: int = 100000, device: Any = None, *, seed: int | None = None) -> None:
         self.device = device
@@ -50,16 +56,32 @@ class DQNBuffer(WatchedOptions):
 
     @property
     def maxlen(self) -> int:
+        """The most transitions held."""
         return self._tuples.buffer.capacity
 
     def store(self, s: Any, a: Any, r: Any, s_: Any, a_: Any, d: Any) -> None:
+        """Store a copy of one transition. Each item is a number, an array or a tensor, and keeps its first shape.
+
+        Args:
+            s: The state.
+            a: The action.
+            r: The reward.
+            s_: The next state.
+            a_: The next action.
+            d: Whether the episode is done.
+        """
         self._tuples.add(tuple(map(_as_array, (s, a, r, s_, a_, d))))
 
     def sample(self, batch_size: int) -> list[Any]:
-        """Six float32 tensors in the order of `store`, from distinct transitions."""
+        """A list of six float32 tensors in the order of `store`, from distinct transitions.
+
+        Args:
+            batch_size: How many transitions. More than are held raises `ValueError`.
+        """
         return list(map(_floats, vars(self._tuples.buffer.sample(batch_size)).values()))
 
     def __len__(self) -> int:
+        """The number of transitions held."""
         return len(self._tuples.buffer)
 
 
@@ -71,7 +93,14 @@ def _float32_but_the_last(path: Path, length: int, value: Any) -> np.dtype[Any]:
 
 
 class ReplayMemory(WatchedOptions):
-    """The latest `capacity` tuples, usually `(state, action, next_state, reward, done)`."""
+    """The latest `capacity` tuples, usually `(state, action, next_state, reward, done)`.
+
+    uint8 frames are kept as bytes, and converted when they are sampled.
+
+    Args:
+        capacity: The most transitions held.
+        seed: Fixes what `sample` draws.
+    """
 
     def __init__(self, capacity: int, *, seed: int | None = None) -> None:
         self._tuples = Tuples(capacity, _float32_but_the_last, sampler=_DISTINCT, seed=seed)
@@ -81,16 +110,32 @@ class ReplayMemory(WatchedOptions):
 
     @property
     def capacity(self) -> int:
+        """The most transitions held."""
         return self._tuples.buffer.capacity
 
     def store(self, transition: tuple[Any, ...]) -> None:
+        """Store a copy of one transition.
+
+        Args:
+            transition: A tuple of numbers, arrays or tensors, with the length and the shapes of the first.
+        """
         self._tuples.add(tuple(map(_as_array, transition)) if isinstance(transition, tuple | list) else transition)
 
     def push(self, *transition: Any) -> None:
+        """`store`, with the items as separate arguments.
+
+        Args:
+            *transition: Numbers, arrays or tensors.
+        """
         self.store(transition)
 
     def sample(self, batchsize: int, device: Any = None) -> tuple[Any, ...]:
-        """Tensors in the stored order, from distinct transitions: float32, but the last keeps its type."""
+        """A tuple of tensors in the stored order, from distinct transitions: float32, but the last keeps its type.
+
+        Args:
+            batchsize: How many transitions. More than are held raises `ValueError`.
+            device: Where they arrive, by default the CPU.
+        """
         device = None if device_name(device) == "cpu" else usable_device(device)
         items = tuple(vars(self._tuples.buffer.sample(batchsize)).values())
         if device is not None:
@@ -98,4 +143,5 @@ class ReplayMemory(WatchedOptions):
         return (*map(_floats, items[:-1]), items[-1])
 
     def __len__(self) -> int:
+        """The number of transitions held."""
         return len(self._tuples.buffer)

@@ -50,8 +50,17 @@ class PrioritizedReplayBuffer(WatchedOptions):
     Its scripts discount every bootstrap by `gamma ** n_step`, so a step is stored only once its return has that many
     rewards or its episode has terminated.
 
-    Attributes:
-        beta: The exponent of the weights. Assign to it for annealing.
+    Args:
+        capacity: The most transitions held.
+        obs_shape: The shape of one observation. One with three axes is kept as `Frames` along the first, which takes
+            two frames a step.
+        device: Where samples arrive.
+        n_step: The most rewards in a return.
+        gamma: The discount for one step, from 0 to 1.
+        alpha: Steps are drawn in proportion to `(priority + eps) ** alpha`.
+        beta: The exponent of the weights. Assign to the attribute for annealing.
+        eps: Added to each priority, so that no step becomes unreachable.
+        seed: Fixes what `sample` draws.
     """
 
     _assignable = ("beta",)
@@ -89,13 +98,23 @@ class PrioritizedReplayBuffer(WatchedOptions):
 
     @property
     def capacity(self) -> int:
+        """The most transitions held."""
         return self._buffer.capacity
 
     def __len__(self) -> int:
+        """The number of transitions held, without the steps that still wait for their rewards."""
         return len(self._buffer)
 
     def add(self, obs: Any, action: Any, reward: Any, next_obs: Any, done: Any) -> None:
-        """Add one step. Where `obs` isn't the last `next_obs`, the steps that wait for more rewards are dropped."""
+        """Add one step. Each value may have the leading axis of 1 that a vector of one env gives it.
+
+        Args:
+            obs: The observation. Where it isn't the last `next_obs`, the steps that wait for more rewards are dropped.
+            action: A whole number.
+            reward: This step's own reward.
+            next_obs: The observation after the step.
+            done: Whether the episode has terminated, which stores all the steps that wait.
+        """
         step = _Step(*map(_copied, _Step._fields, self._step_fields, (obs, action, reward, next_obs, done)))
         if self._waiting_after is not None and self._waiting_after[0] == self._count_added():
             self._waiting = self._waiting_after[1]
@@ -114,7 +133,13 @@ class PrioritizedReplayBuffer(WatchedOptions):
         return count_added(reader_of(self._buffer).table.ring)
 
     def sample(self, batch_size: int) -> PrioritizedBatch:
-        """A named tuple of tensors, where actions, rewards, dones and weights are shaped (B, 1)."""
+        """A named tuple of tensors, where `actions`, `rewards`, `dones` and `weights` are shaped (B, 1).
+
+        It also has `observations` and `next_observations`, as uint8, and the `indices` for `update_priorities`.
+
+        Args:
+            batch_size: How many transitions, drawn with replacement.
+        """
         batch = self._buffer.sample(check_int("batch_size", batch_size), self.beta)
         return PrioritizedBatch(
             observations=batch.obs,
@@ -127,5 +152,10 @@ class PrioritizedReplayBuffer(WatchedOptions):
         )
 
     def update_priorities(self, indices: Any, priorities: Any) -> None:
-        """Give the steps with a sample's `indices` the sizes of these priorities."""
+        """Set the priorities of sampled steps.
+
+        Args:
+            indices: A sample's `indices`. Steps that have left since are skipped.
+            priorities: One number for each, such as its loss. Its size is the priority.
+        """
         self._buffer.update_priorities(indices, priorities)

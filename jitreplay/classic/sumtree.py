@@ -38,7 +38,12 @@ class SumTree(HoldsBuffer, WatchedOptions):
     """A ring of `capacity` experiences with priorities. A `tree_idx` is a slot plus `capacity - 1`.
 
     An experience is a tuple or named tuple of arrays and numbers, nested too. It is kept in typed arrays, and comes
-    back as the same kind of tuple.
+    back as the same kind of tuple, with the same dtypes. If a later item has a wider type, such as a reward of 0.5
+    after 0, all are widened to it.
+
+    Args:
+        capacity: The most experiences held.
+        seed: Fixes what `sample` draws.
     """
 
     def __init__(self, capacity: int, *, seed: int | None = None) -> None:
@@ -54,6 +59,7 @@ class SumTree(HoldsBuffer, WatchedOptions):
 
     @property
     def capacity(self) -> int:
+        """The most experiences held."""
         return self._tree.capacity
 
     @property
@@ -62,22 +68,27 @@ class SumTree(HoldsBuffer, WatchedOptions):
         return min(self._added, self.capacity)
 
     def __len__(self) -> int:
+        """The number of experiences held."""
         return self.volume
 
     @property
     def total_p(self) -> float:
+        """The sum of all priorities."""
         return self._tree.total
 
     @property
     def max_p(self) -> float:
-        """The largest priority held, or 0. It never scans the leaves."""
+        """The largest priority held, or 0. It takes constant time on average."""
         if self._max is None:
             self._max = self._tree.max
         return self._max
 
     @property
     def tree(self) -> NDArray[np.float64]:
-        """A read-only, live array of the `2 * capacity - 1` nodes in heap order. It is built at the first use."""
+        """A read-only, live array of the `2 * capacity - 1` nodes in heap order.
+
+        The leaves are `tree[-capacity:]`. It costs memory only once it has been read.
+        """
         if self._heap is None:
             heap = np.concatenate([np.zeros(self.capacity - 1), self._tree[:]])
             stop = self.capacity - 1
@@ -89,7 +100,12 @@ class SumTree(HoldsBuffer, WatchedOptions):
         return np.frombuffer(self._heap.data.toreadonly(), np.float64)
 
     def add(self, p: float, experience: tuple[Any, ...]) -> None:
-        """Store an experience with priority `p`, over the oldest if the tree is full."""
+        """Store a copy of an experience, over the oldest if the tree is full.
+
+        Args:
+            p: Its priority, finite and not negative. Draws are in proportion to it as it stands.
+            experience: A tuple or named tuple of arrays and numbers, with the length and the shapes of the first.
+        """
         priority, added, before = self._checked(p), self._added, self._tuples.position()
 
         def count() -> None:
@@ -104,6 +120,12 @@ class SumTree(HoldsBuffer, WatchedOptions):
         self._change(lambda: self._tuples.add(experience), count)
 
     def update(self, tree_idx: int, p: float) -> None:
+        """Set one experience's priority.
+
+        Args:
+            tree_idx: As `get_leaf` or `sample` gave it.
+            p: The new priority, finite and not negative.
+        """
         if not self.volume:
             raise ValueError("the tree is empty: there is nothing to update")
         first = self.capacity - 1
@@ -111,11 +133,19 @@ class SumTree(HoldsBuffer, WatchedOptions):
         self._set(index - first, self._checked(p))
 
     def get_leaf(self, value: float) -> tuple[int, float, Any]:
-        """`(tree_idx, p, experience)` for the slot whose interval of the running sum holds `value`."""
+        """`(tree_idx, p, experience)` for the slot whose interval of the running sum holds `value`.
+
+        Args:
+            value: A number from 0 to `total_p`. The intervals lie in the order of slots.
+        """
         return self._leaf(self._tree.find(_one_number("value", value)))
 
     def sample(self, batch_size: int) -> list[tuple[int, float, Any]]:
-        """What `get_leaf` gives for a random value in each of `batch_size` equal slices of the total."""
+        """What `get_leaf` gives for a random value in each of `batch_size` equal slices of the total.
+
+        Args:
+            batch_size: How many. More than are held raises `ValueError`.
+        """
         if check_int("batch_size", batch_size) > self.volume:
             raise ValueError(f"a batch of {batch_size:,} was asked for, but only {self.volume:,} are held")
         return [self._leaf(slot) for slot in self._tree.sample(batch_size).tolist()]

@@ -53,7 +53,10 @@ def _form_of(item: Any, array: Any) -> _Form:
 class TransitionMemory(WatchedOptions):
     """The latest `capacity` transitions, usually `(state, action, next_state, reward)`. Any item may be None.
 
-    Without a `seed` it takes one from the `random` module, which a pasted memory draws from.
+    Args:
+        capacity: The most transitions held.
+        seed: Fixes what `sample` draws. By default it is taken from the `random` module, so that a script's
+            `random.seed` repeats a run.
     """
 
     def __init__(self, capacity: int, *, seed: int | None = None) -> None:
@@ -75,13 +78,19 @@ class TransitionMemory(WatchedOptions):
 
     @property
     def capacity(self) -> int:
+        """The most transitions held."""
         return self._tuples.buffer.capacity
 
     def __len__(self) -> int:
+        """The number of transitions held."""
         return len(self._tuples.buffer)
 
     def push(self, *transition: Any) -> None:
-        """Store a copy of these tensors, arrays, numbers or Nones."""
+        """Store a copy of one transition.
+
+        Args:
+            *transition: Tensors, arrays, numbers or Nones. Each item keeps the shape of its first value.
+        """
         if not transition:
             raise TypeError("push needs the items of a transition, as in push(state, action, next_state, reward)")
         blanks = list(self._blanks) or [None] * len(transition)
@@ -116,7 +125,14 @@ class TransitionMemory(WatchedOptions):
         return tuples
 
     def sample(self, batch_size: int) -> list[tuple[Any, ...]]:
-        """A list of distinct transitions. Each item has the type, dtype and device that it was pushed with."""
+        """A list of distinct transitions. Each item has the type, dtype and device that it was pushed with.
+
+        A list comes back as an array, and a tensor without its gradient. A transition of four items is a named tuple
+        of `state`, `action`, `next_state` and `reward`, and any other is a plain tuple.
+
+        Args:
+            batch_size: How many transitions. More than are held raises `ValueError`.
+        """
         *columns, numbers = vars(self._tuples.buffer.sample(check_int("batch_size", batch_size))).values()
         items = [self._restored(column, numbers[:, place]) for place, column in enumerate(columns)]
         rows = zip(*items, strict=True)

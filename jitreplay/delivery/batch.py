@@ -37,6 +37,11 @@ class Batch(Mapping[str, Any]):
 
     `len` and iteration are over the names. `batch[i]`, slices, index arrays and masks select rows. The buffer never
     touches a batch's memory while anything refers to it.
+
+    Args:
+        fields: The tensors or arrays by name, which may be nested.
+        ids: Each row's id, for `update_priorities`, `get` and `assign`.
+        weights: Each row's float32 importance weight: all ones unless the sampler has priorities.
     """
 
     # The fields are the instance's `__dict__`, so reading one costs a plain attribute look-up.
@@ -71,6 +76,7 @@ class Batch(Mapping[str, Any]):
         return shape[0] if len(shape) == 1 else shape
 
     def __getitem__(self, key: Any) -> Any:
+        """The field of a name, or a `Batch` of the rows that an integer, a slice, an index array or a mask selects."""
         if isinstance(key, str):
             try:
                 return self.__dict__[key]
@@ -95,12 +101,15 @@ class Batch(Mapping[str, Any]):
         return Batch(nests.map_leaves(select, self.__dict__), select(self.ids), select(self.weights))
 
     def __iter__(self) -> Iterator[str]:
+        """The fields' names, without `ids` and `weights`."""
         return iter(self.__dict__)
 
     def __len__(self) -> int:
+        """The number of fields. `batch_size` is the number of rows."""
         return len(self.__dict__)
 
     def __contains__(self, name: object) -> bool:
+        """Whether there is a field of this name."""
         return isinstance(name, str) and name in self.__dict__
 
     __eq__ = object.__eq__
@@ -120,7 +129,11 @@ class Batch(Mapping[str, Any]):
         return list(self)
 
     def unpack(self, *names: str) -> tuple[Any, ...]:
-        """The named fields in that order, or all of them. `"ids"` and `"weights"` may be among the names."""
+        """Fields as a tuple, as in `obs, action = batch.unpack("obs", "action")`.
+
+        Args:
+            *names: The fields, in the order wanted, by default all. `"ids"` and `"weights"` may be among them.
+        """
         fields, values = self.__dict__, []
         for name in names or fields:
             if not isinstance(name, str):
@@ -136,7 +149,12 @@ class Batch(Mapping[str, Any]):
         return self._map(lambda value: to_array("a batch's field", value))
 
     def to(self, device: Any, *, non_blocking: bool = False) -> "Batch":
-        """The same batch as tensors on a device. Dtypes never change."""
+        """The same batch as tensors on a device. Dtypes never change.
+
+        Args:
+            device: A name such as `"cuda:0"`, or a `torch.device`.
+            non_blocking: As for `Tensor.to`.
+        """
         import torch
 
         device, non_blocking = usable_device(device), check_bool("non_blocking", non_blocking)
@@ -170,6 +188,7 @@ def usable_device(device: Any) -> Any:
 
 
 def _cells(leaf: Any) -> tuple[str, str]:
+    """Its shape and dtype, for a notebook's card."""
     if not (is_varying(leaf) or (hasattr(leaf, "shape") and hasattr(leaf, "dtype"))):
         return "", describe(leaf)
     shape, dtype = shape_and_dtype(leaf)
@@ -201,11 +220,8 @@ def _with_text_keys(nest: Any, rows: tuple[int, ...]) -> Any:
 
 def _with_own_memory(value: Any) -> Any:
     """A tensor is pickled with all of its storage, of which a slice of a batch has only a part."""
-    return (
-        value.clone()
-        if hasattr(value, "untyped_storage") and value.untyped_storage().nbytes() > value.nbytes
-        else value
-    )
+    is_part = hasattr(value, "untyped_storage") and value.untyped_storage().nbytes() > value.nbytes
+    return value.clone() if is_part else value
 
 
 def register_pytree() -> None:

@@ -103,6 +103,8 @@ def _unlock(array: Bytes, ranges: list[tuple[int, int]], device: torch.device, p
 
 
 class DirectDelivery(GatheringDelivery):
+    """The device reads the table's own pages, so a write must not overtake a gather that is still queued."""
+
     locks_table = True
 
     def __init__(self, table: Table, device: Any) -> None:

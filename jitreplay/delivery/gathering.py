@@ -98,7 +98,8 @@ class GatheringDelivery(CopyDelivery, ABC):
 class _DeviceGather:
     """The one step of a plan with deferred fields. It sends the block, and leaves the batch in the block's stage.
 
-    Narrow fields that lie side by side come from one gather, whichever ids they are read at.
+    Narrow fields that lie side by side come from one gather, whichever ids they are read at. Each is then copied out,
+    so that it has memory of its own.
     """
 
     def __init__(self, delivery: GatheringDelivery, plan: Plan) -> None:

@@ -78,11 +78,9 @@ class AgentValues:
             if array.shape != field.shape:
                 raise ValueError(f"{what} has shape {array.shape}, but its space has shape {field.shape}")
             return array.copy()
-        is_listed = isinstance(field, tuple) and isinstance(value, list | np.ndarray)
+        nest = tuple(value) if isinstance(field, tuple) and isinstance(value, list | np.ndarray) else value
         parts = dict(nests.children(field))
-        given = (
-            dict(nests.children(tuple(value) if is_listed else value)) if is_listed or nests.is_container(value) else {}
-        )
+        given = dict(nests.children(nest)) if nests.is_container(nest) else {}
         if given.keys() != parts.keys():
             raise ValueError(f"{what} must hold {list(parts)}, as its space does, but it is {describe(value)}")
         return nests.like(field, [self._copy(agent, part, given[key], (*path, key)) for key, part in parts.items()])

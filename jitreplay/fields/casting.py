@@ -64,7 +64,7 @@ def cast(path: Path, field: Field, value: Any, lead: tuple[int, ...], keep: Mask
     if array.shape != lead + field.shape:
         advice = _advise_ragged(path, field, array.shape[len(lead) :]) if array.shape[: len(lead)] == lead else ""
         raise ValueError(_wrong_shape(name, field.shape, lead, array.shape) + advice)
-    if array.dtype.kind == "f" and field.dtype.kind in "iu" and getattr(value, "dtype", object) == object:  # noqa: E721
+    if array.dtype.kind == "f" and field.dtype.kind in "iu" and not is_typed(value):
         array = _exact_integers(name, value, array, field.dtype)
     if keep is not None:
         array = array[keep]
@@ -76,6 +76,11 @@ def cast(path: Path, field: Field, value: Any, lead: tuple[int, ...], keep: Mask
                 error.args = (f"{error}{advise_declaring(path, ADVISED_TEXT)}",)
             raise
     return array if array.flags.c_contiguous else array.copy()
+
+
+def is_typed(value: Any) -> bool:
+    """Whether its numbers have a dtype already. Python's own can be rounded as they become an array."""
+    return getattr(value, "dtype", object) != object  # noqa: E721
 
 
 def regular_array(path: Path, value: Any, lead: int) -> NDArray[Any]:
@@ -119,6 +124,7 @@ def _advise_ragged(path: Path, field: Field, given: tuple[int, ...]) -> str:
 
 
 def advise_declaring(path: Path, spec: str) -> str:
+    """A sentence for the end of an error, with `spec` nested as `path` is."""
     for key in reversed(path):
         spec = f"{{{key!r}: {spec}}}" if isinstance(key, str) else f"({'..., ' * key}{spec}, ...)"
     return f" If its length varies, declare it: fields={spec}."

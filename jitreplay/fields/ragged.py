@@ -35,9 +35,10 @@ class RaggedArray:
 
     Indexing selects among the values as it would among `lengths`. One value by itself is a plain array or tensor.
 
-    Attributes:
-        values: Every value end to end, with shape (entries, *shape).
-        lengths: Each value's number of entries, as int64. It has the batch's shape, and `count` as a last axis.
+    Args:
+        values: Every value end to end, with shape `(entries, *shape)`.
+        lengths: Each value's number of entries, which is kept as int64. In a batch it has the batch's shape, and
+            `count` as a last axis.
     """
 
     __slots__ = ("lengths", "values")
@@ -95,8 +96,9 @@ class RaggedArray:
         """One dense array, with an axis after those of `lengths` that is as long as the longest value, or `length`.
 
         Args:
-            side: Where the padding goes.
-            length: It raises if a value is longer.
+            fill: The number to pad with, which the dtype must be able to hold.
+            side: Where the padding goes: `"right"` or `"left"`.
+            length: The size of that axis. It raises if a value is longer.
         """
         lengths, width, on_left = self._layout(side, length)
         shape, values = (*lengths.shape, width, *self.values.shape[1:]), self._host_values()
@@ -110,13 +112,19 @@ class RaggedArray:
         return self._like_lengths(np.ndarray(shape, values.dtype, out))
 
     def mask(self, *, side: str = "right", length: int | None = None) -> Any:
-        """True at the real entries of what `padded` gives with the same arguments."""
+        """True at the real entries of what `padded` gives with the same arguments.
+
+        Args:
+            side: Where the padding goes: `"right"` or `"left"`.
+            length: The size of the last axis, by default the longest value's. It raises if a value is longer.
+        """
         lengths, width, on_left = self._layout(side, length)
         require_memory("a mask", (lengths.size + 8) * width, "Pad fewer rows at a time.")
         places = self._like_lengths(np.arange(width - 1, -1, -1) if on_left else np.arange(width))
         return places < self.lengths[..., None]
 
     def _layout(self, side: Any, length: Any) -> tuple[Ids, int, bool]:
+        """The lengths on the host, the padded width, and whether the padding goes on the left."""
         on_left = check_choice("side", side, "right", "left") == "left"
         lengths, longest = self._host_lengths()
         width = longest if length is None else check_int("length", length, 0)
@@ -129,7 +137,7 @@ class RaggedArray:
         return new_ragged(self.values, self.lengths.reshape(-1))
 
     def tolist(self) -> Any:
-        """Nested lists."""
+        """The values as nested lists of Python numbers, with no padding."""
         entries = self.values.tolist()
         return split_up(self._host_lengths()[0], lambda start, stop: entries[start:stop]).tolist()
 
@@ -141,9 +149,11 @@ class RaggedArray:
         return torch.nested.nested_tensor_from_jagged(torch.as_tensor(self.values), torch.as_tensor(self.offsets))
 
     def __len__(self) -> int:
+        """The number of rows: the first axis of `lengths`."""
         return len(self.lengths)
 
     def __iter__(self) -> Iterator[Any]:
+        """The rows in turn. Along the last axis of `lengths`, each is a plain array or tensor."""
         if not self.lengths.ndim:
             raise TypeError("this RaggedArray is one value, so it has no rows to iterate over. Use its `values`.")
         lengths, _ = self._host_lengths()
@@ -152,6 +162,7 @@ class RaggedArray:
         return values if lengths.ndim == 1 else map(new_ragged, values, self.lengths)
 
     def __getitem__(self, index: Any) -> Any:
+        """The values that `lengths[index]` selects, as a copy. One by itself is a plain array or tensor."""
         selected = select_values(self, index)
         return selected if selected.lengths.ndim else selected.values
 
@@ -245,8 +256,12 @@ def _as_fill(fill: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
 def pack(lengths: Any, budget: int) -> list[Ids]:
     """Part values into groups of at most `budget` entries each, as few as first-fit-decreasing needs.
 
-    Returns an array of positions in the flattened `lengths` for each group, longest value first. A length over the
-    budget raises.
+    Args:
+        lengths: Integers of any shape, such as a `RaggedArray`'s `lengths`.
+        budget: The most entries in one group. A length over it raises.
+
+    Returns:
+        For each group, an array of positions in the flattened `lengths`, longest value first. Each position is in one.
     """
     if isinstance(lengths, RaggedArray):
         raise TypeError(f"pack() takes lengths, not {lengths}. Pass its `lengths`.")

@@ -78,8 +78,7 @@ def _cast_ragged(
 
 
 def _is_typed(value: Any) -> bool:
-    """Whether its numbers have a dtype already. Python's own can be rounded as they become an array."""
-    return isinstance(value, RaggedArray) or getattr(value, "dtype", object) != object  # noqa: E721
+    return isinstance(value, RaggedArray) or casting.is_typed(value)
 
 
 def count_items(value: Any) -> int | None:
@@ -93,6 +92,7 @@ def count_items(value: Any) -> int | None:
 
 
 def _items(path: Path, values: list[Any], sizes: tuple[int, ...], reason: str) -> list[Any]:
+    """One flat list of the items of `values`, each of which must be nested lists of these sizes."""
     for size in sizes:
         for value in values:
             if (count := count_items(value)) != size:
@@ -116,6 +116,7 @@ def _encode(path: Path, spec: Text, text: Any) -> NDArray[Any]:
 
 
 def _entries(path: Path, spec: Ragged, value: Any) -> NDArray[Any]:
+    """One value as an array of shape `(length, *spec.shape)`, in its own dtype."""
     if isinstance(value, RaggedArray) and not value.lengths.ndim:
         value = value.values
     if not hasattr(value, "dtype") and isinstance(value, Sequence) and not isinstance(value, str | bytes):
@@ -132,7 +133,7 @@ def _entries(path: Path, spec: Ragged, value: Any) -> NDArray[Any]:
 
 
 def _cast_entries(path: Path, entry: Field, entries: NDArray[Any]) -> NDArray[Any]:
-    """They have the right shape."""
+    """What `_entries` gave, contiguous and in the field's dtype."""
     if entries.dtype == entry.dtype and entries.flags.c_contiguous:
         return entries
     return casting.cast(path, entry, entries, entries.shape[:1])
@@ -148,6 +149,7 @@ def _check_length(path: Path, spec: Ragged | Text, longest: int) -> None:
 
 
 def _joined(path: Path, entry: Field, items: list[Any], arrays: list[NDArray[Any]]) -> NDArray[Any]:
+    """The `arrays` that were made of the user's `items`, end to end and in the field's dtype."""
     dtypes = {array.dtype for array in arrays if len(array)}
     if len(dtypes) > 1 or any(dtype.kind == "f" and entry.dtype.kind in "iu" for dtype in dtypes):
         # Joining them first could round. So could reading a list of large integers, which `cast` reads again.
@@ -158,6 +160,7 @@ def _joined(path: Path, entry: Field, items: list[Any], arrays: list[NDArray[Any
 
 
 def _cast_whole(path: Path, spec: Ragged, given: RaggedArray, shape: tuple[int, ...], keep: Mask | None) -> RaggedArray:
+    """A user's own `RaggedArray`, which holds the values of all the call's steps."""
     array = RaggedArray(to_array(label(path), given.values), to_array(label(path), given.lengths).copy())
     if array.lengths.shape != shape:
         raise ValueError(f"{label(path)} needs lengths of shape {shape} in this call, not {array.lengths.shape}")

@@ -20,7 +20,12 @@ MAX_RAGGED_BYTES = 2**32 - 16
 
 @dataclass(frozen=True, init=False)
 class Field:
-    """The shape and dtype of one value of one step. The dtype may be given in numpy's terms or torch's."""
+    """The shape and dtype of one value of one step.
+
+    Args:
+        shape: Without any axis of steps or envs, and with up to 24 axes. An integer `n` stands for `(n,)`.
+        dtype: In numpy's terms or torch's. It must be one that numpy has, of a fixed size and with no objects.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -33,6 +38,7 @@ class Field:
 
     @property
     def nbytes(self) -> int:
+        """The bytes of one value."""
         return math.prod(self.shape) * self.dtype.itemsize
 
 
@@ -44,11 +50,11 @@ class Frames:
     previous step, so data that doesn't overlap costs memory, never correctness.
 
     Args:
-        stack: The number of equal frames that `axis` is cut into. 1 is a single image.
-        axis: The axis of one step's value along which they are stacked.
+        stack: The number of equal frames that `axis` is cut into, up to 256. 1 is a single image.
+        axis: The axis of one step's value along which they are stacked. The first is the fastest.
         compress: Keep the frames compressed, losslessly.
-        shape: Of the whole stack. The first add infers it otherwise.
-        dtype: The first add infers it otherwise.
+        shape: The whole stack's shape. By default the first add infers it.
+        dtype: In numpy's terms or torch's. By default the first add infers it.
     """
 
     stack: int = 4
@@ -83,13 +89,14 @@ class Frames:
 class Ragged:
     """A field whose value has shape `(length, *shape)`, for any length up to `max_length`. No padding is stored.
 
-    A batch gives it as a `RaggedArray`.
+    A value is an array, a tensor or a list, and a batch gives the field as a `RaggedArray`. One step's values can take
+    just under 4 GiB.
 
     Args:
         dtype: In numpy's terms or torch's.
         max_length: A longer value is refused. It costs no memory.
-        shape: Of each entry.
-        count: If given, a step holds a list of so many values.
+        shape: The shape of each entry.
+        count: If given, a step holds a list of exactly so many values, up to `2**20`.
     """
 
     dtype: np.dtype[Any]
@@ -111,11 +118,13 @@ class Ragged:
 
 @dataclass(frozen=True, kw_only=True)
 class Text:
-    """A field that holds a `str`. A batch gives nested lists of them.
+    """A field that holds a `str`. A batch gives nested lists of them, under torch output too.
+
+    `bytes` are refused, and so is a lone surrogate, which UTF-8 can't hold.
 
     Args:
         max_length: In bytes of UTF-8. A longer one is refused. It costs no memory.
-        count: If given, a step holds a list of so many.
+        count: If given, a step holds a list of exactly so many, up to `2**20`.
     """
 
     max_length: int
@@ -150,6 +159,7 @@ def complete_frames(frames: Frames, field: Field) -> Frames:
 
 
 def twin_of(path: Path) -> Path:
+    """The same path under the field's `next_` name."""
     return (f"next_{path[0]}", *path[1:])
 
 
@@ -179,11 +189,14 @@ def check_dtype(given: Any) -> np.dtype[Any]:
 
 @dataclass(frozen=True)
 class Ends:
-    """The names of the two fields that end an episode. `None` says that the data has no such flag.
+    """The names of the two fields that end an episode, each one number a step. `None` says that there is no such flag.
 
-    After `terminated` nothing follows, so nothing is bootstrapped. After `truncated` the episode was only cut short.
+    A flag that is NaN would count as set. So once a buffer or any of its readers has had a view, such a flag is
+    refused, and while one is held, so is the first view. A `RolloutBuffer` always refuses it.
 
     Args:
+        terminated: The flag after which nothing follows, so that nothing is bootstrapped.
+        truncated: The flag of an episode that was only cut short, as by a time limit, so that it is bootstrapped.
         per_agent: The flags have the shape (agents,), which is the reward's first axis too. An episode ends at a step
             where every agent is terminated, or any is truncated.
     """

@@ -42,6 +42,7 @@ class CompiledTree(Handle[Any]):
 
     @property
     def capacity(self) -> int:
+        """The number of slots."""
         return self._open_owner().capacity
 
     def __len__(self) -> int:
@@ -49,23 +50,27 @@ class CompiledTree(Handle[Any]):
 
     @property
     def total(self) -> float:
+        """The sum of all masses."""
         return self._open_owner().total
 
     @property
     def max(self) -> float:
+        """The largest mass now held."""
         return self._open_owner().max
 
     def __getitem__(self, slots: Any) -> Any:
         return self._open_owner()[slots]
 
     def update(self, slots: Any, values: Any) -> None:
+        """Set the masses of `slots` to `values`, as `SumTree.update` does."""
         self._open_owner().update(slots, values)
 
     def find(self, masses: Any) -> Any:
+        """The slot whose interval holds each of `masses`, as `SumTree.find` gives it."""
         return self._open_owner().find(masses)
 
     def sample(self, n: int | NDArray[np.int64], stratified: bool = True) -> NDArray[np.int64]:
-        """As the tree's. An array in place of `n` is filled, and returned."""
+        """Draw `n` slots, as `SumTree.sample` does. An int64 array in place of `n` is filled, and returned."""
         tree = self._open_owner()
         if not isinstance(n, np.ndarray) or n.ndim == 0:
             return tree.sample(n, stratified=stratified)

@@ -22,23 +22,31 @@ from jitreplay.utils.checks import check_float
 from jitreplay.utils.commits import Change, set_items
 from jitreplay.utils.priorities import check_priorities
 
-_TAKEN = ("continues", "distinct", "exclusive", "largest_priority", "start", "step_bytes")
+_RESERVED_ATTRIBUTES = ("continues", "distinct", "exclusive", "largest_priority", "start", "step_bytes")
 
 
 class Candidates:
     """The steps that can be drawn right now, in a row from the newest to the oldest. It is valid for one call.
 
     With several envs, each env's newest step comes first, then each one's second newest, and so on.
+
+    Its calls cost the same at any capacity. Where some held steps can't be drawn, as under a `Sequence`, the buffer
+    keeps 4 more bytes a step, each position or id costs a visit to every env, and `at` bisects the ages.
     """
 
     def __init__(self, snapshot: Snapshot, numbering: Numbering, priorities: Callable[[Ids], Floats]) -> None:
         self._snapshot, self._numbering, self._priorities = snapshot, numbering, priorities
 
     def __len__(self) -> int:
+        """The number of steps that can be drawn."""
         return len(self._numbering)
 
     def at(self, positions: Any) -> Ids:
-        """The ids at these positions, where 0 is the newest."""
+        """The ids at these positions.
+
+        Args:
+            positions: Integers of any shape, from 0 for the newest step to `len(steps) - 1`.
+        """
         positions = to_int_array("positions", positions)
         wrong = positions[(positions < 0) | (positions >= len(self))]
         if len(wrong):
@@ -46,15 +54,29 @@ class Candidates:
         return self._numbering.ids_at(positions)
 
     def positions(self, ids: Any) -> Ids:
-        """The positions of these steps."""
+        """The positions of these steps, where 0 is the newest.
+
+        Args:
+            ids: Of any shape. One that can't be drawn raises.
+        """
         return self._numbering.positions_of(_check_servable(self._snapshot, ids))
 
     def ages(self, ids: Any) -> Ids:
-        """For each step, how many its env has added since."""
+        """For each step, how many its env has added since.
+
+        Args:
+            ids: Of any shape. One that can't be drawn raises.
+        """
         return self._snapshot.ages(_check_servable(self._snapshot, ids))
 
     def priorities(self, ids: Any) -> Floats:
-        """The size of each step's latest priority, from `add` or `update_priorities`, or NaN if it has had none."""
+        """The size of each step's latest priority, from `add` or `update_priorities`, or NaN if it has had none.
+
+        The sampler's class must set `prioritized = True`.
+
+        Args:
+            ids: Of any shape. One that can't be drawn raises.
+        """
         return self._priorities(_check_servable(self._snapshot, ids))
 
 
@@ -70,9 +92,13 @@ def _check_servable(snapshot: Snapshot, ids: Any) -> Ids:
 class CustomSampler(Sampler):
     """The base of a sampler of your own, which needs only `masses`. Make it a frozen dataclass with no state.
 
+    Both methods' results are checked: an id that can't be drawn, a drawn step with no mass, or a negative mass raises,
+    and changes nothing. A class that reuses one of the base's own names, such as `start` or `distinct`, is refused.
+
     Attributes:
-        prioritized: Set this to True in the class to keep priorities, and to give batches weights.
-        beta: The weights' exponent where `sample` is given none.
+        prioritized: Set this to True in the class to keep priorities, at 16 bytes a step, and to give batches the
+            weights `mass ** -beta`, over the largest in the batch. Otherwise they are all 1, at any `beta`.
+        beta: The weights' exponent where `sample` is given none. It is 0 unless the class sets it.
     """
 
     prioritized: ClassVar[bool] = False
@@ -83,16 +109,29 @@ class CustomSampler(Sampler):
         return 8 if self.prioritized else 0
 
     def _check(self) -> None:
-        for name in _TAKEN:
+        for name in _RESERVED_ATTRIBUTES:
             if name in vars(self) or getattr(type(self), name) is not getattr(CustomSampler, name):
                 raise TypeError(f"{type(self).__name__}.{name} needs another name: CustomSampler uses that one itself")
 
     @abstractmethod
     def masses(self, steps: Candidates, ids: NDArray[np.int64]) -> Any:
-        """For each of `ids`, the number that it is drawn in proportion to."""
+        """For each of `ids`, the number that it is drawn in proportion to. `buffer.masses` reports it.
+
+        Args:
+            steps: The steps that can be drawn.
+            ids: Some of those, along one axis.
+        """
 
     def draw(self, steps: Candidates, n: int, rng: np.random.Generator) -> Any:
-        """`n` ids, drawn with `rng` alone. As it stands, this asks for every step's mass, so override it for speed."""
+        """Draw the ids of one batch. `sample((k, n))` calls it k times.
+
+        As it stands, this asks for every step's mass and draws with replacement, so override it for speed.
+
+        Args:
+            steps: The steps that can be drawn.
+            n: How many ids to return.
+            rng: Take every random number from it, so that a seed repeats a run.
+        """
         ids = steps.at(np.arange(len(steps)))
         masses = _masses_of(self, steps, ids)
         if not masses.any():
@@ -159,7 +198,7 @@ class _CustomState(SamplerState):
             raise self.too_few(size)
         self._beta = check_float("beta", self._sampler.beta)  # which may be assigned, unless the sampler is frozen
         rng = np.random.default_rng(self.rng.view(np.uint64))
-        following = rng.integers(2**63)
+        next_state = rng.integers(2**63)
         for batch, its_masses in zip(ids.reshape(-1, size), masses.reshape(-1, size), strict=True):
             drawn = to_int_array(name, self._sampler.draw(steps, size, rng))
             if drawn.shape != (size,):
@@ -170,7 +209,7 @@ class _CustomState(SamplerState):
             if len(massless):
                 raise ValueError(f"{name} holds the id {massless[0]}, to which masses() gives 0")
         _check_servable(self.snapshot, ids)  # the sampler's own calls on the buffer may have moved `snapshot` on
-        self.rng[0] = following
+        self.rng[0] = next_state
         return len(ids)
 
     def masses(self, ids: Ids) -> Floats:

@@ -22,7 +22,10 @@ _NEXT, _LENGTH, _PASSES = range(3)
 class Epochs(Sampler):
     """Each servable step once per pass, if it is still held, in a new order each pass.
 
-    Steps added during a pass join the next. A pass's last batch may be short, unless `drop_last` leaves it out.
+    Steps added during a pass join the next. `stats()["passes"]` counts the passes that have begun.
+
+    Args:
+        drop_last: Leave out a pass's last batch if it would be short. `sample((k, n))` needs this.
     """
 
     drop_last: bool = False

@@ -16,11 +16,11 @@ from jitreplay.utils.stored import check_stored
 
 @dataclass(frozen=True)
 class Fifo(Sampler):
-    """The oldest steps that can be drawn, in order, each once. Envs take turns, and too few steps raise.
+    """The oldest steps that can be drawn, in order, each once. Envs take turns.
 
     Args:
         block: Make a queue that loses nothing. A sample waits for its rows, and an add while it would overwrite a
-            step that is still to be drawn.
+            step that is still to be drawn. Otherwise too few steps raise, and a step that is overwritten is lost.
         timeout: The seconds after which a waiting call raises `RateLimitError`, or None for no limit.
     """
 

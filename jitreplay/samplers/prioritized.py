@@ -24,18 +24,20 @@ from jitreplay.utils.commits import Change, set_items
 
 @dataclass(frozen=True)
 class Prioritized(Sampler):
-    """Draws in proportion to the mass `max(priority + eps, floor) ** alpha`. `floor=1, beta=0` is LAP.
+    """Draws in proportion to the mass `max(priority + eps, floor) ** alpha`.
 
     A new step gets the largest mass held when the last sample or update ended, or 1 if there was none.
+    `floor=1, beta=0` is loss-adjusted prioritized replay (LAP).
 
     Args:
-        alpha: How much priorities matter. A mass of zero stays zero at any alpha.
+        alpha: How much priorities matter. A mass of zero stays zero at any alpha, and is never drawn.
         beta: The weights are `(N * P) ** -beta`, over the largest weight. `sample(n, beta=)` overrides it.
         eps: Added to each priority, so that no step becomes unreachable.
         floor: The least that `priority + eps` counts as.
         normalize: Whether the largest weight is that in the `"batch"`, or among all steps with mass in the `"buffer"`.
         stratified: Draw once from each of n equal slices of the total. The default with replacement; refused without.
-        replace: With False, a batch holds no step twice.
+        replace: With False, steps are drawn one after another from those not yet drawn, and asking for more than have
+            mass raises. The weights use the same formula, so they correct for it only approximately.
     """
 
     alpha: float = 0.6
@@ -71,11 +73,9 @@ class Prioritized(Sampler):
         return largest - self.eps
 
     def continues(self, other: Sampler) -> bool:
-        return isinstance(other, Prioritized) and (other.alpha, other.eps, other.floor) == (
-            self.alpha,
-            self.eps,
-            self.floor,
-        )
+        if not isinstance(other, Prioritized):
+            return False
+        return (other.alpha, other.eps, other.floor) == (self.alpha, self.eps, self.floor)
 
     def start(self, snapshot: Snapshot, arrays: Arrays, rng: Ids) -> SamplerState:
         return _PrioritizedState(snapshot, arrays, rng, self)

@@ -24,7 +24,7 @@ from jitreplay.utils.stored import check_stored
 
 _ALWAYS_EXACT = 1024  # steps
 _SLICE = 2**14  # steps that are worked on at a time, so that temporary arrays stay in the caches
-_BANDS = 34
+_BANDS = 34  # more than a rank has bits
 _GOLDEN = (5**0.5 - 1) / 2  # its multiples spread evenly, modulo 1
 _CHANGES, _SORTED = range(2)
 
@@ -36,11 +36,12 @@ class Ranked(Sampler):
     A step that has no priority yet ranks above all that have one. Among equals, the newest ranks first.
 
     Args:
-        alpha: How much ranks matter.
+        alpha: How much ranks matter, from 0 to 32.
         beta: The weights are `(N * P) ** -beta`, over the largest in the batch. `sample(n, beta=)` overrides it.
         refresh_every: A sample sorts all steps again once this many were added, updated or judged by a view. Until
-            then, a changed step's rank is estimated from the last sort. By default it is 1 up to 1,024 steps held,
-            so that ranks are exact, and a quarter of the steps held above that.
+            then, a changed step's rank is estimated from its priority's place in the last sort, and unchanged steps
+            keep theirs. By default it is 1 up to 1,024 steps held, so that ranks are exact, and a quarter of the steps
+            held above that. A sort takes 12 more bytes a step while it runs.
     """
 
     alpha: float = 0.7

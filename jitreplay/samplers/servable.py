@@ -39,11 +39,12 @@ def following(snapshot: Snapshot, visit: Callable[..., int], job: Struct) -> tup
 
 
 class SetState(SamplerState):
-    """Its `refresh_gates` makes `steps` and calls `follow`."""
+    """Draws from the set of servable steps. A subclass's `refresh_gates` makes `steps` and calls `follow`."""
 
     steps: ServableSet
 
     def follow(self, visit: Callable[..., int], job: Struct, draw: Task) -> None:
+        """From now on, keep `job` up to date with the kernel `visit`, and draw with the task `draw`."""
         self._follower, regate = following(self.snapshot, visit, job)
         self.regate, self._draw = (regate,), draw
         self.catch_up()

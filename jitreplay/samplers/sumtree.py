@@ -68,6 +68,10 @@ class SumTree(WatchedOptions):
 
     Slot i owns the half-open interval that starts at the sum of the masses before it. Sums are recomputed from their
     children, never adjusted by a difference, so they can't drift. Any call is safe from any thread.
+
+    Args:
+        capacity: The number of slots, which are numbered from 0.
+        seed: Fixes what `sample` draws.
     """
 
     _advice = MappingProxyType({"stratified": "Pass it to sample()."})
@@ -84,9 +88,11 @@ class SumTree(WatchedOptions):
 
     @property
     def capacity(self) -> int:
+        """The number of slots."""
         return self._capacity
 
     def __len__(self) -> int:
+        """The number of slots, with mass or without."""
         return self._capacity
 
     @property
@@ -112,7 +118,12 @@ class SumTree(WatchedOptions):
         return self._tree.leaves[slots if isinstance(slots, slice) else self._slots(slots)].copy()
 
     def update(self, slots: Any, values: Any) -> None:
-        """Set masses. `values` is shaped like `slots`, or is one number. Among equal slots the last wins."""
+        """Set masses.
+
+        Args:
+            slots: One slot, or an array of them. Among equal slots the last wins.
+            values: Their masses, finite and not negative: shaped like `slots`, or one number for all.
+        """
         slots, values = self._slots(slots), to_float_array("values", values)
         if values.ndim and values.shape != slots.shape:
             raise ValueError(f"values has shape {values.shape}, but slots has shape {slots.shape}")
@@ -127,7 +138,11 @@ class SumTree(WatchedOptions):
             commit(bind(kernels.set_leaves, self._tree, slots, values), *also)
 
     def find(self, masses: Any) -> Any:
-        """The slot whose interval holds each of `masses`. At or past the total, it is the last slot with mass."""
+        """The slot whose interval of the running sum holds each of `masses`.
+
+        Args:
+            masses: One number from 0, or an array of them. One at or past the total gives the last slot with mass.
+        """
         points = to_float_array("masses", masses)
         if not (points >= 0).all():
             raise ValueError(f"masses must not be negative or NaN, but holds {points[~(points >= 0)].flat[0]}")
@@ -135,7 +150,12 @@ class SumTree(WatchedOptions):
             return self._find(points)
 
     def sample(self, n: int, *, stratified: bool = True) -> NDArray[np.int64]:
-        """`n` slots in random order: one from each of `n` equal slices of the total, or else independent."""
+        """Draw slots in proportion to their masses, with replacement, as an int64 array in random order.
+
+        Args:
+            n: How many.
+            stratified: Draw once from each of `n` equal slices of the total. With False, the draws are independent.
+        """
         n, stratified = check_int("n", n), check_bool("stratified", stratified)
         require_memory(f"a sample of {n:,}", 24 * n, "Draw fewer at a time.")
         points = np.empty(n)

@@ -48,7 +48,7 @@ class Uniform(Sampler):
 
 
 class _UniformState(SamplerState):
-    """Which kind draws depends on the snapshot, so a copy may be of another."""
+    """Which subclass draws depends on the snapshot, so a copy for other views may be of another subclass."""
 
     def __init__(self, snapshot: Snapshot, arrays: Arrays, rng: Ids, config: Uniform) -> None:
         super().__init__(snapshot, arrays, rng)
@@ -93,6 +93,8 @@ class _HeldState(_UniformState):
 
 
 class _ServableState(_UniformState, SetState):
+    """Draws from a set of steps, since views or bans hold some back."""
+
     def refresh_gates(self) -> None:
         self.steps = new_servable_set(self.snapshot, by_env=False)
         kernel = servable.draw_servable if self.snapshot.has_first_draws else servable.try_for_servable
@@ -103,6 +105,8 @@ class _ServableState(_UniformState, SetState):
 
 
 class _EpisodesState(_UniformState, SetState):
+    """Draws from a set of the episodes that have a servable step, and then among that episode's."""
+
     def refresh_gates(self) -> None:
         snapshot, ring = self.snapshot, self.snapshot.ring
         self.steps = new_servable_set(snapshot, by_env=True)

@@ -80,10 +80,10 @@ def _is_near(name: str, option: str) -> bool:
     slips = set()
     for i in range(1, len(option)):
         before, letter, after = option[:i], option[i], option[i + 1 :]
-        slips |= {before + letter * 2 + after, before + after[:1] + letter + after[1:]}
+        slips |= {before + letter * 2 + after, before + after[:1] + letter + after[1:]}  # doubled, or swapped
         if len(option) > _SHORT and after:
-            slips.add(before + after)
-        if len(option) >= _LONG and after:
+            slips.add(before + after)  # left out
+        if len(option) >= _LONG and after:  # mistyped, or another letter put before it
             slips |= {before + name[i : i + 1] + after, before + name[i : i + 1] + letter + after}
     return name in slips
 

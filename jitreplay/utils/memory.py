@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+# For each version of control groups: the files of the limit and of the use, and the prefix of `memory.stat`'s keys.
 _GROUP_FILES = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))
 USUAL_HUGE_PAGE = 2**21
 _ALWAYS_FITS = 2**24  # smaller requests aren't worth reading the limits for

@@ -4,9 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+import numpy as np
+
 from jitreplay.fields.layout import Layout
 from jitreplay.fields.specs import Ends, Field, is_flag
 from jitreplay.kernels.compiler.tasks import Task
+from jitreplay.kernels.goals import EpisodeBounds
 from jitreplay.kernels.intrinsics.numbers import code_of
 from jitreplay.table.plan import Plan
 from jitreplay.table.snapshot import Snapshot
@@ -64,6 +67,7 @@ class View(ABC):
         return None
 
     def start_in(self, setting: Any, snapshot: Snapshot, rng: Ids) -> "ViewState":
+        """`start`, for a view that has a `setting`."""
         return self.start(snapshot, rng)
 
     @abstractmethod
@@ -96,6 +100,16 @@ class ViewState(ABC):
 
     def stats(self) -> dict[str, Any]:
         return {}
+
+
+def new_episode_bounds(snapshot: Snapshot, name: str) -> EpisodeBounds:
+    """How far each step lies from its episode's ends, once the kernel `index_episodes` has followed the rings."""
+    return EpisodeBounds(
+        cursors=snapshot.cursors,
+        behind=snapshot.derived.new(f"{name}.behind", snapshot.ring.slots, np.int32, per_step=True),
+        ahead=snapshot.derived.new(f"{name}.ahead", snapshot.ring.slots, np.int32, per_step=True),
+        indexed=np.zeros(snapshot.ring.envs, np.int64),
+    )
 
 
 def as_views(views: Any) -> tuple[View, ...]:

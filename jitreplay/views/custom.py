@@ -21,9 +21,9 @@ from jitreplay.utils.arrays import Ids, to_array, to_int_array
 from jitreplay.utils.checks import check_names
 from jitreplay.utils.commits import TakenBackError
 from jitreplay.utils.messages import describe
-from jitreplay.views.base import View, ViewState
+from jitreplay.views.base import View, ViewState, new_episode_bounds
 
-_TAKEN = [name for name in vars(View) if not name.startswith("_")]
+_RESERVED_ATTRIBUTES = [name for name in vars(View) if not name.startswith("_")]
 _ROUNDS = 16  # of random steps that may be the other half's, before the half's own are listed
 _MOST_PLANS = 8
 
@@ -44,12 +44,13 @@ class DrawnSteps:
         self.ids = ids.copy()
         self.before = np.minimum(index.behind[slots], (ids - cursors.oldest[envs]) // ring.envs)
         self.after = np.where(index.ahead[slots] < 0, snapshot.ages(ids), index.ahead[slots])
-        self._own = ids, self.before.copy(), self.after.copy()
+        self._own = ids, self.before.copy(), self.after.copy()  # the user may change the attributes in place
 
     def at(self, offsets: Any) -> Ids:
         """The ids so many steps on from each drawn one, or back, within its episode.
 
-        `offsets` is one number, or has the drawn steps as its first axis. One outside the episode raises.
+        Args:
+            offsets: One integer, or an array with the drawn steps as its first axis. One outside the episode raises.
         """
         try:
             offsets = to_int_array("offsets", offsets)
@@ -66,7 +67,7 @@ class DrawnSteps:
         return shifted
 
     def random(self) -> Ids:
-        """For each drawn step, the id of any held one, each equally likely."""
+        """For each drawn step, the id of any held one, each equally likely. In a half of `split`, it is the half's."""
         snapshot, cursors = self._snapshot, self._snapshot.cursors
         ids = np.full(len(self._own[0]), -1)
         for _ in range(_ROUNDS):
@@ -83,6 +84,10 @@ class DrawnSteps:
 class CustomView(View):
     """The base of a view of your own, which needs `choose` and `compute`. Make it a frozen dataclass with no state.
 
+    Both methods work on numpy arrays, with the rows of `sample((k, n))` along one axis. A bad id, or a result of the
+    wrong form, raises and changes nothing. If a method itself raises, the stored steps are unharmed, but that draw is
+    spent. A class that reuses one of the base's own names, such as `horizon` or `start`, is refused.
+
     Attributes:
         reads: The top-level fields to read at the steps that it chooses, or None for all.
     """
@@ -92,7 +97,12 @@ class CustomView(View):
 
     @abstractmethod
     def choose(self, drawn: DrawnSteps, rng: np.random.Generator) -> Mapping[str, Any]:
-        """Further steps to read: for names of your choice, ids whose first axis is the drawn steps'. -1 reads zeros."""
+        """Further steps to read: for names of your choice, ids whose first axis is the drawn steps'. -1 reads zeros.
+
+        Args:
+            drawn: The steps that the sampler drew, and their episodes.
+            rng: Take every random number from it, so that a seed repeats a run.
+        """
 
     @abstractmethod
     def compute(self, rows: dict[str, Any], chosen: dict[str, dict[str, Any]]) -> Mapping[str, Any]:
@@ -104,7 +114,7 @@ class CustomView(View):
         """
 
     def check_ring(self, steps: int) -> None:
-        for name in _TAKEN:
+        for name in _RESERVED_ATTRIBUTES:
             if name in vars(self) or _class_that_defines(self, name) not in (CustomView, View):
                 raise TypeError(f"{type(self).__name__}.{name} needs another name: CustomView uses that one itself")
 
@@ -133,12 +143,7 @@ class _CustomState(ViewState):
     def __init__(self, view: CustomView, snapshot: Snapshot, rng: Ids) -> None:
         self._view, self._snapshot, self._rng = view, snapshot, rng
         self._name = type(view).__name__
-        self._index = EpisodeBounds(
-            cursors=snapshot.cursors,
-            behind=snapshot.derived.new(f"{self._name}.behind", snapshot.ring.slots, np.int32, per_step=True),
-            ahead=snapshot.derived.new(f"{self._name}.ahead", snapshot.ring.slots, np.int32, per_step=True),
-            indexed=np.zeros(snapshot.ring.envs, np.int64),
-        )
+        self._index = new_episode_bounds(snapshot, self._name)
         self.followers = (new_task(index_episodes, self._index),)
         self._reading: dict[tuple[int, ...], tuple[Plan, list[Any]]] = {}
 
@@ -149,6 +154,7 @@ class _CustomState(ViewState):
         plan.after_gather.append(lambda finished: lambda block: self._fill(finished, nest, block))
 
     def _fill(self, plan: Plan, nest: dict[str, Any], block: Block) -> int:
+        """Run the user's two methods on a gathered block. Returns how many steps were overwritten as they were read."""
         rng, count = np.random.default_rng(self._rng.view(np.uint64)), len(block.ids)
         self._rng[0] = rng.integers(2**63)
         drawn = DrawnSteps(self._snapshot, self._index, block.ids.copy(), rng)
@@ -183,6 +189,7 @@ class _CustomState(ViewState):
         return ids
 
     def _read(self, main: Plan, ids: Ids) -> tuple[dict[str, Any], int]:
+        """The fields at these ids, and how many of their steps were overwritten meanwhile."""
         nest, leaves = _leaves_to_read(self._view, main.layout)
         if ids.shape not in self._reading:
             plan = Plan(main.table, main.layout, self._snapshot, ids.shape, 1)

@@ -19,7 +19,9 @@ from jitreplay.utils.arrays import Ids, to_array
 from jitreplay.utils.checks import check_choice, check_float, check_names, set_frozen
 from jitreplay.utils.messages import describe
 from jitreplay.utils.nests import Path
-from jitreplay.views.base import View, ViewState, require_real
+from jitreplay.views.base import View, ViewState, new_episode_bounds, require_real
+
+_FLAG = Field((), bool)
 
 
 class _Goals(NamedTuple):
@@ -31,18 +33,23 @@ class _Goals(NamedTuple):
 class Hindsight(View):
     """Replace the desired goal of some rows by one that their episode achieved, and recompute their rewards.
 
-    Goals are either entries of `obs` and `next_obs`, or fields of their own: `achieved_goal`, `next_achieved_goal` and
-    `desired_goal`. `batch.relabelled` marks the rows.
+    Goals are either entries of dict observations (`obs["desired_goal"]`, `next_obs["achieved_goal"]`), or fields of
+    their own (`desired_goal`, `next_achieved_goal`, and optionally `next_desired_goal`). They must have one shape and
+    dtype. `batch.relabelled` marks the rows. If a function raises, the stored steps are unharmed, but that draw is
+    spent.
 
     Args:
-        reward_fn: `reward_fn(achieved, desired, **reward_fields)` gets numpy batches, once per sample, where
-            `achieved` is the goal after the step, and returns one reward for each.
-        terminated_fn: Takes the same, and its result replaces the stored flag. `None` says that reaching a goal ends
+        reward_fn: `reward_fn(achieved, desired, **reward_fields)` gets numpy batches of the relabelled steps, once per
+            sample, where `achieved` is the goal after the step. It returns one reward for each.
+        terminated_fn: Takes the same, and its result replaces the stored flag. So if the env also terminates for other
+            reasons, store those in a field and pass it through `reward_fields`. `None` says that reaching a goal ends
             nothing, and keeps the stored flag.
         strategy: The goal is the outcome of this step or a later one (`"future"`), of the last (`"final"`), or of any
             held step (`"episode"`) of the episode. An open episode ends, for now, at its newest step.
         ratio: The chance that a row is relabelled.
-        reward_fields: Further fields to pass to both functions.
+        achieved: The name of the goal that a step achieved, without `next_`.
+        desired: The name of the goal that was asked for.
+        reward_fields: The names of further fields, which both functions get as keyword arguments.
     """
 
     reward_fn: Callable[..., Any]
@@ -79,21 +86,7 @@ class Hindsight(View):
 
     def rewrites(self, layout: Layout, ends: Ends) -> set[str]:
         require_real("Hindsight", "reward", layout.nest.get("reward"))
-        goals = _find_goals(self, layout)
-        outcome = layout.leaves[goals.outcome]
-        for path in goals.desired:
-            if layout.leaves[path].field != outcome.field:
-                raise ValueError(
-                    f"Hindsight needs goals of one shape and dtype, but {nests.label(path)} is "
-                    f"{layout.leaves[path].field} and {nests.label(outcome.path)} is {outcome.field}"
-                )
-        for name in self.reward_fields - layout.nest.keys():
-            raise ValueError(f"reward_fields names {name!r}, but the fields are {list(layout.nest)}")
-        for leaf in layout.ragged:
-            if leaf.path in (goals.outcome, *goals.desired) or leaf.path[0] in self.reward_fields:
-                raise ValueError(
-                    f"Hindsight needs goals and reward_fields of one shape, but {nests.label(leaf.path)} varies"
-                )
+        _check_inputs(self, layout)
         if self.terminated_fn and not ends.terminated:
             raise ValueError("terminated_fn needs a field for its result, but ends has terminated=None")
         if self.terminated_fn and ends.per_agent:
@@ -106,7 +99,27 @@ class Hindsight(View):
         return _HindsightState(self, snapshot, rng)
 
 
+def _check_inputs(view: Hindsight, layout: Layout) -> None:
+    """Refuse goals and `reward_fields` that the user's functions can't be given."""
+    goals = _find_goals(view, layout)
+    outcome = layout.leaves[goals.outcome]
+    for path in goals.desired:
+        if layout.leaves[path].field != outcome.field:
+            raise ValueError(
+                f"Hindsight needs goals of one shape and dtype, but {nests.label(path)} is "
+                f"{layout.leaves[path].field} and {nests.label(outcome.path)} is {outcome.field}"
+            )
+    if unknown := view.reward_fields - layout.nest.keys():
+        raise ValueError(f"reward_fields names {min(unknown)!r}, but the fields are {list(layout.nest)}")
+    for leaf in layout.ragged:
+        if leaf.path in (goals.outcome, *goals.desired) or leaf.path[0] in view.reward_fields:
+            raise ValueError(
+                f"Hindsight needs goals and reward_fields of one shape, but {nests.label(leaf.path)} varies"
+            )
+
+
 def relabelled_paths(view: Hindsight, layout: Layout, ends: Ends) -> list[Path]:
+    """The leaves that it changes in a relabelled row."""
     flags = [(ends.terminated,)] if view.terminated_fn and ends.terminated else []
     return [("reward",), *flags, *_find_goals(view, layout).desired]
 
@@ -128,12 +141,7 @@ def _find_goals(view: Hindsight, layout: Layout) -> _Goals:
 class _HindsightState(ViewState):
     def __init__(self, config: Hindsight, snapshot: Snapshot, rng: Ids) -> None:
         self._config, self._rng = config, rng
-        self._index = EpisodeBounds(
-            cursors=snapshot.cursors,
-            behind=snapshot.derived.new("episodes.behind", snapshot.ring.slots, np.int32, per_step=True),
-            ahead=snapshot.derived.new("episodes.ahead", snapshot.ring.slots, np.int32, per_step=True),
-            indexed=np.zeros(snapshot.ring.envs, np.int64),
-        )
+        self._index = new_episode_bounds(snapshot, "episodes")
         self.followers = (new_task(index_episodes, self._index),)
 
     def edit(self, plan: Plan) -> None:
@@ -192,9 +200,8 @@ class _Relabelling:
 
     def _patcher(self, plan: Plan) -> Callable[[Block], int]:
         desired, lasts = [plan.outputs[path] for path in self._desired], plan.lasts
-        reward = (
-            plan.outputs[("reward",)] if ("reward",) in plan.sources else None
-        )  # else a return was summed from ours
+        # A reward that isn't gathered is a return, which `NStep` has summed from the new rewards already.
+        reward = plan.outputs[("reward",)] if ("reward",) in plan.sources else None
         flag = plan.outputs.get(self._flag)
 
         def patch(block: Block) -> int:
@@ -212,12 +219,9 @@ class _Relabelling:
         return patch
 
 
-_FLAG = Field((), bool)
-
-
 def _result(name: str, value: Any, field: Field, count: int) -> NDArray[Any]:
     """A function's result as a field's values. It may add or leave out an axis of 1."""
     array, shape = to_array(f"the result of {name}", value), (count, *field.shape)
-    if array.shape != shape and shape not in ((*array.shape, 1), array.shape[:-1] * (array.shape[-1:] == (1,))):
+    if array.shape not in (shape, (*shape, 1)) and (*array.shape, 1) != shape:
         raise ValueError(f"{name} was given {count} goals, so it must return shape {shape}, not {array.shape}")
     return casting.cast((f"{name}(...)",), field, array.reshape(shape), (count,))

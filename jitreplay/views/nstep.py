@@ -32,8 +32,15 @@ class NStep(View):
     """`reward` becomes the discounted sum over k ≤ n steps, ending early at an episode's end or the newest step.
 
     The `next_*` fields and the flags come from the last of those steps. `batch.discount` is `gamma ** k`, or 0 if
-    that step terminated. A stored `discount` field multiplies gamma step by step. With
-    `Ends(per_agent=True)`, each agent's sum stops at its own termination, and `discount` has the axis of agents.
+    that step terminated. It has shape (B,), or that of a stored `discount` field. With `Ends(per_agent=True)`, each
+    agent's sum stops at its own termination, and `discount` is (B, agents).
+
+    `reward` may be an array or a dict. The results are float32, or float64 if the stored field is. A reward of shape
+    (1,) would make `reward + discount * value` broadcast to (B, B), so the first sample warns of it.
+
+    Args:
+        n: The most rewards in a sum. With 1, it only adds `batch.discount`.
+        gamma: The discount for one step, from 0 to 1. A stored `discount` field multiplies it step by step.
     """
 
     n: int
@@ -92,18 +99,20 @@ def rewards_unlike_discount(nest: dict[str, Any], ends: Ends) -> list[tuple[Path
 
 
 def excuse_reward_shape(table: Table) -> None:
-    """Never warn of it for this table."""
+    """Never warn that this table's rewards would broadcast against `discount`."""
     _WARNED.add(table)
 
 
 def _warn_once_of_shapes(table: Table) -> None:
-    if table not in _WARNED:
-        _WARNED.add(table)
-        for path, shapes in rewards_unlike_discount(table.nest, table.ends)[:1]:
-            warn_caller(
-                f"{nests.label(path)} {shapes}, so `batch.reward + batch.discount * v` broadcasts to (B, B). "
-                "Add scalars, as in reward=reward[..., 0], or use batch.discount.reshape(batch.reward.shape)."
-            )
+    if table in _WARNED:
+        return
+    _WARNED.add(table)
+    if unlike := rewards_unlike_discount(table.nest, table.ends):
+        path, shapes = unlike[0]
+        warn_caller(
+            f"{nests.label(path)} {shapes}, so `batch.reward + batch.discount * v` broadcasts to (B, B). "
+            "Add scalars, as in reward=reward[..., 0], or use batch.discount.reshape(batch.reward.shape)."
+        )
 
 
 def _dtype(*leaves: Leaf | None) -> Any:
@@ -114,7 +123,7 @@ class _NStepState(ViewState):
     def __init__(self, config: NStep, ring_steps: int) -> None:
         self._ring_steps = ring_steps
         self._terms = np.array([min(config.n, ring_steps), config.gamma], np.float64)
-        self._has_swaps = False  # which have room for n rewards, no more
+        self._has_swaps = False  # whether a plan has Hindsight's new rewards, with room for n and no more
 
     def retuning(self, view: NStep) -> Change | None:
         old, new = self._terms.item(0), min(view.n, self._ring_steps)
@@ -131,7 +140,7 @@ class _NStepState(ViewState):
             plan.lasts = plan.part(shape, np.int64)
             plan.read_from(plan.lasts, _from_the_last_step(plan.layout, plan.table.ends))
         agents = count_agents(plan.layout.nest, plan.table.ends)
-        each = (agents,) if agents else stored.field.shape if stored else ()
+        each = (agents,) if agents else stored.field.shape if stored else ()  # the shape of one step's discount
         discount = plan.compute(("discount",), shape + each, _dtype(stored, *rewards))
         swaps = plan.swaps
         self._has_swaps = swaps is not None

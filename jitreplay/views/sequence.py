@@ -22,17 +22,18 @@ from jitreplay.views.base import View, ViewState
 class Sequence(View):
     """Each row is a window, so fields get the shape (B, burn_in + length, ...).
 
-    A window's id is that of its first step after the burn-in. `batch.step_ids` is -1 at padding, `batch.mask` is false
-    there, and every field is zero.
+    A window's id is that of its first step after the burn-in, so `ids` and `weights` are (B,). `batch.step_ids` and
+    `batch.mask` are (B, T). At padding they are -1 and false, and every field is zero.
 
     Args:
-        length: The steps after the burn-in.
+        length: The steps after the burn-in. The two together must fit in a ring (`capacity / num_envs`).
         edges: At an episode's end, `"skip"` serves no window that would pass it, `"pad"` fills with zeros, and
             `"cross"` runs on into the next episode and sets `batch.is_first`, or-ed with any stored one.
         stride: Windows start this many steps apart, from their episode's start, or with `"cross"` the env's first step.
         burn_in: Steps shown before the window. Those before the oldest step are padding, and so are those before the
             episode's start, except with `"cross"`.
-        first_only: Fields, such as a recurrent state, that are given for the window's first real step alone.
+        first_only: Fields, such as a recurrent state, that are given for the window's first real step alone, shaped
+            (B, ...). They can't be fields that another view rewrites.
     """
 
     length: int
@@ -150,16 +151,35 @@ def _real_numbers(name: str, value: Any, is_tensor: bool) -> Any:
     """A tensor stays where it is, and anything else becomes an array."""
     if is_tensor:
         check_tensor(name, value)
-    value = value.detach() if is_tensor else to_array(name, value)
-    if value.is_complex() if is_tensor else value.dtype.kind not in "biuf":
+        value, is_real = value.detach(), not value.is_complex()
+    else:
+        value = to_array(name, value)
+        is_real = value.dtype.kind in "biuf"
+    if not is_real:
         raise TypeError(f"{name} must be real numbers, not {value.dtype} values")
     return value
+
+
+def _mask_for(sizes: Any, given: Any, is_tensor: bool) -> Any:
+    """A user's mask as bools, of the kind that `sizes` is and on its device."""
+    stays_a_tensor = is_tensor and hasattr(given, "detach")
+    mask = _real_numbers("mask", given, stays_a_tensor) != 0
+    if tuple(mask.shape) != tuple(sizes.shape):
+        raise ValueError(f"mask has shape {tuple(mask.shape)}, but errors has shape {tuple(sizes.shape)}")
+    if stays_a_tensor:
+        return mask.to(sizes.device)
+    return sizes.new_tensor(mask) != 0 if is_tensor else mask
 
 
 def sequence_priority(errors: Any, mask: Any = None, eta: float = 0.9) -> Any:
     """One priority per window: `eta * max + (1 - eta) * mean` of `abs(errors)` on the last axis, where `mask` is set.
 
-    It takes tensors or arrays, and returns the same kind, with no gradient. A window with no such step gets 0.
+    It returns a tensor with no gradient if `errors` is a tensor, and otherwise an array.
+
+    Args:
+        errors: A tensor or an array, usually (B, T).
+        mask: The steps that count, shaped like `errors`, such as `batch.mask`. A window with none gets 0.
+        eta: The share of the largest error, from 0 to 1.
     """
     eta, is_tensor = check_float("eta", eta, 0, 1), hasattr(errors, "detach")
     sizes = _real_numbers("errors", errors, is_tensor)
@@ -170,10 +190,8 @@ def sequence_priority(errors: Any, mask: Any = None, eta: float = 0.9) -> Any:
         raise ValueError(f"errors needs a last axis of steps, but has shape {tuple(sizes.shape)}")
     counts: Any = sizes.shape[-1]
     if mask is not None:
-        mask = _real_numbers("mask", mask, stays := is_tensor and hasattr(mask, "detach")) != 0
-        if tuple(mask.shape) != tuple(sizes.shape):
-            raise ValueError(f"mask has shape {tuple(mask.shape)}, but errors has shape {tuple(sizes.shape)}")
-        if is_tensor:
-            mask = mask.to(sizes.device) if stays else sizes.new_tensor(mask) != 0
-        sizes, counts = sizes.where(mask, 0) if is_tensor else np.where(mask, sizes, 0), mask.sum(-1).clip(1, None)
-    return eta * (sizes.amax(-1) if is_tensor else sizes.max(-1)) + (1 - eta) * sizes.sum(-1) / counts
+        mask = _mask_for(sizes, mask, is_tensor)
+        sizes = sizes.where(mask, 0) if is_tensor else np.where(mask, sizes, 0)
+        counts = mask.sum(-1).clip(1, None)
+    largest = sizes.amax(-1) if is_tensor else sizes.max(-1)
+    return eta * largest + (1 - eta) * sizes.sum(-1) / counts

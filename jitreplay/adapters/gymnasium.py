@@ -24,8 +24,14 @@ from jitreplay.utils.assignments import NO_VALUE, WatchedOptions
 from jitreplay.utils.checks import check_function
 from jitreplay.utils.messages import describe
 
+CLASH = "step() can't take {}=, which comes from the env"
+#: What an env raises for a bad action, before it moves.
+REFUSALS = AssertionError, LookupError, TypeError, ValueError, gymnasium.error.Error
+
 
 class Recording(WatchedOptions):
+    """What every recording env does about a call that fails: no episode may run across a step that wasn't stored."""
+
     _buffer: Any
     _copy_action: Callable[[Any], Any]
     _is_behind = False  # whether the env may have moved on unseen, so that the next step's `obs` isn't known
@@ -37,7 +43,7 @@ class Recording(WatchedOptions):
 
     def _checked_action(self, action: Any, extra: dict[str, Any]) -> Any:
         """Check a step's arguments before the env moves, and return a copy of the action."""
-        check_extra(extra, self._buffer.ends, "step() can't take {}=, which comes from the env")
+        check_extra(extra, self._buffer.ends, CLASH)
         return self._copy_action(action)
 
     def _moving_env(self, call: Callable[..., Any], *args: Any) -> Any:
@@ -56,7 +62,7 @@ class Recording(WatchedOptions):
 
 
 class Recorder(gymnasium.Wrapper[Any, Any, Any, Any], Recording):
-    _refusals = AssertionError, LookupError, TypeError, ValueError, gymnasium.error.Error
+    _refusals = REFUSALS
 
     def __init__(self, env: gymnasium.Env[Any, Any], buffer: Any, transform: Transform) -> None:
         super().__init__(env)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from pettingzoo.utils.wrappers import BaseParallelWrapper
 
-from jitreplay.adapters.gymnasium import Recorder, Recording, check_recording
+from jitreplay.adapters.gymnasium import CLASH, REFUSALS, Recording, check_recording
 from jitreplay.adapters.transitions import Transform, adder, check_extra, transition
 from jitreplay.fields.agent_spaces import agent_values, possible_agents, stack_by_agent
 from jitreplay.utils.messages import describe
@@ -15,7 +15,7 @@ from jitreplay.utils.messages import describe
 class ParallelRecorder(BaseParallelWrapper, Recording):  # type: ignore[misc]
     """An agent that isn't in the env, because it has left or has yet to join, stores zeros and counts as terminated."""
 
-    _refusals = Recorder._refusals
+    _refusals = REFUSALS
 
     def __init__(self, env: Any, buffer: Any, transform: Transform) -> None:
         check_recording(buffer, transform, None)
@@ -43,6 +43,7 @@ class ParallelRecorder(BaseParallelWrapper, Recording):  # type: ignore[misc]
         return obs, info
 
     def _follow(self, live: list[Any], obs: Any) -> None:
+        """Note which agents act next, and what they see."""
         if unknown := [agent for agent in live if agent not in self._possible]:
             raise ValueError(
                 f"agent {unknown[0]!r} has joined, but a step has places only for {describe(self._possible)}. "
@@ -53,7 +54,7 @@ class ParallelRecorder(BaseParallelWrapper, Recording):  # type: ignore[misc]
     def step(self, actions: Any, **extra: Any) -> Any:
         if not self._live:
             raise RuntimeError("call reset() on the recording env before step(), and again once no agent is left")
-        check_extra(extra, self._buffer.ends, "step() can't take {}=, which comes from the env")
+        check_extra(extra, self._buffer.ends, CLASH)
         taken = None if self._is_behind else self._actions.join(_pick("action", actions, self._live))
         extra = {name: self._stacked_if_by_agent(name, value) for name, value in extra.items()}
         return self._moving_env(self._step, actions, taken, extra)
@@ -76,21 +77,27 @@ class ParallelRecorder(BaseParallelWrapper, Recording):  # type: ignore[misc]
         goes_on = False
         try:
             cut_short = [agent for agent in acted if truncations.get(agent)]
-            followed = [agent for agent in acted if not terminations.get(agent) and agent in (*live, *cut_short)]
-            last_seen = [agent for agent in acted if agent not in live and (agent in followed or agent in next_obs)]
-            after = (
-                self._observations.join(_pick("observation", next_obs, live + last_seen)) if last_seen else self._obs
-            )
-            earned = {agent: rewards[agent] for agent in acted + live if agent in rewards}
-            reward = self._stacked_if_by_agent("reward", earned) if earned else np.zeros(len(self._possible))
-            terminated = np.array([agent not in followed for agent in self._possible])
+            bootstrapped = [agent for agent in acted if not terminations.get(agent) and agent in (*live, *cut_short)]
+            after = self._next_obs(next_obs, acted, bootstrapped)
+            step = transition(obs, taken, self._reward(rewards, acted), after, extra)
+            terminated = np.array([agent not in bootstrapped for agent in self._possible])
             truncated = np.array([agent in cut_short for agent in self._possible])
-            self._add(transition(obs, taken, reward, after, extra), terminated, truncated, infos)
-            goes_on = bool(followed) and not cut_short
+            self._add(step, terminated, truncated, infos)
+            goes_on = bool(bootstrapped) and not cut_short
         finally:
             if not goes_on:  # the flags may not be kept, and a lost step is a gap
                 self._buffer.end_episode()
         return result
+
+    def _next_obs(self, seen: Any, acted: list[Any], bootstrapped: list[Any]) -> Any:
+        """The next step's `obs`, and the final observations of those that left. A terminated one's may be missing."""
+        left = [agent for agent in acted if agent not in self._live and (agent in bootstrapped or agent in seen)]
+        return self._observations.join(_pick("observation", seen, self._live + left)) if left else self._obs
+
+    def _reward(self, rewards: Any, acted: list[Any]) -> Any:
+        """That of each agent that acted, or has just joined."""
+        earned = {agent: rewards[agent] for agent in acted + self._live if agent in rewards}
+        return stack_by_agent("reward", earned, self._possible) if earned else np.zeros(len(self._possible))
 
 
 def _pick(what: str, values: Any, agents: list[Any]) -> dict[Any, Any]:

@@ -107,27 +107,36 @@ def _stacked(space: Any, items: list[Any]) -> Any:
 
 
 def adder(buffer: Any, transform: Transform) -> Callable[..., None]:
-    """A function that gives a step its flags, under the buffer's names for them, transforms it, and adds it."""
-    ends = buffer.ends
+    """A function that gives a step its flags, under the buffer's names for them, transforms it, and adds it.
 
-    def add(values: dict[str, Any], terminated: Any, truncated: Any, info: dict[str, Any], where: Any = None) -> None:
-        for name, flag in ((ends.terminated, terminated), (ends.truncated, truncated)):
-            if name is not None:
-                values[name] = flag
-        if transform is not None:
-            step = Step(copied(values))
-            step.info = info
-            result = transform(step)
-            if result is not None and not isinstance(result, Mapping):
-                raise TypeError(f"transform must return the step's dict, not {describe(result)}")
-            values = dict(step if result is None else result)
-        if ends.terminated is None and "discount" not in values and to_array("terminated", terminated).any():
-            warn_caller(
-                "the env terminated, but the buffer's ends has terminated=None, so returns will bootstrap there"
-            )
-        buffer.add(values, where=where, **({"priority": values.pop("priority")} if "priority" in values else {}))
+    It is no closure, since a deep copy of a recording env would then go on adding to the original's buffer.
+    """
+    return partial(_add, buffer, buffer.ends, transform)
 
-    return add
+
+def _add(
+    buffer: Any,
+    ends: Ends,
+    transform: Transform,
+    values: dict[str, Any],
+    terminated: Any,
+    truncated: Any,
+    info: dict[str, Any],
+    where: Any = None,
+) -> None:
+    for name, flag in ((ends.terminated, terminated), (ends.truncated, truncated)):
+        if name is not None:
+            values[name] = flag
+    if transform is not None:
+        step = Step(copied(values))
+        step.info = info
+        result = transform(step)
+        if result is not None and not isinstance(result, Mapping):
+            raise TypeError(f"transform must return the step's dict, not {describe(result)}")
+        values = dict(step if result is None else result)
+    if ends.terminated is None and "discount" not in values and to_array("terminated", terminated).any():
+        warn_caller("the env terminated, but the buffer's ends has terminated=None, so returns will bootstrap there")
+    buffer.add(values, where=where, **({"priority": values.pop("priority")} if "priority" in values else {}))
 
 
 def copied_action(space: Any, action: Any) -> Any:

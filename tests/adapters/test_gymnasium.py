@@ -307,3 +307,13 @@ def test_a_spaces_dtype_may_be_set_to_a_type_or_a_name(dtype):
     envs = SyncVectorEnv([lambda: gym.make("Pendulum-v1")])
     envs.single_observation_space.dtype = dtype
     assert jr.ReplayBuffer.from_env(envs, 4).fields["obs"] == jr.Field(3, "float32")
+
+
+def test_a_copy_of_a_recording_env_adds_to_a_copy_of_its_buffer():
+    buffer = jr.ReplayBuffer(9)
+    env = jr.record(gym.make("CartPole-v1"), buffer)
+    env.reset(seed=0)
+    env.step(0)
+    twin, its_buffer = copy.deepcopy((env, buffer))
+    twin.step(1)
+    assert (len(buffer), len(its_buffer)) == (1, 2)

@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -229,3 +232,11 @@ def test_a_gymnasium_env_imports_no_pettingzoo():
         jr.record(env, jr.ReplayBuffer.from_env(env, 8, output="numpy"))
         assert "pettingzoo" not in sys.modules
     """)
+
+
+def test_a_copy_of_a_recording_env_leaves_the_originals_buffer_alone():
+    env, buffer = recording(two())
+    env.reset()
+    for twin in copy.deepcopy(env), pickle.loads(pickle.dumps(env)):
+        assert twin.step({"a": 1, "b": 1})[1] == {"a": 21, "b": 11}
+    assert len(buffer) == 0

@@ -26,9 +26,29 @@ def _lowest(values: tuple[torch.Tensor, ...]) -> torch.Tensor:
 
 
 class PrioritizedDQN(PrioritizedAlgorithm, DQN):
-    """The library's `DQN` with prioritized replay. It also takes `alpha=0.6`, `beta=0.4` and `final_beta=1.0`."""
+    """The library's `DQN` with prioritized replay. With `alpha=0` it learns from a batch as `DQN` does.
+
+    Args:
+        *args: Those of `DQN`.
+        alpha: How much priorities matter. By default the sampler's, which is 0.6.
+        beta: The weights' exponent at the start of `learn()`. By default the sampler's, which is 0.4.
+        final_beta: The exponent at its end, reached along a line.
+        **kwargs: Those of `DQN`.
+
+    Attributes:
+        n_steps: The most rewards in a return. Training is refused once it or a return's `gamma` isn't the buffer's.
+        replay_buffer: The adapter's `ReplayBuffer`, which the model makes.
+        replay_buffer_class: That class, or a subclass.
+        replay_buffer_kwargs: Its arguments. A `sampler` among them must be `Prioritized` or `Ranked`.
+    """
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        """Train the Q-network on weighted batches, and update their priorities. `learn()` calls it.
+
+        Args:
+            gradient_steps: How many batches to train on.
+            batch_size: The steps in each.
+        """
         optimizer, history = self.policy.optimizer, defaultdict(list)
         beta = self._begin_training(optimizer)
         for _ in range(gradient_steps):
@@ -47,12 +67,30 @@ class PrioritizedDQN(PrioritizedAlgorithm, DQN):
 
 
 class PrioritizedSAC(PrioritizedAlgorithm, SAC):
-    """The library's `SAC` with prioritized replay. It also takes `alpha=0.6`, `beta=0.4` and `final_beta=1.0`.
+    """The library's `SAC` with prioritized replay. With `alpha=0` it learns from a batch as `SAC` does.
 
-    `alpha` is the priorities' exponent. The entropy's temperature is `ent_coef`, as in the library.
+    Args:
+        *args: Those of `SAC`.
+        alpha: How much priorities matter. By default the sampler's, which is 0.6. The entropy's temperature is still
+            `ent_coef`.
+        beta: The weights' exponent at the start of `learn()`. By default the sampler's, which is 0.4.
+        final_beta: The exponent at its end, reached along a line.
+        **kwargs: Those of `SAC`.
+
+    Attributes:
+        n_steps: The most rewards in a return. Training is refused once it or a return's `gamma` isn't the buffer's.
+        replay_buffer: The adapter's `ReplayBuffer`, which the model makes.
+        replay_buffer_class: That class, or a subclass.
+        replay_buffer_kwargs: Its arguments. A `sampler` among them must be `Prioritized` or `Ranked`.
     """
 
     def train(self, gradient_steps: int, batch_size: int = 64) -> None:
+        """Train the critics and the actor on weighted batches, and update their priorities. `learn()` calls it.
+
+        Args:
+            gradient_steps: How many batches to train on.
+            batch_size: The steps in each.
+        """
         actor, critic, history = self.actor, self.critic, defaultdict(list)
         beta = self._begin_training(actor.optimizer, critic.optimizer, self.ent_coef_optimizer)
         for count in range(gradient_steps):
@@ -87,9 +125,29 @@ class PrioritizedSAC(PrioritizedAlgorithm, SAC):
 
 
 class PrioritizedTD3(PrioritizedAlgorithm, TD3):
-    """The library's `TD3` with prioritized replay. It also takes `alpha=0.6`, `beta=0.4` and `final_beta=1.0`."""
+    """The library's `TD3` with prioritized replay. With `alpha=0` it learns from a batch as `TD3` does.
+
+    Args:
+        *args: Those of `TD3`.
+        alpha: How much priorities matter. By default the sampler's, which is 0.6.
+        beta: The weights' exponent at the start of `learn()`. By default the sampler's, which is 0.4.
+        final_beta: The exponent at its end, reached along a line.
+        **kwargs: Those of `TD3`.
+
+    Attributes:
+        n_steps: The most rewards in a return. Training is refused once it or a return's `gamma` isn't the buffer's.
+        replay_buffer: The adapter's `ReplayBuffer`, which the model makes.
+        replay_buffer_class: That class, or a subclass.
+        replay_buffer_kwargs: Its arguments. A `sampler` among them must be `Prioritized` or `Ranked`.
+    """
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        """Train the critics and the actor on weighted batches, and update their priorities. `learn()` calls it.
+
+        Args:
+            gradient_steps: How many batches to train on.
+            batch_size: The steps in each.
+        """
         actor, critic, history = self.actor, self.critic, defaultdict(list)
         beta = self._begin_training(actor.optimizer, critic.optimizer)
         for _ in range(gradient_steps):

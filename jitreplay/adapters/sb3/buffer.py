@@ -41,6 +41,7 @@ def _check_env(env: Any) -> None:
 
 
 def _no_array(_: object) -> NoReturn:
+    """Not kept as an array. Read the steps with `.buffer.get(.buffer.ids())`."""
     raise AttributeError("the steps aren't kept in arrays by field. Read them with .buffer.get(.buffer.ids()).")
 
 
@@ -64,18 +65,29 @@ class ReplayBuffer(buffers.ReplayBuffer, Adapter, WatchedOptions):
     """A `replay_buffer_class` for DQN, SAC and TD3, whose keyword-only arguments go in `replay_buffer_kwargs`.
 
     Args:
-        optimize_memory_usage: Keep each observation once, as `Frames(1)`, where `fields` says nothing else.
-        handle_timeout_termination: Bootstrap where a time limit ended the episode.
-        n_steps: The most rewards in a return. It needs `gamma`.
+        buffer_size: Steps over all envs, rounded down to a multiple of `n_envs`.
+        observation_space: One env's. It may be a `Dict`.
+        action_space: One env's.
+        device: Where samples arrive. They reach a GPU as the library's do, with one copy for each field.
+        n_envs: The envs that each `add` has a step of.
+        optimize_memory_usage: Keep each observation once, as `Frames(1)`, where `fields` says nothing else. It works
+            with time limits, dict observations and n-step returns.
+        handle_timeout_termination: Bootstrap where `infos` has `"TimeLimit.truncated"`. A return stops there even if
+            `done` isn't set.
+        n_steps: The most rewards in a return. More than 1 needs `gamma`, and adds the fields `phase`, `next_phase` and
+            `next_rewards` (4n + 4 bytes a step), from which `VecNormalize` can clip each reward before the sum.
         gamma: The model's. One-step returns leave the discount to the model.
-        fields: Which observations are `Frames`, as in `{"obs": Frames(4)}` or `{"obs": {"pixels": Frames(4)}}`.
+        fields: Which observations are `Frames`, as in `{"obs": Frames(4)}` or `{"obs": {"pixels": Frames(4)}}`. The
+            library puts an image's channels first, so keep `axis=0`.
         sampler: Which steps are drawn.
         storage: Where the bytes live.
-        seed: By default it follows from the state of numpy's global generator, which the model's `seed` sets.
+        seed: By default it follows from numpy's global generator, which is read and not advanced. So the model's `seed`
+            repeats a run.
         track_coverage: Count how often each step is sampled.
 
     Attributes:
-        buffer: The `jitreplay.ReplayBuffer` that holds the steps, with numpy output.
+        buffer: The `jitreplay.ReplayBuffer` that holds the steps, with numpy output and the fields `obs`, `action`,
+            `reward`, `next_obs`, `terminated` and `truncated`.
     """
 
     observations = next_observations = actions = rewards = timeouts = property(_no_array)
@@ -149,10 +161,20 @@ class ReplayBuffer(buffers.ReplayBuffer, Adapter, WatchedOptions):
 
     @property
     def dones(self) -> Any:
+        """Not kept as an array. Read the steps with `.buffer.get(.buffer.ids())`."""
         return _LastDone(self) if self.optimize_memory_usage else _no_array(self)
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any) -> None:
-        """Add one step for each env. A step that is refused changes nothing."""
+        """Add one step for each env. A step that is refused changes nothing.
+
+        Args:
+            obs: What each env showed, with a leading axis of envs, as the next four have.
+            next_obs: What it showed after the action, which at an episode's end is the final observation.
+            action: What it was given.
+            reward: What it paid.
+            done: Whether its episode ended, in either way.
+            infos: A dict for each env, whose `"TimeLimit.truncated"` tells a time limit from a termination.
+        """
         none_done = type(done) is np.ndarray and done.size == self.n_envs and done.tobytes() == self._no_dones
         if none_done and not (self.handle_timeout_termination and any_timeout(infos)):
             terminated = truncated = self._no_flags
@@ -199,7 +221,12 @@ class ReplayBuffer(buffers.ReplayBuffer, Adapter, WatchedOptions):
             self._returns.add(self.buffer, step)
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
-        """The library's named tuple of tensors, normalised by `env` if that is a `VecNormalize`."""
+        """The library's named tuple of tensors. Under a sampler with priorities it warns, since it has no weights.
+
+        Args:
+            batch_size: How many steps to draw.
+            env: A `VecNormalize`, which then normalises the observations and rewards.
+        """
         _check_env(env)
         if self.buffer.sampler.prioritized:
             warnings.warn(
@@ -212,17 +239,35 @@ class ReplayBuffer(buffers.ReplayBuffer, Adapter, WatchedOptions):
     def sample_weighted(
         self, batch_size: int, env: Any = None, beta: float | None = None
     ) -> tuple[Any, torch.Tensor, torch.Tensor]:
-        """What `sample` gives, its importance weights shaped (B, 1), and its ids for `update_priorities`."""
+        """What `sample` gives, its importance weights shaped (B, 1), and its ids for `update_priorities`.
+
+        Args:
+            batch_size: How many steps to draw.
+            env: A `VecNormalize`, which then normalises the observations and rewards.
+            beta: The weights' exponent. By default, the sampler's.
+        """
         _check_env(env)
         batch = self.buffer.sample(batch_size, beta)
         return self._samples_of(batch, env), self._on_device(batch.weights[:, None]), torch.from_numpy(batch.ids)
 
     def update_priorities(self, ids: Any, errors: Any) -> None:
-        """Set each step's priority to `abs(error)`. `errors` is shaped (B,) or (B, 1), and may be on any device."""
+        """Set each step's priority to `abs(error)`.
+
+        Args:
+            ids: From `sample_weighted`.
+            errors: Finite numbers shaped (B,) or (B, 1), on any device.
+        """
         self.buffer.update_priorities(ids, errors)
 
     def end_episode(self, envs: Any = None) -> None:
-        """Say that these envs (by default all) were reset with no `done`."""
+        """Say that envs were reset with no `done`, so that n-step returns stop there.
+
+        Returns also stop by themselves wherever an `obs` isn't that env's previous `next_obs`, at the last step of a
+        loaded or copied buffer, and at each reset by a prioritized model's `learn()`.
+
+        Args:
+            envs: An env's number, a list of them or a mask. By default, all.
+        """
         self.buffer.end_episode(envs)
 
     def reset(self) -> None:

@@ -20,13 +20,7 @@ _DEFAULTS = (None, buffers.ReplayBuffer, buffers.DictReplayBuffer, buffers.NStep
 
 
 class PrioritizedAlgorithm(OffPolicyAlgorithm, WatchedOptions):
-    """It comes before one of the library's algorithms among the bases, and takes all of that one's arguments.
-
-    Args:
-        alpha: How much priorities matter. By default the sampler's, which is 0.6.
-        beta: The weights' exponent at the start of `learn`. By default the sampler's, which is 0.4.
-        final_beta: The exponent at its end, reached along a line.
-    """
+    """It comes before one of the library's algorithms among the bases, and takes all of that one's arguments."""
 
     replay_buffer: ReplayBuffer
     replay_buffer_class: Any
@@ -46,6 +40,11 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm, WatchedOptions):
 
     @property
     def current_beta(self) -> float:
+        """The weights' exponent at this point of `learn()`. It is logged as `train/beta`.
+
+        Each `learn(reset_num_timesteps=False)` has a new end, so beta falls back and rises again, as the library's
+        schedules do. Pass `final_beta=beta` to keep it level.
+        """
         first, left = self._sampler().beta, min(max(self._current_progress_remaining, 0.0), 1.0)
         return left * first + (1 - left) * self.final_beta
 
@@ -100,7 +99,12 @@ class PrioritizedAlgorithm(OffPolicyAlgorithm, WatchedOptions):
             )
 
     def load_replay_buffer(self, path: Any, truncate_last_traj: bool = True) -> None:
-        """Load a buffer that this adapter saved with the same n-step returns. It takes on this model's sampler."""
+        """Load a buffer that this adapter saved. It keeps its priorities, and takes on this model's sampler.
+
+        Args:
+            path: What `save_replay_buffer` wrote, from a model with the same `n_steps`, `gamma` and number of envs.
+            truncate_last_traj: Ignored, as the library ignores it for any buffer but `HerReplayBuffer`.
+        """
         own = self.replay_buffer
         try:
             super().load_replay_buffer(path, truncate_last_traj)

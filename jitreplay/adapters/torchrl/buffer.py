@@ -5,7 +5,6 @@ import math
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -19,24 +18,23 @@ from jitreplay.adapters.torchrl import (
     losses,
     passes,
     priorities,
+    steps,
     trajectories,
     transforms,
     views,
 )
-from jitreplay.adapters.torchrl.keys import MASK, REWARD, Columns, Key
+from jitreplay.adapters.torchrl.keys import MASK, Columns, Key
 from jitreplay.buffer import replay as core
 from jitreplay.buffer.calls import reader_of
 from jitreplay.buffer.cards import Adapter
 from jitreplay.buffer.options import ADVICE
 from jitreplay.delivery.devices import is_lacking
 from jitreplay.engine import editing
-from jitreplay.fields import casting
-from jitreplay.fields.specs import Field, Frames, plain_field
 from jitreplay.samplers import Sampler
 from jitreplay.storage import Heap
 from jitreplay.table.keeping import Keep
 from jitreplay.utils import nests
-from jitreplay.utils.arrays import Ids, to_array
+from jitreplay.utils.arrays import Ids
 from jitreplay.utils.assignments import NO_VALUE, WatchedOptions
 from jitreplay.utils.checks import batch_shape, check_bool, check_choice, check_int, check_names
 from jitreplay.utils.commits import HoldsBuffer, set_attributes
@@ -52,26 +50,36 @@ class CannotSampleError(ValueError, RuntimeError):
     """TorchRL's scripts catch a `RuntimeError`, and know it by the words that its message starts with."""
 
 
-class ReplayBuffer(Adapter, HoldsBuffer, WatchedOptions):
+class ReplayBuffer(indexing.IndexCalls, Adapter, HoldsBuffer, WatchedOptions):
     """Takes TensorDicts of steps from a collector, and gives a loss TensorDicts with the same keys.
 
     Args:
         capacity: Steps over all envs.
-        fields: A `Frames` or a `Field` for some keys. The rest keep the shape and dtype that they first come with.
+        fields: A `Frames` or a `Field` for some keys, as in `{"pixels": Frames(4)}`, which covers `("next", "pixels")`
+            too. The rest keep the shape and dtype that they first come with, but with a storage other than `Heap`,
+            float64 and float16 keys must be declared.
         batch_size: The size of a sample that names none.
-        loss: The loss that will be fed. It tells `td_error` and `priority_key`, and must suit the views.
-        td_error: Whether the loss writes its error `"squared"` or `"absolute"`. Priorities need this or `loss`.
-        priority_key: Where it writes that, if not to `"td_error"`.
+        loss: The loss that will be fed. It tells `priority_key`, and `td_error` too: `"squared"` for `DQNLoss`,
+            `DDPGLoss`, `TD3Loss` and a `SACLoss` with a `value_network`, and `"absolute"` for any other `SACLoss`,
+            `DiscreteSACLoss` and `DistributionalDQNLoss`. It is checked against the views and the sampler here and at
+            each sample, though not by a pickled or copied buffer.
+        td_error: Whether the loss writes its error `"squared"`, so that the root is taken, or `"absolute"`. Priorities
+            need this or `loss`.
+        priority_key: Where it writes that, if not to `"td_error"`. That key isn't stored.
         transform: A first transform, as for `append_transform`.
-        options: Those of `jitreplay.ReplayBuffer`, except `ends` and `output`.
+        **options: Those of `jitreplay.ReplayBuffer`, except `ends` and `output`.
 
     Attributes:
-        buffer: The `jitreplay.ReplayBuffer` inside, to look at. The first steps may replace it.
+        buffer: The `jitreplay.ReplayBuffer` inside, for `stats()`, `episodes()` and `masses(index)`. `("next", "x")` is
+            its field `next_x`. The first `extend` may replace it.
         beta: Overrides the sampler's, for annealing.
+        sampler: The one that was given.
+        storage: What TorchRL's collectors and trainers look up: `device`, `initialized` and `max_size`.
+        transform: All of the transforms, as TorchRL's `Compose`.
+        shared: Always False.
     """
 
     shared = False
-    _transform: Any = None  # TorchRL's `Compose`, once it is needed
     _assignable = ("batch_size", "beta")
     _advice = ADVICE | {"transform": "Use append_transform().", "views": "Assign .buffer.views."}
 
@@ -115,7 +123,7 @@ class ReplayBuffer(Adapter, HoldsBuffer, WatchedOptions):
         self._fit = None if loss is None else losses.LossCheck(loss, self._weighted)
         if self._fit is not None:
             self._fit.require(given)
-        self.buffer = core.ReplayBuffer(capacity, keys.nest_of(self._declared.items()), **options)
+        self.buffer: core.ReplayBuffer = core.ReplayBuffer(capacity, keys.nest_of(self._declared.items()), **options)
         self._views: object = None  # those that were last checked against the stored keys
         self.batch_size, self._squared = batch_size, td_error == "squared"
         self.beta: float | None = None
@@ -135,15 +143,11 @@ class ReplayBuffer(Adapter, HoldsBuffer, WatchedOptions):
         return self.buffer._options_in_force() | own | {"td_error": "squared" if self._squared else "absolute"}
 
     def __len__(self) -> int:
+        """The steps held, over all envs."""
         return len(self.buffer)
 
     def __repr__(self) -> str:
         return f"<TorchRL adapter of {self.buffer!r}>"
-
-    @property
-    def write_count(self) -> int:
-        """The steps added since the buffer was last empty."""
-        return self._time * self._rings
 
     @functools.cached_property
     def sampler(self) -> Sampler:
@@ -162,40 +166,60 @@ class ReplayBuffer(Adapter, HoldsBuffer, WatchedOptions):
         return self._transform
 
     def append_transform(self, transform: Any, *, invert: bool = False) -> "ReplayBuffer":
-        """Run a TorchRL `Transform` or a function on what is read, or with `invert` on what is written."""
+        """Add a transform after the others, and return the buffer. Transforms don't see `index` and `priority_weight`.
+
+        One may cut windows shorter. After any other change of the batch size, the sample has no `index`, and a sampler
+        with priorities raises.
+
+        Args:
+            transform: A TorchRL `Transform` or a function. It runs on samples, after the views, and on `buffer[index]`.
+                Its inverse runs on what is added, or assigned by index.
+            invert: Swap those two, so that it runs on what is written.
+        """
         return self.insert_transform(len(self._chain()), transform, invert=invert)
 
     def insert_transform(self, index: int, transform: Any, *, invert: bool = False) -> "ReplayBuffer":
-        """The same, at this place among the transforms."""
+        """Add a transform among the others, and return the buffer.
+
+        Args:
+            index: Its place among them.
+            transform: As for `append_transform`.
+            invert: Run it on what is written, and its inverse on what is read.
+        """
         transforms.insert(self._chain(), index, transform, invert)
         return self
 
     def add(self, data: Any) -> Any:
-        """Add one step, or one for each env, and return the ids."""
-        ids = self.extend(_tensordict(data).unsqueeze(-1))
+        """Add one step, or one for each env, and return the ids.
+
+        Args:
+            data: A TensorDict with no time axis.
+        """
+        ids = self.extend(keys.check_tensordict(data).unsqueeze(-1))
         return None if ids is None else ids.squeeze(-1)  # a subclass's `extend` may return nothing
 
     def extend(self, data: Any, *, update_priority: bool | None = None) -> Any:
-        """Add steps shaped (T,) or (envs, T), flattened or not, without the padding that a collector's mask marks.
+        """Add steps, and return their ids, shaped like the data and -1 at padding. The data gets no `index`.
 
-        Returns their ids, shaped like the data and -1 at padding. Errors in the data become the steps' priorities,
-        unless `update_priority` is False.
+        Args:
+            data: A TensorDict shaped (T,) or (envs, T), flattened or not, with the keys of the first. Padding that
+                `("collector", "mask")` marks is dropped.
+            update_priority: Unless it is False, errors in the data become the steps' first priorities.
         """
         import torch
 
         uses_errors = update_priority is None or check_bool("update_priority", update_priority)
-        data = _tensordict(data)
+        data = keys.check_tensordict(data)
         if self._transform and (data := self._transform.inv(data)) is None:  # a transform is holding the steps back
             return torch.zeros(0, dtype=torch.int64)
-        columns, rows, axes, places = self._steps_of(_tensordict(data))
-        errors = columns.pop(self._priority_key, None)
+        given = steps.read(keys.check_tensordict(data), self.buffer.num_envs, self._priority_key)
         ids = np.full(math.prod(data.shape), -1, np.int64)
-        if len(places):
-            ids[places] = self._add_steps(columns, rows, axes, errors if uses_errors else None)
+        if len(given.places):
+            ids[given.places] = self._add_steps(given, uses_errors)
         return torch.from_numpy(ids).reshape(data.shape)
 
-    def _add_steps(self, columns: Columns, rows: Any, axes: dict[Key, int], errors: Any) -> Ids:
-        count = len(next(iter(columns.values())))
+    def _add_steps(self, given: steps.Steps, uses_errors: bool) -> Ids:
+        columns, rows, count = given.columns, given.rows, len(given.places)
         views.check_keys(self.buffer.views, columns, timed=rows is not None)
         links = trajectories.link(columns, rows, self._rings)
         if links.mismatched_key and self.buffer.views:
@@ -213,13 +237,18 @@ class ReplayBuffer(Adapter, HoldsBuffer, WatchedOptions):
             values = keys.nest_of(columns.items())
             values |= {"terminated": links.terminated.ravel(), "truncated": links.truncated.ravel()}
             values |= {"ring_time": times.astype(np.int32), "next_ring_time": (times + 1).astype(np.int32)}
-            priority = self._by_time(self._priorities_of(errors)) if self._weighted and errors is not None else None
+            priority = None
+            if self._weighted and uses_errors and given.errors is not None:
+                largest = buffer.sampler.largest_priority(buffer.capacity)
+                priority = self._by_time(
+                    priorities.of_new_steps(given.errors, self._priority_key, self._squared, largest)
+                )
             broken = [not head or head != tail for head, tail in zip(links.heads, self._tails, strict=True)]
             if len(buffer) and any(broken):
-                _require_fit(buffer, values, count)  # a cut can't be taken back
+                steps.require_fit(buffer.fields, values, count)  # a cut can't be taken back
                 buffer.end_episode(broken if buffer.num_envs else None)
             first = indexing.next_id(buffer)
-            own = {"_tails": links.tails, "_axes": axes, "_time": self._time + count // self._rings}
+            own = {"_tails": links.tails, "_axes": given.axes, "_time": self._time + count // self._rings}
             if buffer is not self.buffer:
                 own |= {"buffer": buffer, "_views": None}
 
@@ -229,44 +258,6 @@ class ReplayBuffer(Adapter, HoldsBuffer, WatchedOptions):
 
             self._change(lambda: buffer.extend(nests.map_leaves(self._by_time, values), priority=priority), follow)
             return indexing.next_id(buffer) - count + np.arange(count).reshape(-1, self._rings).T.ravel()
-
-    def _steps_of(self, data: Any) -> tuple[Columns, Any, dict[Key, int], Ids]:
-        """The steps of a batch, env by env.
-
-        Returns their columns; each one's row in `data`, if that has a time axis; the further batch axes of nested
-        TensorDicts; and each one's place in the flattened `data`.
-        """
-        if not data.ndim:
-            raise ValueError("extend() needs a time axis, but the data has batch size []. For one step use add().")
-        columns, axes = keys.read(data)
-        timed, lead = "time" in data.names, tuple(data.shape)
-        time, count = data.names.index("time") if timed else data.ndim - 1, math.prod(lead)
-        columns = {
-            key: np.moveaxis(array, time, data.ndim - 1).reshape(count, *array.shape[data.ndim :])
-            for key, array in columns.items()
-            if key not in keys.LABELS
-        }
-        if not columns.keys() - {self._priority_key}:
-            raise ValueError(f"a step needs at least one tensor, but the data has the keys {list(data.keys())}")
-        rows = np.arange(count) // max(lead[time], 1)
-        places = np.moveaxis(np.arange(count).reshape(lead), time, -1).ravel()
-        if MASK in columns:
-            if columns[MASK].size != count:
-                raise ValueError(f"{keys.label(MASK)} must be one flag a step, but has shape {tuple(data[MASK].shape)}")
-            real = columns[MASK].ravel() != 0
-            columns, rows = {key: array[real] for key, array in columns.items()}, rows[real]
-            places = places[real]
-        elif self.buffer.num_envs and data.ndim > 1 and count != self._rings * lead[time]:
-            raise ValueError(
-                f"the data has batch size {list(lead)}, but num_envs={self._rings} needs [{self._rings}, T]"
-            )
-        if len(rows) % self._rings:
-            raise ValueError(
-                f"{len(rows):,} steps can't be shared among num_envs={self._rings}. "
-                "Leave num_envs out for batches whose envs took different numbers of steps."
-            )
-        further = {key: n - data.ndim for key, n in axes.items() if n > data.ndim}
-        return columns, rows if timed else None, further, places
 
     def _follow_views(self) -> None:
         """Views can be set on the buffer inside, and a checkpoint can bring steps that were added under others."""
@@ -280,17 +271,7 @@ class ReplayBuffer(Adapter, HoldsBuffer, WatchedOptions):
 
     def _buffer_for(self, columns: Columns) -> core.ReplayBuffer:
         """The buffer, or a new one where it would infer float32 for another dtype, which TorchRL keeps."""
-        fields: dict[Key, Field | Frames] = {}
-        known = dict(nests.leaves(self.buffer.fields))
-        for key, array in columns.items():
-            spec = known.get(keys.path_of(key))
-            if spec is None and key[0] == "next" and isinstance(self._declared.get(key[1:]), Frames):
-                continue
-            if array.dtype != np.float32 and (array.dtype.kind == "f" or key[:2] == REWARD):
-                if spec is None:
-                    fields[key] = Field(array.shape[1:], array.dtype)
-                elif isinstance(spec, Frames) and spec.dtype is None:
-                    fields[key] = replace(spec, dtype=array.dtype)
+        fields = steps.fields_to_declare(columns, self.buffer.fields, self._declared)
         if not fields or "ring_time" in self.buffer.fields:
             return self.buffer
         if not isinstance(self._options.get("storage", Heap()), Heap):
@@ -304,19 +285,13 @@ class ReplayBuffer(Adapter, HoldsBuffer, WatchedOptions):
             return array
         return array.reshape(self._rings, len(array) // self._rings, *array.shape[1:]).swapaxes(0, 1)
 
-    def _priorities_of(self, errors: Any) -> Any:
-        largest = self.buffer.sampler.largest_priority(self.buffer.capacity)
-        with np.errstate(invalid="ignore"):
-            sizes = (np.sqrt if self._squared else np.abs)(errors.astype(np.float64)).reshape(len(errors), -1).max(1)
-        invalid = errors[~(sizes <= largest)]
-        if len(invalid):
-            raise ValueError(f"{keys.label(self._priority_key)} holds {invalid[0]}, which gives no priority")
-        return sizes
-
     def sample(self, batch_size: int | None = None, return_info: bool = False, include_info: bool | None = None) -> Any:
         """A TensorDict of steps, with their ids in `index`, and `priority_weight` if the sampler has priorities.
 
-        `return_info` gives those two in a dict as well, and `include_info=False` leaves them out of the TensorDict.
+        Args:
+            batch_size: By default, the buffer's.
+            return_info: Return a pair: the TensorDict, and a dict of those two.
+            include_info: False leaves them out of the TensorDict.
         """
         include_info = include_info is None or check_bool("include_info", include_info)
         return_info = check_bool("return_info", return_info)
@@ -343,7 +318,10 @@ class ReplayBuffer(Adapter, HoldsBuffer, WatchedOptions):
         return (data, info) if return_info else data
 
     def __iter__(self) -> Iterator[Any]:
-        """Samples without end, or under `Epochs` those of one pass."""
+        """Samples without end, or under `Epochs` those of one pass.
+
+        A loop finishes a pass that was left unfinished, unless the number of steps has changed.
+        """
         if self.batch_size is None:
             raise CannotSampleError(f"Cannot iterate over the replay buffer, since {_NO_SIZE}")
         passes.begin(self.buffer)
@@ -353,56 +331,15 @@ class ReplayBuffer(Adapter, HoldsBuffer, WatchedOptions):
             is_last = passes.is_over(self.buffer, self.batch_size)  # asked now, since the loop may add or sample too
             yield data
 
-    def __getitem__(self, index: Any) -> Any:
-        """Steps without views: by position, by a tensor of ids, or one key of them all."""
-        if indexing.is_key(index):
-            data = self[:]
-            if (value := data.get(index, None)) is None:
-                raise KeyError(f"the steps have no key {describe(index)}, only {list(data.keys(True, True))}")
-            return value
-        with self._lock:
-            batch = self.buffer.get(indexing.ids_of(self.buffer, index, self.write_count))
-        data = batches.to_tensordict(self._make, batch, self._axes, weighted=False, returns=False, windows=False)
-        return transforms.forward(self._transform, data) if self._transform else data
-
-    def __setitem__(self, index: Any, data: Any) -> None:
-        """Overwrite the keys that `data` has, in the steps that `buffer[index]` reads."""
-        if indexing.is_key(index):
-            self.set_(index, data)
-            return
-        data = self._transform.inv(_tensordict(data)) if self._transform else data
-        self._assign(index, keys.read(_tensordict(data))[0])
-
-    def _assign(self, index: Any, columns: Columns) -> "ReplayBuffer":
-        with self._lock:
-            indexing.assign(self.buffer, indexing.ids_of(self.buffer, index, self.write_count), columns)
-        return self
-
-    def set_at_(self, key: Any, value: Any, index: Any) -> "ReplayBuffer":
-        """Overwrite one key in some steps. No transform runs."""
-        return self._assign(index, {keys.as_key(key): to_array("value", value)})
-
-    def set_(self, key: Any, value: Any) -> "ReplayBuffer":
-        """Overwrite one key in every step. No transform runs."""
-        return self.set_at_(key, value, slice(None))
-
-    def update_(self, data: Any) -> "ReplayBuffer":
-        """Overwrite the keys that `data` has in every step. No transform runs."""
-        return self._assign(slice(None), keys.read(_tensordict(data))[0])
-
-    def read_all_in_order(self, end: int | None = None) -> Any:
-        """`buffer[:end]`."""
-        return self[indexing.first(end)]
-
-    def write_all(self, data: Any, end: int | None = None) -> None:
-        """`buffer[:end] = data`, by default as far as the data goes."""
-        self[indexing.first(len(_tensordict(data)) if end is None else end)] = data
-
     def update_tensordict_priority(self, data: Any) -> None:
-        """Set priorities from the errors that a loss wrote into a sample. A sampler without any ignores them."""
+        """Set priorities from the errors that a loss wrote into a sample. A sampler without any ignores them.
+
+        Args:
+            data: A sample that the loss has seen. Windows must keep their time axis.
+        """
         if not self._weighted:
             return
-        index, errors = _tensordict(data).get("index", None), data.get(self._priority_key, None)
+        index, errors = keys.check_tensordict(data).get("index", None), data.get(self._priority_key, None)
         if index is None or errors is None:
             missing = keys.label(("index",) if index is None else self._priority_key)
             raise ValueError(f"the data lacks {missing}: pass a sample of this buffer that the loss has seen")
@@ -413,7 +350,13 @@ class ReplayBuffer(Adapter, HoldsBuffer, WatchedOptions):
         self.update_priority(index, errors)
 
     def update_priority(self, index: Any, priority: Any) -> None:
-        """The same for ids, from a sample or from `extend`, and errors. Of several for a step, the largest counts."""
+        """Set the priorities of steps or windows from a loss's errors.
+
+        Args:
+            index: Ids, from a sample's `index` or from `extend`. Windows must keep their time axis.
+            priority: The errors, in the form that `td_error` names, or one for all. Of several for a step, the largest
+                counts.
+        """
         if self.buffer.views is not self._views:
             self._follow_views()
         index, priority = priorities.as_tensors(index, priority)
@@ -421,21 +364,32 @@ class ReplayBuffer(Adapter, HoldsBuffer, WatchedOptions):
         self.buffer.update_priorities(*(priorities.of_windows(index, sizes) if self._windows else (index, sizes)))
 
     def empty(self, empty_write_count: bool = True) -> None:
-        """Drop every step."""
+        """Drop every step.
+
+        Args:
+            empty_write_count: Set `write_count` to 0 too.
+        """
         empty_write_count = check_bool("empty_write_count", empty_write_count)
         with self._lock:
             own = set_attributes(self, _time=0 if empty_write_count else self._time, _tails=[""] * self._rings)
             editing.clear(reader_of(self.buffer), None, own)
 
     def share(self, shared: bool = True) -> NoReturn:
-        """Not offered. A collector with several processes calls it."""
+        """Raise `TypeError`, since other processes can't write to it. A collector with several processes calls this.
+
+        Args:
+            shared: Ignored.
+        """
         raise TypeError(
             "other processes can't write to this buffer. Leave replay_buffer= out of the collector, "
             "and call extend() with each batch that it yields."
         )
 
     def state_dict(self) -> dict[str, Any]:
-        """A checkpoint in memory, which `torch.save` can write and `torch.load` reads with its defaults."""
+        """A checkpoint in memory, with the transforms' state, for `torch.save` or TorchRL's `Checkpoint`.
+
+        `torch.load` reads it with its defaults. The buffer also pickles.
+        """
         with self._lock:
             self._settle()
             own = {"time": self._time, "tails": list(self._tails), "axes": [[*key, n] for key, n in self._axes.items()]}
@@ -444,7 +398,11 @@ class ReplayBuffer(Adapter, HoldsBuffer, WatchedOptions):
             return {"buffer": self.buffer.state_dict(), **own}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Replace the steps, the priorities and the random stream. The buffer keeps its own arguments."""
+        """Replace the steps, the priorities and the random stream. The buffer keeps its own arguments.
+
+        Args:
+            state: What `state_dict()` returned. If it had transforms, append the same ones first.
+        """
         if not isinstance(state, Mapping) or state.keys() - {"transforms"} != {"buffer", "time", "tails", "axes"}:
             raise TypeError(f"the result of this adapter's state_dict() is needed, not {describe(state)}")
         tails, axes = list(check_names("the state's tails", state["tails"])), state["axes"]
@@ -470,11 +428,21 @@ class ReplayBuffer(Adapter, HoldsBuffer, WatchedOptions):
             self._change(load, follow)
 
     def dumps(self, path: Any) -> None:
-        """Write `state_dict()` into the folder `path`, whole or not at all."""
+        """Write `state_dict()` to disk, whole or not at all. `save` is the same.
+
+        It takes a copy of the steps in memory, and isn't TorchRL's format.
+
+        Args:
+            path: A folder, which is made if need be.
+        """
         folders.write(path, self.state_dict())
 
     def loads(self, path: Any) -> None:
-        """Read what `dumps` wrote, as `load_state_dict` does. No code is run from it."""
+        """Read what `dumps` wrote, as `load_state_dict` does. No code is run from it. `load` is the same.
+
+        Args:
+            path: The folder.
+        """
         self.load_state_dict(folders.read(path))
 
     # With `dump` too, TorchRL's `Checkpoint` would stop using state dicts, and refuse the checkpoints that hold them.
@@ -490,17 +458,3 @@ class ReplayBuffer(Adapter, HoldsBuffer, WatchedOptions):
             self._storage.device, self._options = "cpu", self._options | {"device": "cpu", "transfer": "auto"}
         if "sampler" in state:
             passes.introduce_epochs()
-
-
-def _tensordict(data: Any) -> Any:
-    from tensordict import TensorDictBase
-
-    if not isinstance(data, TensorDictBase):
-        raise TypeError(f"this buffer takes a TensorDict, not {describe(data)}")
-    return data
-
-
-def _require_fit(buffer: core.ReplayBuffer, values: dict[str, Any], count: int) -> None:
-    specs = dict(nests.leaves(buffer.fields))
-    for path, value in casting.match(buffer.fields, values):
-        casting.cast(path, plain_field(specs[path]), value, (count,))

@@ -1,17 +1,114 @@
-"""Which steps an index names, and writing to them."""
+"""Reading and overwriting steps by index, and which steps an index names."""
 
-from typing import Any
+import threading
+from typing import Any, TypeVar
 
 import numpy as np
 
-from jitreplay.adapters.torchrl import keys
-from jitreplay.adapters.torchrl.keys import FLAGS, TRAJECTORY, Columns
+from jitreplay.adapters.torchrl import batches, keys, transforms
+from jitreplay.adapters.torchrl.keys import FLAGS, TRAJECTORY, Columns, Key
 from jitreplay.buffer.calls import reader_of
 from jitreplay.buffer.replay import ReplayBuffer
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import Ids, is_tensor, to_array, to_int_array
 from jitreplay.utils.checks import check_int
 from jitreplay.utils.messages import describe
+
+_Self = TypeVar("_Self", bound="IndexCalls")
+
+
+class IndexCalls:
+    """The adapter's calls that take an index."""
+
+    buffer: ReplayBuffer
+    _lock: threading.RLock
+    _make: Any  # builds a TensorDict unchecked
+    _axes: dict[Key, int]
+    _transform: Any = None  # TorchRL's `Compose`, once it is needed
+    _time: int  # the steps that each ring was given
+    _rings: int
+
+    @property
+    def write_count(self) -> int:
+        """The steps added since the buffer was last empty."""
+        return self._time * self._rings
+
+    def __getitem__(self, index: Any) -> Any:
+        """Copies of steps, without views: by position, by a tensor of ids, or one key of them all.
+
+        A number, slice, list or mask counts positions as TorchRL's ring does: once it is full, the newest step takes
+        the oldest one's place. With `num_envs`, the envs take turns. A tensor or array of integers holds ids, which
+        equal positions until the ring wraps or is emptied. An id that has left raises `IndexError`.
+        """
+        if is_key(index):
+            data = self[:]
+            if (value := data.get(index, None)) is None:
+                raise KeyError(f"the steps have no key {describe(index)}, only {list(data.keys(True, True))}")
+            return value
+        with self._lock:
+            batch = self.buffer.get(ids_of(self.buffer, index, self.write_count))
+        data = batches.to_tensordict(self._make, batch, self._axes, weighted=False, returns=False, windows=False)
+        return transforms.forward(self._transform, data) if self._transform else data
+
+    def __setitem__(self, index: Any, data: Any) -> None:
+        """Overwrite the keys that `data` has, in the steps that `buffer[index]` reads.
+
+        No write can add a key, touch `Frames`, or change the trajectory ids or the flags under `"next"`.
+        """
+        if is_key(index):
+            self.set_(index, data)
+            return
+        data = self._transform.inv(keys.check_tensordict(data)) if self._transform else data
+        self._assign(index, keys.read(keys.check_tensordict(data))[0])
+
+    def _assign(self: _Self, index: Any, columns: Columns) -> _Self:
+        with self._lock:
+            assign(self.buffer, ids_of(self.buffer, index, self.write_count), columns)
+        return self
+
+    def set_at_(self: _Self, key: Any, value: Any, index: Any) -> _Self:
+        """Overwrite one key in some steps, and return the buffer. No transform runs.
+
+        Args:
+            key: A string, or a tuple of them.
+            value: One for each step.
+            index: As in `buffer[index]`.
+        """
+        return self._assign(index, {keys.as_key(key): to_array("value", value)})
+
+    def set_(self: _Self, key: Any, value: Any) -> _Self:
+        """Overwrite one key in every step, and return the buffer. No transform runs.
+
+        Args:
+            key: A string, or a tuple of them.
+            value: One for each step.
+        """
+        return self.set_at_(key, value, slice(None))
+
+    def update_(self: _Self, data: Any) -> _Self:
+        """Overwrite some keys in every step, and return the buffer. No transform runs.
+
+        Args:
+            data: A TensorDict of those keys, with a row for each step.
+        """
+        return self._assign(slice(None), keys.read(keys.check_tensordict(data))[0])
+
+    def read_all_in_order(self, end: int | None = None) -> Any:
+        """Read `buffer[:end]`.
+
+        Args:
+            end: The position to stop before. By default, all steps are read.
+        """
+        return self[first(end)]
+
+    def write_all(self, data: Any, end: int | None = None) -> None:
+        """Assign `buffer[:end] = data`.
+
+        Args:
+            data: A TensorDict of the keys to overwrite.
+            end: The position to stop before. By default, as far as the data goes.
+        """
+        self[first(len(keys.check_tensordict(data)) if end is None else end)] = data
 
 
 def next_id(buffer: ReplayBuffer) -> int:

@@ -106,6 +106,14 @@ def declared(fields: Any) -> dict[Key, Any]:
     return specs
 
 
+def check_tensordict(data: Any) -> Any:
+    from tensordict import TensorDictBase
+
+    if not isinstance(data, TensorDictBase):
+        raise TypeError(f"this buffer takes a TensorDict, not {describe(data)}")
+    return data
+
+
 def read(data: Any, prefix: Key = ()) -> tuple[Columns, dict[Key, int]]:
     """A TensorDict's tensors as arrays, and the number of batch axes of each TensorDict in it."""
     from tensordict import TensorDictBase

@@ -2,7 +2,10 @@
 
 from typing import Any
 
-from jitreplay.utils.arrays import check_tensor, is_tensor, to_float_array, to_int_array
+import numpy as np
+
+from jitreplay.adapters.torchrl.keys import Key, label
+from jitreplay.utils.arrays import Floats, check_tensor, is_tensor, to_float_array, to_int_array
 from jitreplay.views import sequence_priority
 
 
@@ -24,6 +27,16 @@ def sizes(index: Any, errors: Any, squared: bool) -> Any:
     if errors.ndim > index.ndim and errors.shape[index.ndim :] != (1,):
         errors = errors.abs().flatten(index.ndim).amax(-1)
     return errors
+
+
+def of_new_steps(errors: Any, key: Key, squared: bool, largest: float) -> Floats:
+    """The first priorities of steps that come with errors. They are checked here, before any episode is cut."""
+    with np.errstate(invalid="ignore"):
+        first: Floats = (np.sqrt if squared else np.abs)(errors.astype(np.float64)).reshape(len(errors), -1).max(1)
+    invalid = errors[~(first <= largest)]
+    if len(invalid):
+        raise ValueError(f"{label(key)} holds {invalid[0]}, which gives no priority")
+    return first
 
 
 def of_windows(index: Any, errors: Any) -> tuple[Any, Any]:

@@ -1,5 +1,6 @@
 """The notebooks run on a real kernel. `python -m tests.project.test_notebooks` stores new outputs in them."""
 
+import json
 import os
 import re
 import sys
@@ -44,6 +45,10 @@ def text(notebook):
     return "\n".join(output.get("text") or output.data["text/plain"] for output in outputs(notebook))
 
 
+def lists_after(word, said):
+    return [json.loads(each) for each in re.findall(rf"{word} (\[.*?\])", said)]
+
+
 def check_the_tour(said):
     loaded, saved = re.findall(r"tensor\(\[(.*?)\]\)", said)
     assert loaded == saved
@@ -60,7 +65,26 @@ def check_the_diagnosis(said):
     assert broken < slow < fixed / 1.5
 
 
-CHECKS = {"tour": check_the_tour, "from_the_deque": check_the_deque, "diagnosing": check_the_diagnosis}
+def check_the_demonstrations_and_tokens(said):
+    images, buffer = map(
+        float, re.search(r"([\d.]+) MB of images in a buffer of ([\d.]+) MB. Exact: True", said).groups()
+    )
+    assert buffer < images / 10
+    assert "image: uint8[256, 2, 64, 64, 3], position: float32[256, 2, 2], action: float32[256, 12, 2]" in said
+    lengths = [length for group in lists_after("lengths", said) for length in group]
+    (micro_batches,) = lists_after("micro-batch:", said)
+    assert len(lengths) == 16
+    assert sum(micro_batches) == sum(lengths)
+    assert max(micro_batches) <= 256
+    assert [set(drawn) <= {before, before + 1} for before, drawn in enumerate(lists_after("drew", said))] == [True] * 4
+
+
+CHECKS = {
+    "tour": check_the_tour,
+    "from_the_deque": check_the_deque,
+    "diagnosing": check_the_diagnosis,
+    "demonstrations_and_tokens": check_the_demonstrations_and_tokens,
+}
 
 
 @pytest.mark.slow

@@ -1,7 +1,8 @@
 """Pictures of what a buffer holds and what it serves. They draw no samples and change nothing.
 
-Each takes a `ReplayBuffer`, a reader or an adapter, draws on `ax` or on a new figure, and returns the axes. They need
-the `plots` extra, and import matplotlib only when called.
+They need the `plots` extra, and import matplotlib only when called. A plot of an empty buffer, or of one that lacks
+what the plot needs, raises `ValueError`. Each reads the ids of all held steps, so its time and memory grow with the
+buffer. What it hands to matplotlib doesn't.
 """
 
 import math
@@ -36,7 +37,14 @@ _GREY = (0.5, 0.5, 0.5, 0.4)
 
 
 def priorities(buffer: ReadCalls | Adapter, *, ax: "Axes | None" = None) -> "Axes":
-    """How the steps spread over masses, beside how the draws will. The title says how lopsided the draws are."""
+    """The share of steps at each mass, beside the share of draws that they will get.
+
+    The title says how lopsided the draws are, and the axis label gives the share of steps with no mass.
+
+    Args:
+        buffer: A `ReplayBuffer`, a reader or an adapter, with a sampler that has priorities, such as `Prioritized`.
+        ax: The axes to draw on, which are returned. By default, those of a new figure.
+    """
     buffer = _checked_buffer("priorities", buffer)
     ids = buffer.ids()
     if not buffer.sampler.prioritized:
@@ -44,18 +52,25 @@ def priorities(buffer: ReadCalls | Adapter, *, ax: "Axes | None" = None) -> "Axe
     masses = _masses("priorities", buffer, ids)
     masses = masses[masses > 0]
     ax = _axes(ax)
-    logs, top = np.log10(masses).clip(-100, 100), math.ceil(len(ids) / 100)
+    logs = np.log10(masses).clip(-100, 100)
     span = logs.min() - 0.5, logs.max() + 0.5
     steps, edges = np.histogram(logs, _BINS, span)
     draws, _ = np.histogram(logs, _BINS, span, weights=masses / masses.sum())
     _compare(ax, 10**edges, steps / len(ids), draws, "draws")
-    share, none = np.sort(masses)[-top:].sum() / masses.sum(), 1 - len(masses) / len(ids)
-    ax.set(xscale="log", xlabel="mass of a step" + (f" ({_percent(none)} have none)" if none else ""))
+    massless = 1 - len(masses) / len(ids)
+    ax.set(xscale="log", xlabel="mass of a step" + (f" ({_percent(massless)} have none)" if massless else ""))
+    top = math.ceil(len(ids) / 100)
+    share = np.sort(masses)[-top:].sum() / masses.sum()
     return _titled(ax, f"The top {_percent(top / len(ids))} of steps get {_percent(share)} of draws")
 
 
 def coverage(buffer: ReadCalls | Adapter, *, ax: "Axes | None" = None) -> "Axes":
-    """How often the held steps have been sampled. It needs `track_coverage=True`."""
+    """The share of held steps by how often they have been sampled.
+
+    Args:
+        buffer: A `ReplayBuffer`, a reader or an adapter, made with `track_coverage=True`.
+        ax: The axes to draw on, which are returned. By default, those of a new figure.
+    """
     buffer = _checked_buffer("coverage", buffer)
     ids = buffer.ids()
     if reader_of(buffer).coverage is None:
@@ -63,13 +78,10 @@ def coverage(buffer: ReadCalls | Adapter, *, ax: "Axes | None" = None) -> "Axes"
     counts = buffer.sample_counts(ids)
     ax = _axes(ax)
     most = int(counts.max())
-    base = next(base for base, limit in ((2, 64), (4, 1024), (10, 10**6), (100, 10**12)) if most < limit)
-    starts = list(range(most + 1)) if most < 12 else [0, *(base**i for i in range(6) if base**i <= most)]
-    shares = np.histogram(counts, [*starts, most + 1])[0] / len(counts)
-    ax.bar(range(len(starts)), shares, color=["C3"] + ["C0"] * (len(starts) - 1))
-    is_range = np.diff(starts, append=most + 1 if most < 12 else np.inf) > 1
-    labels = [_short(start).replace(",000", "k") + ("+" if is_range[i] else "") for i, start in enumerate(starts)]
-    ax.set_xticks(range(len(starts)), labels)
+    bars = _bars_of_counts(most)
+    shares = np.histogram(counts, [*bars, most + 1])[0] / len(counts)
+    ax.bar(range(len(bars)), shares, color=["C3"] + ["C0"] * (len(bars) - 1))
+    ax.set_xticks(range(len(bars)), list(bars.values()))
     ax.set(xlabel=f"times sampled (at most {most:,})", ylabel="share of steps")
     _in_percent(ax)
     return _titled(ax, f"Never sampled: {_percent(shares[0])} of steps")
@@ -79,8 +91,10 @@ def ages(buffer: ReadCalls | Adapter, samples: Any = None, *, ax: "Axes | None" 
     """How old samples are, beside how old the held steps are. An age is the steps that an env has added since.
 
     Args:
+        buffer: A `ReplayBuffer`, a reader or an adapter.
         samples: A batch, ids, or a list of either, whose ages are taken now. By default it is the draws that the
             masses imply.
+        ax: The axes to draw on, which are returned. By default, those of a new figure.
     """
     buffer = _checked_buffer("ages", buffer)
     reader_of(buffer).table.keep.require_order("ages()")
@@ -94,7 +108,8 @@ def ages(buffer: ReadCalls | Adapter, samples: Any = None, *, ax: "Axes | None" 
             raise ValueError("ages() was given no samples. Leave them out to see what the masses imply.")
         weights = np.ones(len(drawn))
     ax = _axes(ax)
-    ends, weights = reader_of(buffer).table.ring.ends.copy(), weights / weights.sum()
+    weights = weights / weights.sum()
+    ends = reader_of(buffer).table.ring.ends.copy()  # each env's next id
     held, shown = ((ends[each % len(ends)] - each) // len(ends) - 1 for each in (ids, drawn))
     count = int(max(held.max(), shown.max())) + 1
     width = math.ceil(count / _BINS)
@@ -114,7 +129,11 @@ def returns(buffer: ReadCalls | Adapter, *, ax: "Axes | None" = None) -> "Axes":
     """The return of each episode that has ended and is held whole, by when it ended, with a running mean.
 
     A reward of several numbers gets a line for each of the first 10. Beyond 2,000 episodes, a band from the lowest
-    to the highest stands for the dots.
+    to the highest stands for the dots. The mean runs over a twentieth of the episodes.
+
+    Args:
+        buffer: A `ReplayBuffer`, a reader or an adapter, with a field `reward`.
+        ax: The axes to draw on, which are returned. By default, those of a new figure.
     """
     buffer = _checked_buffer("returns", buffer)
     reward = buffer.fields.get("reward")
@@ -150,10 +169,15 @@ def frames(
 ) -> "Axes":
     """A strip of images, one for each step. Of a stack it shows the last frame.
 
+    Images may be grey or RGB, with channels first or last. Outside `Frames`, three channels are taken for RGB, and any
+    other number for a stack. All but uint8 RGB are scaled to the strip's own range.
+
     Args:
+        buffer: A `ReplayBuffer`, a reader or an adapter.
         ids: The steps, as ids or a batch, of which the first `count` are shown. By default they are one env's newest.
-        field: Its name, with dots inside a nest. By default it is the first field that holds images.
+        field: Its name, with dots inside a nest. By default it is the first that is `Frames`, or at least 8 by 8.
         count: The most steps to show, up to 64.
+        ax: The axes to draw on, which are returned. By default, those of a new figure.
     """
     buffer = _checked_buffer("frames", buffer)
     count = check_int("count", count, 1, _MOST_FRAMES)
@@ -169,8 +193,7 @@ def frames(
     images = np.stack([_picture(step, spec) for step in steps])
     height, width = images.shape[1:3]
     if images.ndim == 3 or images.dtype != np.uint8:
-        images = np.ma.masked_invalid(images.astype(np.float64))
-        images = ((images - images.min()) / (np.ma.ptp(images) or 1)).filled(np.nan if images.ndim == 3 else 0)
+        images = _from_0_to_1(images)
     inches = min(1.1, 14 / len(ids))
     ax = _axes(ax, (max(inches * len(ids), 2.5), inches * min(height / width, 3) + 0.8))
     for i, image in enumerate(images):
@@ -242,6 +265,19 @@ def _compare(ax: "Axes", edges: Any, steps: Any, draws: Any, label: str) -> None
     _in_percent(ax)
 
 
+def _bars_of_counts(most: int) -> dict[int, str]:
+    """Each bar's least count, and its label. A dozen counts get a bar each, and more are grouped by powers."""
+    if most < 12:
+        return {count: str(count) for count in range(most + 1)}
+    base = next(base for base, limit in ((2, 64), (4, 1024), (10, 10**6), (100, 10**12)) if most < limit)
+    starts = [0, *(base**i for i in range(6) if base**i <= most)]
+    widths = np.diff(starts, append=np.inf)
+    return {
+        start: _short(start).replace(",000", "k") + ("+" if width > 1 else "")
+        for start, width in zip(starts, widths, strict=True)
+    }
+
+
 def _trend(ax: "Axes", times: Ids, values: Floats, colour: str, label: str) -> None:
     picks = np.unique(np.linspace(0, len(values) - 1, _MOST_DOTS // 4).astype(np.int64))
     if len(values) <= _MOST_DOTS:
@@ -279,25 +315,39 @@ def _short(count: float) -> str:
 
 
 def _image_field(fields: dict[str, Any], name: str | None) -> tuple[nests.Path, Field | Frames]:
+    """The field of that name, or else the first that looks like images."""
     leaves = list(nests.leaves(fields))
     for path, spec in leaves:
-        if name is None or (isinstance(name, str) and name == nests.dotted(path)):
+        if isinstance(name, str) and name == nests.dotted(path):
             if isinstance(spec, Ragged | Text):
-                if name is None:
-                    continue
                 raise ValueError(f"frames() needs images of one shape, but {nests.label(path)} is {spec}")
-            is_numbers = spec.dtype.kind in "biuf" and 0 not in spec.shape
-            sides = _picture(np.broadcast_to(0, spec.shape), spec).shape[:2] if is_numbers else ()
-            if len(sides) == 2 and (name is not None or isinstance(spec, Frames) or min(sides) >= _LEAST_SIDE):
-                return path, spec
-            if name is not None:
+            if not _shorter_side(spec):
                 raise ValueError(f"{nests.label(path)} holds no images, but {spec.dtype} of shape {spec.shape}")
+            return path, spec
+        if name is None and isinstance(spec, Field | Frames):
+            least = 1 if isinstance(spec, Frames) else _LEAST_SIDE
+            if _shorter_side(spec) >= least:
+                return path, spec
     shapes = describe(
         {nests.dotted(path): spec if isinstance(spec, Ragged | Text) else spec.shape for path, spec in leaves}
     )
     if name is not None:
         raise ValueError(f"there is no field {describe(name)} among {shapes}")
     raise ValueError(f"frames() found no field of images among {shapes}. Name a small one with field=.")
+
+
+def _shorter_side(spec: Any) -> int:
+    """Of the pictures that a `Field` or `Frames` holds, or 0 if its values make none."""
+    if spec.dtype.kind not in "biuf" or 0 in spec.shape:
+        return 0
+    sides = _picture(np.broadcast_to(0, spec.shape), spec).shape[:2]
+    return min(sides) if len(sides) == 2 else 0
+
+
+def _from_0_to_1(images: NDArray[Any]) -> NDArray[Any]:
+    """What isn't finite is left blank in grey images, and is 0 in RGB."""
+    finite = np.ma.masked_invalid(images.astype(np.float64))
+    return ((finite - finite.min()) / (np.ma.ptp(finite) or 1)).filled(np.nan if images.ndim == 3 else 0)
 
 
 def _picture(value: NDArray[Any], spec: Field | Frames) -> NDArray[Any]:

@@ -90,7 +90,7 @@ class Ragged:
     """A field whose value has shape `(length, *shape)`, for any length up to `max_length`. No padding is stored.
 
     A value is an array, a tensor or a list, and a batch gives the field as a `RaggedArray`. One step's values can take
-    just under 4 GiB.
+    just under 4 GiB. Another trailing shape is refused, and so is a number that the dtype can't hold.
 
     Args:
         dtype: In numpy's terms or torch's.

@@ -28,22 +28,37 @@ def from_arrays(
 ) -> ReplayBuffer:
     """A buffer of `obs`, `action`, `reward`, `next_obs` and the two flags, from arrays with a row for each step.
 
+    Flags become bool, flags and rewards shaped (N, 1) become (N,), and floats become float32 unless they are declared.
     Without next observations, a terminated step repeats its `obs` as `next_obs`, and any other last step of an episode
     is left out, since it only supplies the final observation of the step before.
 
+    The data is read twice, so that bad data is refused before anything is added. Beside the buffer, that holds a few
+    chunks of about 2 MiB and a few bytes a row. Tables, lists and keys that mark episodes are held whole, and an .npz
+    member in Fortran order passes through a temporary file. Nothing is unpickled.
+
     Args:
-        source: A mapping, which may nest, a DataFrame or an Arrow table. Or the path of an .npz, HDF5, Parquet or
-            Arrow file, or of what d3rlpy, imitation, Tianshou, RLlib or TorchRL saved.
+        source: A mapping of arrays, tensors or lists, which may nest, a DataFrame or an Arrow table. Or the path of an
+            .npz, HDF5, Parquet or Arrow file, or of what d3rlpy, imitation, Tianshou, RLlib or TorchRL saved. A table's
+            cell may hold a number, a list, an array or a dict of those, and a named index counts as a column.
         capacity: By default, what the data needs. With less, the newest steps stay.
-        fields: As for `ReplayBuffer`, but `next_obs` follows `obs`, and None leaves an entry out.
-        into: A buffer to add to and return, instead of a new one.
-        names: The key for a field, as in `{"obs": "pixels"}`, where it isn't a usual one. None says that there is none.
-        extras: Other keys to store, such as `"infos/qpos"` or all of `"infos"`.
-        ignore: Keys to leave unread. Other unread keys are named in a warning, or refused if they seem to matter.
+        fields: As for `ReplayBuffer`, but `next_obs` follows `obs`, and None leaves an entry out, as in
+            `{"obs": {"mission": None}}`. Text needs a `Text`, rows that vary in length need a `Ragged`, and data with
+            no reward needs `{"reward": None}`.
+        into: A buffer to add to and return, instead of a new one. Its open episodes are cut first. If the data alone
+            overflows it, there is a warning.
+        names: The key for a role where it isn't a usual one, as in `{"obs": "pixels"}`, or None if there is none. The
+            roles are the six fields, `done`, `not_terminated`, and those that mark episodes: `first`, `episode`,
+            `step`, `episode_ends` and `episode_lengths`. For those five, it is read beside the usual keys.
+        extras: Other keys to store. `"infos/qpos"` gives `batch.infos["qpos"]`, and `"infos/*"` all of the group.
+        ignore: Keys never to read, even usual ones. Any other unread key is named in a warning, unless it lies in
+            `infos`, `info` or `metadata`, or is a library's own bookkeeping. It is refused if it looks like a next
+            observation that the data lacks, or like a flag or a boundary that the load would miss.
         max_episode_steps: The env's time limit, for data with no timeouts. `math.inf` says that it had none.
         episode_ends: The row after each episode's last, or the key that lists those. The data is then taken as
-            demonstrations: every row is stored under its own keys, and no reward, flag or observation is made up.
-        options: For the new buffer's constructor.
+            demonstrations, as by `from_zarr`: every row is stored under its own keys, and nothing is made up. That
+            takes no `names`, `extras` or `max_episode_steps`.
+        options: For the new buffer's constructor. `ends` renames the flags. With `num_envs`, each episode goes to the
+            env that has had the fewest steps.
     """
     if episode_ends is not None:
         for name, value in {"names": names, "extras": extras, "max_episode_steps": max_episode_steps}.items():
@@ -70,7 +85,20 @@ def from_d4rl(
     max_episode_steps: int | float | None = None,
     **options: Any,
 ) -> ReplayBuffer:
-    """`from_arrays` for the path of an HDF5 file in D4RL's layout, or for an open file or group, which stays open."""
+    """A buffer of the transitions in an HDF5 file in D4RL's layout, by the rules of `from_arrays`.
+
+    Args:
+        source: The file's path, an open file or group, which stays open, or anything that `from_arrays` takes.
+        capacity: By default, what the data needs. With less, the newest steps stay.
+        fields: As for `ReplayBuffer`, but `next_obs` follows `obs`, and None leaves an entry out.
+        into: A buffer to add to and return, instead of a new one. Its open episodes are cut first.
+        names: The key for a role where it isn't a usual one, as in `{"obs": "pixels"}`, or None if there is none.
+        extras: Other keys to store, such as `"infos/qpos"` or all of `"infos"`.
+        ignore: Keys never to read. Other unread keys are named in a warning, or refused if they seem to matter.
+        max_episode_steps: The env's time limit, for data with no timeouts: 1000 for D4RL's locomotion tasks, or 999
+            after its `qlearning_dataset`, which drops the row that timed out. `math.inf` says that there was none.
+        options: For the new buffer's constructor, as in `from_arrays`.
+    """
     target = Target(into, capacity, fields, options)
     request = Request(names, extras, ignore, max_episode_steps, target.ends, target.fields)
     with ExitStack() as files:

@@ -58,23 +58,28 @@ class Column:
         return getattr(getattr(self._data, "dtype", self._data), "itemsize", 8)
 
     def __getitem__(self, part: slice) -> NDArray[Any]:
-        return to_array(self.name, self._data[part])
+        values = self._data[part]
+        try:
+            return to_array(self.name, values)
+        except (TypeError, ValueError):
+            if _holds_objects(values) and any(isinstance(cell, np.ndarray) for cell in values.flat):
+                raise ValueError(f"{self.name} must have one shape in every row. {DECLARE_RAGGED}") from None
+            raise
 
 
 class Cells(Column):
     """A column whose values may vary in length. Its slices have one object for each row."""
 
-    def __init__(self, key: str, data: Any) -> None:
+    def __init__(self, key: str, data: Any, *, is_text: bool) -> None:
         if isinstance(data, Deferred) and data.cells is not None:
             data = np.fromiter(data.cells(), object)
-        holds_objects = getattr(getattr(data, "dtype", None), "hasobject", False) and not isinstance(data, NpzArray)
-        if isinstance(data, RaggedArray):
-            self.name, self._data, self.shape, self._row_bytes = f"key {key!r}", data, (len(data),), 8
-        elif holds_objects and data.shape:
-            self.name, self._data, self.shape, self._row_bytes = f"key {key!r}", data, data.shape[:1], 8
+        if isinstance(data, RaggedArray) or (_holds_objects(data) and data.shape and not isinstance(data, NpzArray)):
+            self.name, self._data = f"key {key!r}", data
+            self.shape, self._row_bytes = (len(data),) if isinstance(data, RaggedArray) else data.shape[:1], 8
         else:
             super().__init__(key, data)
             self.shape, self._row_bytes = self.shape[:1], math.prod(self.shape[1:]) * super().itemsize
+        self._is_text = is_text
 
     @property
     def itemsize(self) -> int:
@@ -83,12 +88,33 @@ class Cells(Column):
     def __getitem__(self, part: slice) -> NDArray[Any]:
         cells = self._data[part]
         cells = cells.tolist() if isinstance(cells, RaggedArray) else cells
-        return np.fromiter((_as_lists(cell, 0) for cell in cells), object, len(cells))
+        first = part.indices(self.shape[0])[0]
+        return np.fromiter((self._value(row, cell) for row, cell in enumerate(cells, first)), object, len(cells))
+
+    def _value(self, row: int, cell: Any) -> Any:
+        if cell is None or (isinstance(cell, float) and math.isnan(cell)):  # the second is pandas' mark of a gap
+            raise ValueError(f"{self.name} lacks a value in row {row:,}")
+        cell = _as_lists(cell, 0)
+        try:
+            return _decoded(cell) if self._is_text else cell
+        except UnicodeDecodeError:
+            raise ValueError(f"{self.name} must hold UTF-8 text, but row {row:,} is {describe(cell)}") from None
+
+
+def _decoded(cell: Any) -> Any:
+    """HDF5 gives its strings as bytes."""
+    if isinstance(cell, list) or (isinstance(cell, np.ndarray) and cell.ndim and cell.dtype.kind == "S"):
+        return [each.decode() if isinstance(each, bytes) else each for each in cell]
+    return cell.decode() if isinstance(cell, bytes) else cell
 
 
 def open_column(key: str, data: Any, spec: Any) -> Column:
-    """For a field that is declared so, or isn't."""
-    return Cells(key, data) if isinstance(spec, Ragged | Text) else Column(key, data)
+    """`spec` is what `fields` declares for the key, if anything."""
+    return Cells(key, data, is_text=isinstance(spec, Text)) if isinstance(spec, Ragged | Text) else Column(key, data)
+
+
+def _holds_objects(data: Any) -> bool:
+    return getattr(getattr(data, "dtype", None), "hasobject", False)
 
 
 def _sliceable(key: str, data: Any) -> Any:
@@ -97,15 +123,14 @@ def _sliceable(key: str, data: Any) -> Any:
         data = data.get(key)
     if hasattr(data, "is_nested"):
         check_tensor(name, data)
-    holds_objects = getattr(getattr(data, "dtype", None), "hasobject", False)
     if isinstance(data, NpzArray):
-        if holds_objects:
+        if _holds_objects(data):
             raise TypeError(
                 f"{name} holds Python objects, which are never unpickled. Save it as an array of numbers, "
                 f"or a dict's entries as '{key}/<name>'."
             )
         data = data.reopened()
-    elif isinstance(data, list) or (holds_objects and data.shape):
+    elif isinstance(data, list | RaggedArray) or (_holds_objects(data) and data.shape):
         data = stack_cells(name, data[:])
     elif not hasattr(data, "shape"):
         data = to_array(name, data)
@@ -118,6 +143,10 @@ def stack_cells(name: str, cells: Any) -> NDArray[Any]:
     check_item_count(name, cells)
     try:
         return to_array(name, cells)
+    except TypeError:
+        if any(isinstance(cell, str) for cell in cells):
+            require_text(name, cells)
+        raise
     except ValueError:
         first = to_array(f"row 0 of {name}", cells[0]).shape
         for row, cell in enumerate(cells):
@@ -127,6 +156,13 @@ def stack_cells(name: str, cells: Any) -> NDArray[Any]:
                     f"{describe(cell)}. {DECLARE_RAGGED}"
                 ) from None
         raise
+
+
+def require_text(name: str, cells: Sequence[Any]) -> None:
+    """Beside text, numpy spells out a number, and the NaN by which pandas marks a gap."""
+    for row, cell in enumerate(cells):
+        if not isinstance(cell, str) and not all(isinstance(each, str) for each in np.array(cell, object).flat):
+            raise TypeError(f"{name} holds text, but row {row:,} is {describe(cell)}")
 
 
 def _as_lists(cells: Any, depth: int) -> Any:

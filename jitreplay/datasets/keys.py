@@ -10,7 +10,7 @@ from jitreplay.datasets.tree import Tree, find, key_of, leaves, listing
 from jitreplay.utils import nests
 
 
-class Choice:
+class ChosenKeys:
     """The key for each of `STEP_ROLES` that the data has."""
 
     def __init__(self, tree: Tree, request: Request) -> None:
@@ -24,7 +24,7 @@ class Choice:
             self._take(role, [key for key in ROLES[role].usual.split() if key in self._candidates])
         self._match_loosely()
         self._refuse_final_rows()
-        self._settle_flags()
+        self._choose_terminations()
         self.keys = {role: key for role, key in self._chosen.items() if key is not None}
         declined = [key for role, named in request.names.items() if named is None for key in _usual(role)]
         #: Keys that aren't read for a reason that is known.
@@ -113,7 +113,7 @@ class Choice:
                         f"pass names={{{role!r}: {key!r}}}."
                     )
 
-    def _settle_flags(self) -> None:
+    def _choose_terminations(self) -> None:
         chosen, ends = self._chosen, self._request.ends
         # `masks` can mean many things, but beside `done` it is IQL's: 0 where nothing is bootstrapped.
         if chosen.get("done") and "terminated" not in chosen:

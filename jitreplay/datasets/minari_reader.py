@@ -32,14 +32,18 @@ def from_minari(
 ) -> ReplayBuffer:
     """A buffer of `obs`, `action`, `reward`, `next_obs` and the two flags, from a Minari dataset.
 
+    Minari keeps every final observation, so every step is loaded, an episode at a time. Dict and Tuple spaces nest.
+    A dataset that gives fewer or more steps than its `total_steps` is refused: Minari 0.5.4 splits episodes of 32,768
+    steps or more in its arrow and parquet formats.
+
     Args:
         source: A `MinariDataset`, the id of a local one, or the path of its folder. Nothing is downloaded.
         capacity: By default, what the data needs. With less, the newest steps stay.
         fields: As for `ReplayBuffer`, but `next_obs` follows `obs`, and None leaves an entry out.
-        into: A buffer to add to and return, instead of a new one.
+        into: A buffer to add to and return, instead of a new one. Its open episodes are cut first.
         extras: Infos to store, such as `"infos/qpos"` or all of `"infos"`. Those with a row for each observation are
             split as observations are, into `infos` and `next_infos`.
-        options: For the new buffer's constructor.
+        options: For the new buffer's constructor, as in `from_arrays`.
     """
     return Target(into, capacity, fields, options).fill(_MinariSource(_open(source), extra_keys(extras)))
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import shutil
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,7 +17,7 @@ from jitreplay.fields.specs import Ends, Field, Ragged, Text, plain_field
 from jitreplay.utils import nests
 from jitreplay.utils.checks import check_choice
 from jitreplay.utils.extras import needed_by
-from jitreplay.utils.messages import describe
+from jitreplay.utils.messages import describe, warn_caller
 
 _NEEDED = ("obs", "action", "reward", "next_obs")
 
@@ -26,14 +25,21 @@ _NEEDED = ("obs", "action", "reward", "next_obs")
 def to_minari(buffer: ReplayBuffer, dataset_id: str, *, partial: str | None = None, **metadata: Any) -> Any:
     """Write a buffer's episodes as a new local Minari dataset, losslessly, and return it.
 
-    Fields beyond the standard six go into `infos`. An episode that ends with no flag is written as truncated.
+    It goes into Minari's folder, `MINARI_DATASETS_PATH`, which Minari needs to be absolute. Images are never written as
+    JPEG, priorities aren't written, and fields beyond the standard six go into `infos`. A cut or open episode is
+    written as truncated, and each episode's metadata keeps its `end` and `whole` from `episodes()`. A write that fails
+    leaves no dataset.
 
     Args:
+        buffer: It needs `obs`, `action`, `reward` and a `next_obs` that is the following step's `obs` within an
+            episode. It can have no `Ragged` or `Text` field, and no flags for each agent.
         dataset_id: Such as `"cartpole/random-v0"`. An existing one is refused.
         partial: `"keep"` or `"drop"` the episodes that are still open or have lost their first steps. By default they
             are kept, with a warning.
-        metadata: For `minari.create_dataset_from_buffers`, such as `env`, `author` and `description`. Without `env`,
-            the spaces default to the widest boxes that the fields allow.
+        metadata: For `minari.create_dataset_from_buffers`, such as `env`, `author` and `description`. An `env` that
+            `record` wraps is saved without the recorder. Without `env` or the spaces, each array gets the widest `Box`
+            of its dtype, a discrete action too. With `data_format="arrow"` or `"parquet"`, infos get a last row of
+            zeros, which the dataset's metadata lists under `padded_infos`, so that `from_minari` drops it again.
     """
     with needed_by("to_minari()", extra="datasets"):
         import minari
@@ -137,10 +143,9 @@ def _choose_episodes(buffer: ReplayBuffer, partial: str | None) -> tuple[NDArray
         raise ValueError("steps were added while the buffer was being read: pause its writers first")
     is_partial = ~table["whole"] | (table["end"] == "open")
     if partial is None and is_partial.any():
-        warnings.warn(
+        warn_caller(
             f"{is_partial.sum():,} of {len(table):,} episodes are still open or have lost their first steps, so their "
-            "lengths and returns fall short. Pass partial='keep' or partial='drop'.",
-            stacklevel=3,
+            "lengths and returns fall short. Pass partial='keep' or partial='drop'."
         )
     if partial is not None and check_choice("partial", partial, "keep", "drop") == "drop":
         table, starts = table[~is_partial], starts[~is_partial]

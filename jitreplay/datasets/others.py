@@ -11,7 +11,7 @@ import numpy as np
 
 from jitreplay.datasets.boundaries import marked_ends
 from jitreplay.datasets.columns import Column, count_rows, is_faulty
-from jitreplay.datasets.keys import Choice
+from jitreplay.datasets.keys import ChosenKeys
 from jitreplay.datasets.layouts.base import Layout
 from jitreplay.datasets.request import Request
 from jitreplay.datasets.spellings import BOUNDARY_ROLES, FLAG_ROLES, HARMLESS, ROLES, fold, hinted_roles, role_of
@@ -23,7 +23,9 @@ _TIME_LIMIT_ROLES = {"truncated", "done", *BOUNDARY_ROLES} - {"step"}
 
 
 class OtherKeys:
-    def __init__(self, layout: Layout, request: Request, choice: Choice, length: int) -> None:
+    """The keys that `ChosenKeys` left, of which those that mark episodes are read."""
+
+    def __init__(self, layout: Layout, request: Request, choice: ChosenKeys, length: int) -> None:
         self._tree, self._request, self._keys, self._length = layout.tree, request, choice.keys, length
         accounted = [*choice.keys.values(), *choice.overruled, *layout.bookkeeping]
         self._unread = {

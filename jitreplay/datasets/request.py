@@ -14,7 +14,7 @@ NO_LIMIT = 2**62
 
 
 class Request:
-    """The arguments of `from_arrays`, checked."""
+    """The arguments of `from_arrays` that concern its keys and episodes, checked."""
 
     def __init__(
         self, names: Any, extras: Any, ignore: Any, max_episode_steps: Any, ends: Ends, fields: Mapping[str, Any]

@@ -11,6 +11,8 @@ from jitreplay.utils.arrays import Mask, to_array
 from jitreplay.utils.comparing import differ
 from jitreplay.utils.messages import describe
 
+CHUNK_BYTES = 2**21
+
 
 class Chunk(NamedTuple):
     """One or more steps under the standard names, and those after which an episode ends, whatever its flags say."""
@@ -34,6 +36,10 @@ class StepSource:
 
 def rows(nest: Any, index: Any) -> Any:
     return nests.map_leaves(lambda array: array[index], nest)
+
+
+def length_of(nest: Any) -> int:
+    return len(next(nests.leaves(nest))[1])
 
 
 def prune(nest: Any, fields: Any) -> Any:

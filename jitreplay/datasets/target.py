@@ -1,19 +1,19 @@
 """The buffer that a dataset goes into. The data is read twice: to count and check it, and then to add it."""
 
-import warnings
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from jitreplay.buffer.replay import ReplayBuffer
-from jitreplay.datasets.steps import StepSource, prune, rows
+from jitreplay.datasets.steps import StepSource, length_of, prune, rows
 from jitreplay.fields.specs import Ends, plain_field
 from jitreplay.table.ring import MAX_ENVS
 from jitreplay.utils import nests
 from jitreplay.utils.checks import check_instance, check_int
 from jitreplay.utils.commits import with_cleanup
-from jitreplay.utils.messages import describe
+from jitreplay.utils.messages import describe, warn_caller
 from jitreplay.views import Hindsight
 
 
@@ -48,13 +48,15 @@ class Target:
     def fill(self, source: StepSource) -> ReplayBuffer:
         fullest = self._dry_run(source)
         needed, buffer = fullest * (self.num_envs or 1), self.into
-        for message in [*source.warnings(), *overflow_warnings(buffer, needed)]:
-            warnings.warn(message, stacklevel=3)
+        for message in source.warnings():
+            warn_caller(message)
+        if buffer is not None:
+            warn_of_overflow(buffer, needed)
         try:
             if buffer is None:
                 capacity = needed if self.capacity is None else self.capacity
                 buffer = ReplayBuffer(capacity, without_none(self.fields), **self.options)
-            self._add(source, buffer)
+            with_cleanup(partial(self._add, source, buffer), buffer.end_episode)
         except BaseException:
             if buffer is not None and buffer is not self.into:  # the traceback would keep its folder in use
                 buffer.close()
@@ -62,15 +64,12 @@ class Target:
         return buffer
 
     def _add(self, source: StepSource, buffer: ReplayBuffer) -> None:
-        def add() -> None:
-            buffer.end_episode()
-            for env, columns, cut in self._runs(source):
-                envs = None if self.num_envs is None else env
-                buffer.extend(columns, envs=envs)
-                if cut:
-                    buffer.end_episode(envs)
-
-        with_cleanup(add, buffer.end_episode)
+        buffer.end_episode()
+        for env, columns, cut in self._runs(source):
+            envs = None if self.num_envs is None else env
+            buffer.extend(columns, envs=envs)
+            if cut:
+                buffer.end_episode(envs)
 
     def _dry_run(self, source: StepSource) -> int:
         """Offer every step to a stand-in for the buffer. Returns the most steps that one env gets."""
@@ -79,7 +78,7 @@ class Target:
             if trial is None:
                 trial = self._stand_in(columns)
             trial.extend(columns)
-            counts[env] += len(next(nests.leaves(columns))[1])
+            counts[env] += length_of(columns)
         if trial is None:
             raise ValueError("the data holds no step whose next observation is known")
         return max(counts)
@@ -89,7 +88,9 @@ class Target:
         declared = without_none(self.fields)
         for path, array in nests.leaves(columns):
             if array.dtype.kind in "SU" and path not in dict(nests.leaves(declared)):
-                keep = "jr.Text(max_length=1000)" if array.dtype.kind == "U" else "its width, with output='numpy',"
+                keep = "jr.Text(max_length=1000)"
+                if array.dtype.kind == "S":
+                    keep += ", or for raw bytes their width with output='numpy',"
                 raise TypeError(
                     f"{nests.label(path)} holds text, such as {describe(array[0])}. Declare {keep} in fields=, or "
                     "leave it out with None there, as in {'obs': {'mission': None}}."
@@ -144,13 +145,12 @@ class Target:
         return prune(renamed, self.fields)
 
 
-def overflow_warnings(into: ReplayBuffer | None, needed: int) -> list[str]:
-    if into is None or needed <= into.capacity:
-        return []
-    return [
-        f"the data needs a capacity of {needed:,} steps, but the buffer has {into.capacity:,}, "
-        "so its first steps are overwritten"
-    ]
+def warn_of_overflow(into: ReplayBuffer, needed: int) -> None:
+    if needed > into.capacity:
+        warn_caller(
+            f"the data needs a capacity of {needed:,} steps, but the buffer has {into.capacity:,}, "
+            "so its first steps are overwritten"
+        )
 
 
 def without_none(fields: dict[str, Any]) -> dict[str, Any]:

@@ -2,33 +2,56 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from jitreplay.datasets.columns import open_column
-from jitreplay.datasets.keys import Choice
+from jitreplay.datasets.keys import ChosenKeys
 from jitreplay.datasets.layouts import Layout
 from jitreplay.datasets.others import OtherKeys
 from jitreplay.datasets.request import Request
 from jitreplay.datasets.spellings import FLAG_ROLES, role_of
-from jitreplay.datasets.steps import Chunk, StepSource, as_flags, as_rewards, jumps, prune, rows, shapes
-from jitreplay.datasets.tree import find, key_of, leaves, place
+from jitreplay.datasets.steps import (
+    CHUNK_BYTES,
+    Chunk,
+    StepSource,
+    as_flags,
+    as_rewards,
+    jumps,
+    length_of,
+    prune,
+    rows,
+    shapes,
+)
+from jitreplay.datasets.tree import find, key_of, place
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import Mask
 from jitreplay.utils.messages import describe
-
-CHUNK_BYTES = 2**21
 
 # A step's next observation is in the row after it, and so is the timeout that it may inherit.
 _LOOKAHEAD = 1
 
 
+@dataclass
+class _Tally:
+    """What one reading of the data has found, for the refusals and warnings at its end."""
+
+    jumps: int = 0  # rows with no flag whose `next_obs` isn't the following `obs`
+    unflagged: int = 0  # ends that a key marks, and no flag
+    longest: int = 0  # rows in a run with no end
+    terminations: int = 0
+    suspects: int = 0  # terminations that come just where a time limit would
+
+
 class Transitions(StepSource):
+    """The steps of flat columns, with the flags and next observations that the data implies."""
+
     def __init__(self, layout: Layout, request: Request) -> None:
         self._layout, self._request, self._limit = layout, request, request.limit
-        choice = Choice(layout.tree, request)
+        choice = ChosenKeys(layout.tree, request)
         self._keys = choice.keys
         self._has_terminations = "terminated" in self._keys or "not_terminated" in self._keys
         self._done_terminates = not self._has_terminations and "terminated" not in request.names
@@ -42,7 +65,7 @@ class Transitions(StepSource):
         self._marked = self._marked_ends()
         self._is_checked = False
         self.lacks_final_obs = "next_obs" not in self._keys
-        self._jumps = self._unflagged = self._longest = self._terminations = self._suspects = 0
+        self._tally = _Tally()
         # Where time limits taken for terminations pile up: D4RL's own loader drops each episode's last row.
         self._suspect_length = self._limit - 1 if self._done_terminates else self._limit
 
@@ -63,9 +86,9 @@ class Transitions(StepSource):
         nest = prune(whole, declared)
         if not list(nests.leaves(nest)):
             nest = whole
-        specs = leaves(dict(self._request.fields))
+        specs = dict(nests.leaves(self._request.fields))
         columns = [
-            open_column(key_of((key, *path)), data, specs.get(key_of((name, *path))))
+            open_column(key_of((key, *path)), data, specs.get((*name.split("/"), *path)))
             for path, data in nests.leaves(nest)
         ]
         if not columns:
@@ -106,7 +129,7 @@ class Transitions(StepSource):
         # Counting 8 bytes a number leaves room for the masks and indices that are made for each row.
         widths = (math.prod(each.shape[1:]) * max(each.itemsize, 8) for _, each in nests.leaves(self._columns))
         size = max(1, CHUNK_BYTES // sum(widths))
-        age = self._jumps = self._unflagged = self._longest = self._terminations = self._suspects = 0
+        age, self._tally = 0, _Tally()
         ended = np.zeros(self._length, bool)
         for start in range(0, self._length, size):
             block = rows(self._columns, slice(start, min(start + size + _LOOKAHEAD, self._length)))
@@ -114,10 +137,10 @@ class Transitions(StepSource):
             cuts, ages = self._infer_ends(block, start, age)
             ended[start : start + count] = (cuts | block["terminated"] | block["truncated"])[:count]
             lengths = np.append(age, ages[: count - 1])[block["terminated"][:count]] + 1
-            self._terminations += len(lengths)
-            self._suspects += int((lengths == self._suspect_length).sum())
+            self._tally.terminations += len(lengths)
+            self._tally.suspects += int((lengths == self._suspect_length).sum())
             age = int(ages[count - 1])
-            self._longest = max(self._longest, int(ages.max()))
+            self._tally.longest = max(self._tally.longest, int(ages.max()))
             if "reward" in block:
                 block["reward"] = as_rewards(block["reward"])
             if "next_obs" in block:
@@ -137,9 +160,9 @@ class Transitions(StepSource):
 
     def _refuse_interleaved(self) -> None:
         """Without next observations, the step before each cut is lost."""
-        if self.lacks_final_obs and self._unflagged > self._length / 2:
+        if self.lacks_final_obs and self._tally.unflagged > self._length / 2:
             raise ValueError(
-                f"the keys {list(self._others.marks)} begin a new episode after {self._unflagged:,} of "
+                f"the keys {list(self._others.marks)} begin a new episode after {self._tally.unflagged:,} of "
                 f"{self._length:,} rows, and no key holds next observations. If the rows of several episodes take "
                 "turns, sort them by episode and then by time. If those keys don't mark episodes, list them in ignore=."
             )
@@ -149,7 +172,7 @@ class Transitions(StepSource):
 
         Returns the cuts, and that age after each row.
         """
-        index = np.arange(len(next(nests.leaves(block))[1]))
+        index = np.arange(length_of(block))
         unset = np.zeros(len(index), bool)
         terminated, truncated, done, goes_on = (
             as_flags(f"key {self._keys[name]!r}", block.pop(name), start) if name in block else unset.copy()
@@ -159,10 +182,10 @@ class Transitions(StepSource):
             terminated = ~goes_on
         flagged = terminated | truncated | done
         cuts = self._marked[start : start + len(index)] & ~flagged
-        self._unflagged += int(cuts[:-1].sum())
+        self._tally.unflagged += int(cuts[:-1].sum())
         if "next_obs" in block:
             jumped = jumps(block["obs"], block["next_obs"]) & ~flagged[:-1]
-            self._jumps += int(jumped.sum())
+            self._tally.jumps += int(jumped.sum())
             cuts[:-1] |= jumped
         ended = flagged | cuts
         before = np.maximum.accumulate(np.where(ended, index, -1 - age))
@@ -179,16 +202,17 @@ class Transitions(StepSource):
         return [*self._layout.warnings, *self._warnings_about_ends(), *self._others.warnings()]
 
     def _warnings_about_ends(self) -> list[str]:
-        if self._jumps > self._length / 2:
+        tally = self._tally
+        if tally.jumps > self._length / 2:
             return [
-                f"in {self._jumps:,} of {self._length:,} rows, key {self._keys['next_obs']!r} isn't the next row of "
+                f"in {tally.jumps:,} of {self._length:,} rows, key {self._keys['next_obs']!r} isn't the next row of "
                 f"{self._keys['obs']!r}, so an episode ends at each. If the rows were shuffled, use them one step at a "
                 "time: no view can read across them."
             ]
         inferred = self._done_terminates or "not_terminated" in self._keys
-        if inferred and self._suspects >= max(2, self._terminations * min(0.5, 10 / self._limit)):
+        if inferred and tally.suspects >= max(2, tally.terminations * min(0.5, 10 / self._limit)):
             return [
-                f"{self._suspects:,} of {self._terminations:,} terminations come after exactly "
+                f"{tally.suspects:,} of {tally.terminations:,} terminations come after exactly "
                 f"{self._suspect_length:,} steps, so they may be time limits, which should be bootstrapped from. "
                 f"If so, pass max_episode_steps={self._suspect_length}"
                 + ("." if self._done_terminates else " and names={'not_terminated': None}.")
@@ -196,7 +220,7 @@ class Transitions(StepSource):
         if not (self._request.limit_is_known or self._shows_time_limits()):
             return [
                 "the data has neither timeouts nor next observations, so a time limit can't be seen, and episodes "
-                f"that reached one would be joined. The longest run with no end is {self._longest:,} steps. "
+                f"that reached one would be joined. The longest run with no end is {tally.longest:,} steps. "
                 "Pass the limit as max_episode_steps=, or math.inf if there was none."
             ]
         return []

@@ -402,3 +402,43 @@ def test_a_zarr_key_that_lost_its_metadata_is_refused(tmp_path, is_zipped):
     with pytest.raises(TypeError, match=r"'img' has no \.zarray"):
         from_zarr(source)
     assert list(from_zarr(source, fields={"img": None}).fields) == ["action"]
+
+
+TRANSITIONS = {"action": [0, 1, 2], "reward": [0] * 3, "terminated": [0, 0, 1], "truncated": [0] * 3}
+
+
+@pytest.mark.parametrize("dtype", [h5py.string_dtype(), "S8"])
+def test_transitions_keep_the_text_of_an_hdf5_file(tmp_path, dtype):
+    fields = {"obs": jr.Text(max_length=8), "pair": jr.Text(max_length=1, count=2)}
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.update(TRANSITIONS, obs=np.array([b"go", "über".encode(), b""], dtype))
+        file["pair"] = np.array([[b"a", b"b"]] * 3, dtype)
+        batch = held(from_arrays(file, fields=fields, extras="pair"))
+        assert (batch.obs, batch.next_obs, batch.pair) == (["go", "über", ""], ["über", "", ""], [["a", "b"]] * 3)
+        file["obs"][2] = b"\xff"
+        with pytest.raises(ValueError, match="'obs' must hold UTF-8 text, but row 2"):
+            from_arrays(file, fields=fields, extras="pair")
+
+
+@pytest.mark.parametrize("table", [dict, pd.DataFrame, pa.table])
+def test_a_gap_among_values_that_vary_in_length_is_refused_by_its_row(table):
+    for spec, obs in [(jr.Text(max_length=1), ["a", None, "b"]), (SHORT, [[1], None, []])]:
+        with pytest.raises(ValueError, match="'obs' lacks a value in row 1"):
+            from_arrays(table(TRANSITIONS | {"obs": obs, "next_obs": obs}), fields={"obs": spec})
+    with pytest.raises((TypeError, ValueError), match="'say' .* row 1"):
+        from_arrays(table({"say": ["go", None]}), episode_ends=[2])
+
+
+def test_undeclared_values_that_vary_in_length_are_refused_with_advice(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", (2,), h5py.vlen_dtype("int32"))[1] = [2, 3]
+    for source in (tmp_path / "a.h5", {"x": jr.RaggedArray([1, 2, 3], [1, 2])}):
+        with pytest.raises(ValueError, match=r"'x' must have one shape.*declare a jr\.Ragged"):
+            from_arrays(source, episode_ends=[2])
+
+
+def test_a_long_load_of_demos_shows_each_of_its_stages(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    from_robomimic(write_robomimic(tmp_path / "a.h5"), into=jr.ReplayBuffer(16, ends=NO_FLAGS))
+    lines = [line.partition(":")[0] for line in capsys.readouterr().err.splitlines() if " in " in line]
+    assert lines == [f"{stage} the robomimic file" for stage in ("Indexing", "Checking", "Loading")]

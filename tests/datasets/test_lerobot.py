@@ -207,3 +207,10 @@ def test_rows_out_of_order_and_a_task_with_two_texts_are_refused(tmp_path):
         file.write('\n{"task_index": 0, "task": "Wait"}')
     with pytest.raises(ValueError, match="task 0 as both 'Pick the cube' and 'Wait'"):
         from_lerobot(root, episodes=[0], fields=no_videos)
+
+
+def test_a_long_load_shows_its_progress_while_it_indexes_the_videos_too(root, capsys, monkeypatch):
+    monkeypatch.setattr("jitreplay.utils.progress.QUIET_SECONDS", 0)
+    from_lerobot(root)
+    lines = [line.partition(":")[0] for line in capsys.readouterr().err.splitlines() if " in " in line]
+    assert lines == ["Indexing 'set'", "Loading 'set'"]

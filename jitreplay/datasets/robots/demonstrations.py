@@ -9,8 +9,7 @@ import numpy as np
 
 from jitreplay.datasets.columns import Slabs
 from jitreplay.datasets.spellings import fold
-from jitreplay.datasets.steps import prune, rows
-from jitreplay.datasets.transitions import CHUNK_BYTES
+from jitreplay.datasets.steps import CHUNK_BYTES, prune, rows
 from jitreplay.datasets.tree import Tree, key_of, leaves, listing
 from jitreplay.utils import nests
 from jitreplay.utils.memory import require_memory
@@ -29,16 +28,16 @@ class Demonstrations:
     name: str
     lengths: list[int]
 
-    def blocks(self, *, costly: bool = True) -> Iterator[Tree]:
+    def blocks(self, *, pictures: bool = True) -> Iterator[Tree]:
         """All the rows, a few at a time, as arrays or lists. A block may span episodes.
 
         Args:
-            costly: Whether to include encoded pictures, which a load decodes only once.
+            pictures: Whether to include the encoded pictures, which a load decodes only once.
         """
         raise NotImplementedError
 
     def first_row(self) -> Tree:
-        """As a block."""
+        """A block of only the first row."""
         return rows(next(self.blocks()), slice(1))
 
     def check(self) -> None:
@@ -85,7 +84,7 @@ def leave_out(key: str) -> str:
     return f"To leave it out, pass fields={{{key!r}: None}}."
 
 
-def row_bytes(key: str, shape: tuple[int, ...], itemsize: int) -> int:
+def checked_row_bytes(key: str, shape: tuple[int, ...], itemsize: int) -> int:
     """The size of one row of this shape, which is refused if it can't fit."""
     nbytes = math.prod(shape) * itemsize
     require_memory(f"one step of key {key!r}, of shape {shape},", nbytes, leave_out(key))

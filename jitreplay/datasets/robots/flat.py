@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -10,16 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitreplay.datasets import sources
-from jitreplay.datasets.columns import Column, Deferred, count_rows, open_column
+from jitreplay.datasets.columns import Column, Deferred, count_rows, open_column, require_text
 from jitreplay.datasets.robots.demonstrations import (
     Demonstrations,
+    checked_row_bytes,
     kept_keys,
     leave_out,
-    row_bytes,
     rows_per_block,
     spelled_as,
 )
-from jitreplay.datasets.robots.folder import Folder
+from jitreplay.datasets.robots.folder import DatasetFolder
 from jitreplay.datasets.robots.hdf5 import hdf5_tree
 from jitreplay.datasets.spellings import role_of
 from jitreplay.datasets.steps import rows
@@ -39,21 +39,21 @@ class FlatDemonstrations(Demonstrations):
         counts = {key: column.shape[0] for key, column in leaves(self._columns).items()}
         self.lengths = _lengths(what, ends, counts)
 
-    def blocks(self, *, costly: bool = True) -> Iterator[Tree]:
+    def blocks(self, *, pictures: bool = True) -> Iterator[Tree]:
         return blocks_of(self._columns, sum(self.lengths))
 
 
 def open_tree(source: Any, files: ExitStack) -> Tree:
-    """For `from_arrays`. No link in a folder or an HDF5 file is followed out of it."""
+    """A source of `from_arrays` as columns. No link in a folder or an HDF5 file is followed out of it."""
     if isinstance(source, str | os.PathLike) and (path := as_path(source)).is_dir():
-        Folder(path).check_below("")
+        DatasetFolder(path).check_below("")
     source = sources.open_source(source, files, sources.open_npz)
     h5py = sys.modules.get("h5py")
     return hdf5_tree(source) if h5py and isinstance(source, h5py.Group) and source else sources.columns_of(source)
 
 
 def from_tree(tree: Tree, episode_ends: Any, ignore: Any, fields: Mapping[str, Any]) -> FlatDemonstrations:
-    """For `from_arrays`. The key that lists the ends is no field."""
+    """The demonstrations in the columns of `from_arrays`. The key that lists the ends is no field."""
     unread = [key.removesuffix("/*") for key in check_names("ignore", ignore)]
     what, ends = "episode_ends", list(episode_ends) if isinstance(episode_ends, tuple) else episode_ends
     if isinstance(ends, str):
@@ -74,7 +74,7 @@ def open_columns(tree: Tree, fields: Mapping[str, Any]) -> Tree:
         try:
             columns.append(open_column(key_of(path), data, specs.get(path)))
             if isinstance(data, Deferred) and data.cells is not None and columns[-1][:1].dtype.kind == "U":
-                _require_text(key_of(path), data.cells())
+                require_text(columns[-1].name, data.cells())
         except MemoryError:
             raise
         except (TypeError, ValueError) as error:
@@ -83,15 +83,9 @@ def open_columns(tree: Tree, fields: Mapping[str, Any]) -> Tree:
     return nests.fill(tree, iter(columns))
 
 
-def _require_text(key: str, cells: Sequence[Any]) -> None:
-    """Beside text, numpy spells out a number, and the NaN by which pandas marks a gap."""
-    for row, cell in enumerate(cells):
-        if not isinstance(cell, str) and not all(isinstance(each, str) for each in np.array(cell, object).flat):
-            raise TypeError(f"key {key!r} holds text, but row {row:,} is {describe(cell)}")
-
-
 def blocks_of(columns: Tree, length: int) -> Iterator[Tree]:
-    size = rows_per_block(sum(row_bytes(key, each.shape[1:], each.itemsize) for key, each in leaves(columns).items()))
+    sizes = (checked_row_bytes(key, column.shape[1:], column.itemsize) for key, column in leaves(columns).items())
+    size = rows_per_block(sum(sizes))
     for start in range(0, length, size):
         yield rows(columns, slice(start, min(start + size, length)))
 
@@ -126,7 +120,7 @@ def _read_ends(what: str, data: Any, most_rows: int) -> NDArray[Any]:
     column = Column(what.removeprefix("key ").strip("'"), data)
     if column.shape[1:] not in ((), (1,)) or not 0 < column.shape[0] <= 2 * most_rows + 1:
         raise ValueError(f"{wanted}, but it has shape {column.shape}, for data of {most_rows:,} rows")
-    row_bytes(what, column.shape, column.itemsize)
+    checked_row_bytes(what, column.shape, column.itemsize)
     ends = column[:].ravel()
     if ends.dtype.kind not in "iuf" or not np.isfinite(ends).all() or (ends % 1 != 0).any():
         advice = " For a flag at each last step, use np.flatnonzero(flags) + 1." if ends.dtype == bool else ""

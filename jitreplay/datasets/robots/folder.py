@@ -6,7 +6,7 @@ from pathlib import Path
 from jitreplay.utils.messages import printable
 
 
-class Folder:
+class DatasetFolder:
     def __init__(self, path: Path) -> None:
         self.path = Path(os.path.realpath(path))
         self._allowed = [self.path]

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jitreplay.datasets.robots.folder import Folder
+from jitreplay.datasets.robots.folder import DatasetFolder
 from jitreplay.utils.messages import describe
 
 _FORMATS = ("PNG", "JPEG", "TIFF", "WEBP", "BMP")  # for some others, Pillow starts a program
 
 
 def decode_image(
-    what: str, cell: Any, folder: Folder, declared: tuple[int, ...], size: tuple[int, int] | None
+    what: str, cell: Any, folder: DatasetFolder, declared: tuple[int, ...], size: tuple[int, int] | None
 ) -> NDArray[Any]:
     """A cell's bytes, or the file that it names, as (height, width, channels). Depths keep their dtype."""
     from PIL import Image

@@ -1,7 +1,9 @@
 """`from_lerobot`, which joins a LeRobot folder's rows with their pictures and tasks."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing
+from contextlib import closing
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +13,9 @@ from numpy.typing import NDArray
 from jitreplay.buffer.replay import ReplayBuffer
 from jitreplay.datasets.robots.demonstrations import (
     Demonstrations,
+    checked_row_bytes,
     kept_keys,
     leave_out,
-    row_bytes,
     rows_per_block,
     spelled_as,
 )
@@ -30,6 +32,7 @@ from jitreplay.utils.arrays import Ids, to_int_array
 from jitreplay.utils.checks import check_int
 from jitreplay.utils.extras import needed_by
 from jitreplay.utils.messages import count_of, describe
+from jitreplay.utils.progress import Progress
 
 _TOLERANCE = 0.25  # of the time between two steps
 _FEWEST_ROWS, _LARGEST_BLOCK = 16, 2**24  # a block of large pictures still has enough rows to be worth its calls
@@ -47,21 +50,30 @@ def from_lerobot(
 ) -> ReplayBuffer:
     """A buffer of a LeRobot dataset's features, with each step's pictures and, as `task`, the text of its task.
 
+    Keys keep their dots, a feature of shape [1] is a scalar, and each episode is cut at its end. Pictures are
+    (height, width, 3) uint8. An image feature with one or four channels keeps them, and a depth image its dtype, but a
+    video of depths is refused.
+
+    Each step gets the frame at its `timestamp`, to within a quarter of a step. Before any step is added, the load names
+    the first missing file, and refuses rows out of order and a video that is short or out of step. Beside the buffer,
+    it holds a few blocks of up to 16 MiB.
+
     Args:
         path: A local folder in format v2.0, v2.1 or v3.0. Nothing is downloaded.
-        episodes: The numbers of those to load, in this order. By default, all.
-        resize: The height and width that every video frame and image is scaled to.
+        episodes: The numbers of those to load, in this order. By default, all. Only their files need to be there.
+        resize: The height and width that every video frame and image is scaled to. That is bilinear, but takes the
+            nearest pixel for depths.
         capacity: By default, what the data needs. With less, the newest steps stay.
         fields: As for `ReplayBuffer`. A key with None is never read or decoded, and its videos may be missing.
-        into: A buffer to add to and return, instead of a new one.
-        options: For the new buffer's constructor. `ends` is `Ends(None, None)` by default.
+        into: A buffer to add to and return, instead of a new one. Its open episodes are cut first, and `fields`
+            can then only leave keys out.
+        options: For the new buffer's constructor, as in `from_zarr`.
     """
     loader = Loader(into, capacity, fields, options)
     numbers, size = _check_episodes(episodes), _check_resize(resize)
     with needed_by("from_lerobot()", extra="lerobot"):
         import pyarrow.parquet  # noqa: F401
-    with ExitStack() as files:
-        source = files.enter_context(closing(_LeRobot(Metadata(as_path(path)), numbers, size, loader.fields)))
+    with closing(_LeRobot(Metadata(as_path(path)), numbers, size, loader.fields)) as source:
         return loader.fill(source)
 
 
@@ -82,36 +94,74 @@ def _check_resize(resize: Any) -> tuple[int, int] | None:
     return check_int("the height in resize", resize[0], 1, 2**13), check_int("the width in resize", resize[1], 1, 2**13)
 
 
+class _Camera:
+    """A video feature. Only the file that was needed last is open."""
+
+    def __init__(self, key: str, fps: float, resize: tuple[int, int] | None) -> None:
+        self._key, self._tolerance, self._resize = key, _TOLERANCE / fps, resize
+        self._video: Video | None = None
+
+    def frame_size(self, episode: Episode) -> tuple[int, int]:
+        return self._resize or self._video_of(episode).size
+
+    def read(self, episode: Episode, seconds: NDArray[Any]) -> NDArray[np.uint8]:
+        return self._video_of(episode).read(self.stamps(episode, seconds), self.frame_size(episode))
+
+    def stamps(self, episode: Episode, seconds: NDArray[Any]) -> Ids:
+        """The frames that are shown so long after the episode's start."""
+        video, clip, what = self._video_of(episode), episode.clips[self._key], f"episode {episode.number}"
+        if seconds.dtype.kind not in "iuf" or not np.isfinite(seconds).all() or seconds.min() < -self._tolerance:
+            raise ValueError(f"the timestamps of {what} must be seconds from its start: {describe(seconds.tolist())}")
+        times = clip.start + seconds.astype(np.float64)
+        if times.max() > clip.stop - self._tolerance:
+            raise ValueError(
+                f"{what} needs a frame at {times.max():.3f} s, but its part of {str(clip.path)!r} is too short: "
+                f"it ends at {clip.stop:.3f} s"
+            )
+        return video.stamps_at(times, self._tolerance, what)
+
+    def _video_of(self, episode: Episode) -> Video:
+        path = episode.clips[self._key].path
+        if self._video is None or self._video.path != path:
+            self.close()
+            self._video = Video(self._key, path)
+        return self._video
+
+    def close(self) -> None:
+        if self._video is not None:
+            self._video.close()
+
+
 class _LeRobot(Demonstrations):
     def __init__(
         self, meta: Metadata, numbers: list[int] | None, resize: tuple[int, int] | None, fields: Mapping[str, Any]
     ) -> None:
         self.name, self._meta, self._resize, self._fields = repr(meta.folder.path.name), meta, resize, fields
-        self._cameras = [key for key in meta.features if meta.kind(key) == "video" and fields.get(key, ...) is not None]
-        self._episodes = meta.episodes(numbers, self._cameras)
+        videos = [key for key in meta.features if meta.kind(key) == "video" and fields.get(key, ...) is not None]
+        self._cameras = {key: _Camera(key, meta.fps, resize) for key in videos}
+        self._episodes = meta.episodes(numbers, videos)
         if not self._episodes:
             raise ValueError("the data holds no step")
         _require_files(self._episodes)
         self.lengths = [episode.length for episode in self._episodes]
-        with open_parquet(self._episodes[0].table) as file:
-            others = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
-        keys = [*meta.features, *(name for name in others if spelled_as(name, meta.features) is None)]
+
+        keys = _keys_of(meta, self._episodes[0])
         has_tasks = spelled_as("task_index", keys) is not None
-        self._keys = list(kept_keys(dict.fromkeys([*keys, *["task"] * has_tasks], ...), fields))
-        self._counters = [key for key in self._keys if key == "frame_index"]
+        if has_tasks:
+            keys.append("task")
+        self._keys = list(kept_keys(dict.fromkeys(keys, ...), fields))
         self._tasks = meta.tasks() if has_tasks and "task" in self._keys else None
         self._images = [key for key in self._keys if meta.kind(key) == "image"]
-        self._import_decoders()
-        self._videos: dict[str, Video] = {}
+        self._require_decodable()
         self._shapes: dict[str, tuple[int, ...]] = {}  # of a step of each key, as it was first seen
-        sizes = [row_bytes(key, meta.shape(key) or (), 1 if self._is_costly(key) else 8) for key in self._keys]
-        step_bytes = max(sum(sizes) + (3 * resize[0] * resize[1] if resize else 0), 1)
-        self._size = max(rows_per_block(step_bytes), min(_FEWEST_ROWS, _LARGEST_BLOCK // step_bytes))
 
-    def _is_costly(self, key: str) -> bool:
+        sizes = [checked_row_bytes(key, meta.shape(key) or (), 1 if self._is_picture(key) else 8) for key in self._keys]
+        self._step_bytes = max(sum(sizes) + (3 * resize[0] * resize[1] if resize else 0), 1)
+
+    def _is_picture(self, key: str) -> bool:
         return key in self._cameras or key in self._images
 
-    def _import_decoders(self) -> None:
+    def _require_decodable(self) -> None:
         with needed_by("from_lerobot()", extra="lerobot"):
             if self._cameras:
                 import av  # noqa: F401
@@ -124,27 +174,35 @@ class _LeRobot(Demonstrations):
 
     def check(self) -> None:
         """Every episode has its rows in order, and each row a frame of its own in every video."""
-        latest, before = None, dict.fromkeys(self._cameras, -(2**63))
-        for episode, columns in self._rows(self._counters + (["timestamp"] if self._cameras else []), 2**16):
-            for key in self._counters:
-                counts = _array(key, episode, columns).ravel()
-                if (counts[1:] < counts[:-1]).any() or (episode is latest and counts[0] < before[key]):
-                    raise ValueError(f"the rows of episode {episode.number} are out of order: sort them by {key!r}")
-                before[key] = counts[-1]
-            for key in self._cameras:
-                stamps = self._stamps(key, episode, columns)
-                if (stamps[1:] <= stamps[:-1]).any() or (episode is latest and stamps[0] <= before[key]):
-                    raise ValueError(
-                        f"the timestamps of episode {episode.number} must rise, so that each step has its own frame of "
-                        f"{key!r}, but don't"
-                    )
-                before[key] = stamps[-1]
-                self._require_shape(key, episode, (*(self._resize or self._videos[key].size), 3))
-            latest = episode
+        keys = ["frame_index"] if "frame_index" in self._keys else []
+        if self._cameras:
+            keys.append("timestamp")
+        with Progress(f"Indexing {self.name}", True) as progress:  # which reads every video's packets
+            progress.expect(sum(self.lengths) * self._step_bytes)
+            for episode, group in groupby(self._rows(keys, 2**16), itemgetter(0)):
+                blocks = [columns for _, columns in group]
+                whole = {key: np.concatenate([_array(key, episode, each).ravel() for each in blocks]) for key in keys}
+                self._check_episode(episode, whole)
+                progress.advance(episode.length * self._step_bytes)
 
-    def blocks(self, *, costly: bool = True) -> Iterator[Tree]:
-        keys = [key for key in self._keys if costly or not self._is_costly(key)]
-        return self._blocks(keys, self._size if costly else 2**12) if keys else iter(())
+    def _check_episode(self, episode: Episode, columns: dict[str, NDArray[Any]]) -> None:
+        if (counts := columns.get("frame_index")) is not None and (counts[1:] < counts[:-1]).any():
+            raise ValueError(f"the rows of episode {episode.number} are out of order: sort them by 'frame_index'")
+        for key, camera in self._cameras.items():
+            stamps = camera.stamps(episode, columns["timestamp"])
+            if (stamps[1:] <= stamps[:-1]).any():
+                raise ValueError(
+                    f"the timestamps of episode {episode.number} must rise, so that each step has its own frame of "
+                    f"{key!r}, but don't"
+                )
+            self._require_shape(key, episode, (*camera.frame_size(episode), 3))
+
+    def blocks(self, *, pictures: bool = True) -> Iterator[Tree]:
+        if pictures:
+            fewest = min(_FEWEST_ROWS, _LARGEST_BLOCK // self._step_bytes)
+            return self._blocks(self._keys, max(rows_per_block(self._step_bytes), fewest))
+        keys = [key for key in self._keys if not self._is_picture(key)]
+        return self._blocks(keys, 2**12) if keys else iter(())
 
     def first_row(self) -> Tree:
         return next(self._blocks(self._keys, 1))
@@ -164,8 +222,7 @@ class _LeRobot(Demonstrations):
 
     def _values(self, key: str, episode: Episode, columns: dict[str, Any]) -> Any:
         if key in self._cameras:
-            stamps = self._stamps(key, episode, columns)
-            return self._videos[key].read(stamps, self._resize or self._videos[key].size)
+            return self._cameras[key].read(episode, _array("timestamp", episode, columns).ravel())
         if key in self._images:
             return self._decoded(key, episode, columns[key].to_pylist())
         if key == "task" and self._tasks is not None:
@@ -192,30 +249,19 @@ class _LeRobot(Demonstrations):
         if shape != (first := self._shapes.setdefault(key, shape)):
             raise ValueError(
                 f"a step of key {key!r} has shape {shape} in episode {episode.number}, but {first} before. "
-                + ("Pass resize=." if self._is_costly(key) else leave_out(key))
+                + ("Pass resize=." if self._is_picture(key) else leave_out(key))
             )
-
-    def _stamps(self, key: str, episode: Episode, columns: dict[str, Any]) -> Ids:
-        """The frames of these rows, in the video that this leaves open for the camera."""
-        clip, what = episode.clips[key], f"episode {episode.number}"
-        if key not in self._videos or self._videos[key].path != clip.path:
-            if key in self._videos:
-                self._videos[key].close()
-            self._videos[key] = Video(key, clip.path)
-        seconds, tolerance = _array("timestamp", episode, columns).ravel(), _TOLERANCE / self._meta.fps
-        if seconds.dtype.kind not in "iuf" or not np.isfinite(seconds).all() or seconds.min() < -tolerance:
-            raise ValueError(f"the timestamps of {what} must be seconds from its start: {describe(seconds.tolist())}")
-        times = clip.start + seconds.astype(np.float64)
-        if times.max() > clip.stop - tolerance:
-            raise ValueError(
-                f"{what} needs a frame at {times.max():.3f} s, but its part of {str(clip.path)!r} is too short: "
-                f"it ends at {clip.stop:.3f} s"
-            )
-        return self._videos[key].stamps_at(times, tolerance, what)
 
     def close(self) -> None:
-        for video in self._videos.values():
-            video.close()
+        for camera in self._cameras.values():
+            camera.close()
+
+
+def _keys_of(meta: Metadata, episode: Episode) -> list[str]:
+    """The features, and then the columns of the episode's file that the metadata doesn't list."""
+    with open_parquet(episode.table) as file:
+        names = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
+    return [*meta.features, *(name for name in names if spelled_as(name, meta.features) is None)]
 
 
 def _array(key: str, episode: Episode, columns: dict[str, Any]) -> NDArray[Any]:
@@ -229,7 +275,8 @@ def _require_files(episodes: list[Episode]) -> None:
         paths = {episode.table: None} | {clip.path: key for key, clip in episode.clips.items()}
         lacking = {path: key for path, key in paths.items() if not path.is_file()}
         missing |= lacking
-        whole += [] if lacking else [episode.number]
+        if not lacking:
+            whole.append(episode.number)
     if missing:
         path, key = next(iter(missing.items()))
         message = f"{str(path)!r} is missing, as after a download that was cut short"

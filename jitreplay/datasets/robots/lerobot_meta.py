@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jitreplay.datasets.robots.folder import Folder
+from jitreplay.datasets.robots.folder import DatasetFolder
 from jitreplay.datasets.sources import in_order
 from jitreplay.datasets.spellings import fold
 from jitreplay.utils.checks import check_float, check_int
@@ -67,7 +67,7 @@ class Metadata:
     """
 
     def __init__(self, path: Path) -> None:
-        self.folder = Folder(path)
+        self.folder = DatasetFolder(path)
         if not self.folder.find("meta/info.json").is_file():
             inner = sorted([*path.glob("*/meta/info.json"), *path.glob("snapshots/*/meta/info.json")])
             advice = f"Did you mean {str(inner[0].parent.parent)!r}?" if inner else "Nothing is downloaded."

@@ -9,20 +9,20 @@ import numpy as np
 
 from jitreplay.buffer.replay import ReplayBuffer
 from jitreplay.datasets.robots.demonstrations import Demonstrations, leave_out, without_empty_groups
-from jitreplay.datasets.steps import rows
-from jitreplay.datasets.target import Target, overflow_warnings, without_none
+from jitreplay.datasets.steps import length_of, rows
+from jitreplay.datasets.target import Target, warn_of_overflow, without_none
 from jitreplay.datasets.tree import Tree, is_under, key_of, leaves, place, tree_of
 from jitreplay.fields.specs import Ends, Field, Frames, Text, plain_field
 from jitreplay.utils import nests
 from jitreplay.utils.commits import with_cleanup
-from jitreplay.utils.messages import count_of, describe, warn_caller
+from jitreplay.utils.messages import count_of, describe
 from jitreplay.utils.progress import Progress
 
 _LONGEST_TEXT = 2**20  # bytes, which cost no memory
 
 
 class Loader:
-    """The arguments that all calls share.
+    """The arguments that all readers of demonstrations share, and the load itself.
 
     Attributes:
         fields: What is declared, with None for the keys that are left out.
@@ -54,8 +54,7 @@ class Loader:
         specs = _inferred(declared, first)
         if target.into is not None:
             self._dry_run(source, target.into, first, specs)
-            for message in overflow_warnings(target.into, needed):
-                warn_caller(message)
+            warn_of_overflow(target.into, needed)
         buffer = target.into
         try:
             if buffer is None:
@@ -92,13 +91,13 @@ class Loader:
             raise ValueError(f"the buffer in into= lacks some of the data's keys. Leave them out: fields={left_out}.")
         trial = None
         with Progress(f"Checking {source.name}", True) as progress:
-            for block in source.blocks(costly=False):
+            for block in source.blocks(pictures=False):
                 if trial is None:
                     fields = nests.fill(block, (nests.at(specs, path) for path, _ in nests.leaves(block)))
                     trial, size = _stand_in(fields), _step_bytes(fields)
                     progress.expect(sum(source.lengths) * size)
                 trial.extend(_narrowed(block, specs))
-                progress.advance(_count(block) * size)
+                progress.advance(length_of(block) * size)
 
     def _add(self, source: Demonstrations, buffer: ReplayBuffer, envs: list[int], specs: Tree) -> None:
         size = _step_bytes(specs)
@@ -109,10 +108,10 @@ class Loader:
             for episode, columns, is_last in _runs(blocks, source.lengths):
                 env = None if buffer.num_envs is None else envs[episode]
                 buffer.extend(columns, envs=env)
-                self._added += _count(columns)
+                self._added += length_of(columns)
                 if is_last:
                     buffer.end_episode(env)
-                progress.advance(_count(columns) * size)
+                progress.advance(length_of(columns) * size)
 
     def _clean_up(self, buffer: ReplayBuffer, source: Demonstrations, error: BaseException) -> None:
         """Leave nothing of a new buffer, and say what an older one has gained."""
@@ -149,7 +148,7 @@ def _runs(blocks: Iterator[Tree], lengths: list[int]) -> Iterator[tuple[int, Tre
     """The blocks, split where episodes end: the episode, its next rows, and whether they are its last."""
     episode, done = 0, 0
     for block in blocks:
-        start, stop = 0, _count(block)
+        start, stop = 0, length_of(block)
         while start < stop:
             count = min(lengths[episode] - done, stop - start)
             done += count
@@ -157,10 +156,6 @@ def _runs(blocks: Iterator[Tree], lengths: list[int]) -> Iterator[tuple[int, Tre
             start += count
             if done == lengths[episode]:
                 episode, done = episode + 1, 0
-
-
-def _count(block: Tree) -> int:
-    return len(next(nests.leaves(block))[1])
 
 
 def _stand_in(fields: Tree) -> ReplayBuffer:

@@ -11,9 +11,9 @@ from jitreplay.buffer.replay import ReplayBuffer
 from jitreplay.datasets.columns import Column
 from jitreplay.datasets.robots.demonstrations import (
     Demonstrations,
+    checked_row_bytes,
     kept_keys,
     leave_out,
-    row_bytes,
     spelled_as,
     without_empty_groups,
 )
@@ -27,6 +27,7 @@ from jitreplay.datasets.tree import Tree, leaves, listing
 from jitreplay.storage.disk import as_path
 from jitreplay.utils.extras import needed_by
 from jitreplay.utils.messages import describe, warn_caller
+from jitreplay.utils.progress import Progress
 
 
 def from_robomimic(
@@ -40,13 +41,18 @@ def from_robomimic(
 ) -> ReplayBuffer:
     """A buffer of the arrays in each `data/demo_<i>` of robomimic's HDF5, in the order of the demos' numbers.
 
+    Each demo is an episode, which is read and stored as by `from_zarr`. All demos must have the same keys and shapes,
+    among those that are kept. Anything in the file beside the demos and the masks is named in a warning.
+
     Args:
         source: The file's path, or the open file, which stays open.
         mask: The name of a list of demos in the file's `mask` group, such as `"train"`.
         capacity: By default, what the data needs. With less, the newest steps stay.
-        fields: As for `ReplayBuffer`, but `next_obs` follows `obs`. A key with None is never read.
-        into: A buffer to add to and return, instead of a new one.
-        options: For the new buffer's constructor. `ends` is `Ends(None, None)` by default.
+        fields: As for `ReplayBuffer`, but `next_obs` follows `obs`. A key with None is never read, as in
+            `{"next_obs": None}` or `{"obs/depth": None}`.
+        into: A buffer to add to and return, instead of a new one. Its open episodes are cut first, and `fields`
+            can then only leave keys out.
+        options: For the new buffer's constructor, as in `from_zarr`.
     """
     loader = Loader(into, capacity, fields, options)
     if mask is not None and not isinstance(mask, str):
@@ -105,7 +111,7 @@ def _listed(file: Any, mask: str) -> set[str]:
     if (key := spelled_as(mask, masks)) is None:
         raise ValueError(f"the file has no mask {mask!r}: its masks are {listing(masks)}")
     column = Column(f"mask/{key}", masks[key])
-    row_bytes(f"mask/{key}", column.shape, column.itemsize)
+    checked_row_bytes(f"mask/{key}", column.shape, column.itemsize)
     names = column[:].ravel()
     if names.dtype.kind != "U" or not len(names):
         raise ValueError(f"mask {mask!r} must list demos by name, such as 'demo_0', not {describe(names.tolist())}")
@@ -128,20 +134,24 @@ class _Robomimic(Demonstrations):
         self._fields, self._demos, self.lengths = fields, [], []
         kept_keys(hdf5_tree(demos[0]), fields)
         first: dict[str, tuple[int, ...]] = {}
-        for demo in demos:
-            shapes = {key: column.shape for key, column in leaves(self._columns(demo)).items()}
-            if length := _length(demo.name, shapes):
-                first = first or shapes
-                self._demos.append(demo)
-                self.lengths.append(length)
-                _require_alike(demo.name, shapes, self._demos[0].name, first)
+        with Progress(f"Indexing {self.name}", True) as progress:  # opening thousands of demos takes a while
+            share = max(demos[0].file.id.get_filesize() // len(demos), 1)
+            progress.expect(share * len(demos))
+            for demo in demos:
+                shapes = {key: column.shape for key, column in leaves(self._columns(demo)).items()}
+                if length := _length(demo.name, shapes):
+                    first = first or shapes
+                    self._demos.append(demo)
+                    self.lengths.append(length)
+                    _require_alike(demo.name, shapes, self._demos[0].name, first)
+                progress.advance(share)
         if not self.lengths:
             raise ValueError("the data holds no step")
 
     def _columns(self, demo: Any) -> Tree:
         return open_columns(without_empty_groups(prune(hdf5_tree(demo), self._fields)), self._fields)
 
-    def blocks(self, *, costly: bool = True) -> Iterator[Tree]:
+    def blocks(self, *, pictures: bool = True) -> Iterator[Tree]:
         for demo, length in zip(self._demos, self.lengths, strict=True):
             yield from blocks_of(self._columns(demo), length)
 

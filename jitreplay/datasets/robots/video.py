@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jitreplay.datasets.robots.demonstrations import row_bytes
+from jitreplay.datasets.robots.demonstrations import checked_row_bytes
 from jitreplay.utils.arrays import Floats, Ids
 
 # Whatever its name, a file may be a playlist, which would have FFmpeg open other files or addresses.
@@ -30,12 +30,12 @@ class Video:
         self._container: Any = None
         self._frames: Iterator[Any] = iter(())
         self._last: int | None = None  # the stamp of the frame decoded last
-        with self._worded(), self._open() as container:
+        with self._naming_errors(), self._open() as container:
             if not container.streams.video:
                 raise ValueError(f"{self._name} is damaged, or holds no video")
             stream = container.streams.video[0]
             self.size, self._unit = (stream.height, stream.width), float(stream.time_base or 0)
-            row_bytes(key, (*self.size, 3), 1)
+            checked_row_bytes(key, (*self.size, 3), 1)
             packets = [
                 (packet.pts, packet.is_keyframe)
                 for packet in container.demux(stream)
@@ -63,7 +63,7 @@ class Video:
     def read(self, stamps: Ids, size: tuple[int, int]) -> NDArray[np.uint8]:
         """These frames in RGB, scaled to this size."""
         frames = np.empty((len(stamps), *size, 3), np.uint8)
-        with self._worded():
+        with self._naming_errors():
             for row, stamp in enumerate(stamps.tolist()):
                 frame = self._reformatter.reformat(self._decode(stamp), size[1], size[0], "rgb24")
                 frames[row] = frame.to_ndarray()
@@ -106,7 +106,7 @@ class Video:
         return av.open(str(self.path), container_options=dict(_ONLY_VIDEOS), metadata_errors="ignore")
 
     @contextmanager
-    def _worded(self) -> Iterator[None]:
+    def _naming_errors(self) -> Iterator[None]:
         import av
 
         try:

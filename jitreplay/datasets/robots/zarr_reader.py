@@ -23,12 +23,24 @@ def from_zarr(
 ) -> ReplayBuffer:
     """A buffer of the arrays in a Zarr store's `data`, with the episodes that `meta/episode_ends` gives.
 
+    Every row is stored under the store's own keys, and each episode is cut at its end. Text becomes a `Text`, and
+    floats become float32 unless they are declared. The three names match in any case. The rest of `meta` isn't loaded,
+    and arrays elsewhere are named in a warning.
+
+    Versions 2 and 3 of the zarr package both work, and format 3 needs version 3. Register another package's codec, such
+    as imagecodecs' JPEG 2000, before the load. Beside the buffer, a load holds a few blocks of about 2 MiB, and each
+    key's current rows of chunks, up to 128 MiB.
+
     Args:
-        source: The path of a folder or a zip, or an open group, which stays open.
+        source: The path of a folder or of a zip, which may hold the store inside folders. Or an open group, which
+            stays open.
         capacity: By default, what the data needs. With less, the newest steps stay.
-        fields: As for `ReplayBuffer`. A key with None is never read.
-        into: A buffer to add to and return, instead of a new one.
-        options: For the new buffer's constructor. `ends` is `Ends(None, None)` by default.
+        fields: As for `ReplayBuffer`. A key with None is never read, and `"obs/depth"` names a key in a group. A
+            declared integer dtype must hold each value exactly.
+        into: A buffer to add to and return, instead of a new one. Its open episodes are cut first, and `fields`
+            can then only leave keys out.
+        options: For the new buffer's constructor. `ends` is `Ends(None, None)`, unless you name the data's own flags.
+            With `num_envs`, each episode goes to the env that has had the fewest steps.
     """
     loader = Loader(into, capacity, fields, options)
     with ExitStack() as files:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from jitreplay.datasets.columns import Deferred, unreadable
 from jitreplay.datasets.robots.demonstrations import chunked_column
-from jitreplay.datasets.robots.folder import Folder
+from jitreplay.datasets.robots.folder import DatasetFolder
 from jitreplay.datasets.tree import Tree
 from jitreplay.storage.disk import as_path
 from jitreplay.utils import nests
@@ -39,7 +39,7 @@ def open_store(source: Any, files: ExitStack) -> Tree:
         )
     path, folder, root = as_path(source), None, ""
     if path.is_dir():
-        folder = Folder(path)
+        folder = DatasetFolder(path)
         if not any(folder.find(name).is_file() for name in _GROUP_FILES):
             inner = sorted(found.parent for name in _GROUP_FILES for found in path.glob(f"*/{name}"))
             advice = f" Did you mean {str(inner[0])!r}?" if inner else ""
@@ -79,7 +79,7 @@ def _root_in_zip(path: Path) -> str:
 class _Store:
     """Lists the arrays without opening them, since opening one can already run its codecs on its fill value."""
 
-    def __init__(self, group: Any, folder: Folder | None) -> None:
+    def __init__(self, group: Any, folder: DatasetFolder | None) -> None:
         self._group, self._folder = group, folder
 
     def _names(self, key: str) -> list[str]:

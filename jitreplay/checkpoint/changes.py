@@ -1,7 +1,7 @@
 """Which bytes a save must write: all that matter, or those that changed since an earlier save.
 
-A table says which of its bytes hold the new steps. A reader's arrays change
-anywhere, so blocks of them are compared by their digests.
+A table says which of its bytes hold the new steps. A reader's arrays change anywhere, so blocks of them are compared
+by their digests.
 """
 
 from collections.abc import Callable, Iterator

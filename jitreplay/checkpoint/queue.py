@@ -72,6 +72,25 @@ class _QueuedBatch(NamedTuple):
     def arrays(self) -> list[Field]:
         return [field for _, field in nests.leaves(self.dense)] + [values.field for values in self.ragged]
 
+    @property
+    def nbytes(self) -> int:
+        return sum(field.nbytes for field in self.arrays)
+
+    def unpack(self, data: Bytes, reader: Reader) -> Batch:
+        """The batch whose bytes lie at the start of `data`, as this reader delivers it."""
+        leaves: list[Any] = []
+        for field in self.arrays:
+            leaves.append(data[: field.nbytes].copy().view(field.dtype).reshape(field.shape))
+            data = data[field.nbytes :]
+        entries = self.arrays
+        for values in reversed(self.ragged):  # each takes the place of its lengths
+            with as_checkpoint_error("a queued batch"):
+                array = RaggedArray(leaves.pop(), leaves[values.leaf])
+                leaves[values.leaf] = decode(array).tolist() if values.is_text else array
+            entries[values.leaf] = values.field
+        reader.delivery.accept(Layout(nests.fill(self.dense[0], iter(entries))))
+        return Batch(*nests.fill(self.dense, (map_arrays(reader.delivery.convert, leaf) for leaf in leaves)))
+
 
 @dataclass(frozen=True)
 class Queue:
@@ -81,19 +100,8 @@ class Queue:
     def unpack(self, data: Bytes, reader: Reader) -> None:
         reader.queued_size = self.size
         for batch in self.batches:
-            leaves: list[Any] = []
-            for field in batch.arrays:
-                leaves.append(data[: field.nbytes].copy().view(field.dtype).reshape(field.shape))
-                data = data[field.nbytes :]
-            entries = batch.arrays
-            for values in reversed(batch.ragged):
-                with as_checkpoint_error("a queued batch"):
-                    array = RaggedArray(leaves.pop(), leaves[values.leaf])
-                    leaves[values.leaf] = decode(array).tolist() if values.is_text else array
-                entries[values.leaf] = values.field
-            reader.delivery.accept(Layout(nests.fill(batch.dense[0], iter(entries))))
-            delivered = (map_arrays(reader.delivery.convert, leaf) for leaf in leaves)
-            reader.queue.append(Batch(*nests.fill(batch.dense, delivered)))
+            reader.queue.append(batch.unpack(data, reader))
+            data = data[batch.nbytes :]
 
 
 def read_queue(stored: Any, nbytes: int) -> Queue:
@@ -106,7 +114,7 @@ def read_queue(stored: Any, nbytes: int) -> Queue:
             raise ValueError("a queued batch's fields don't have its shape")
         ragged = _read_values(batch.get("ragged", []), leaves)
         batches.append(_QueuedBatch((fields, ids, Field(ids.shape, np.float32)), ragged))
-    if sum(field.nbytes for batch in batches for field in batch.arrays) != nbytes:
+    if sum(batch.nbytes for batch in batches) != nbytes:
         raise ValueError(f"the queued batches don't take the {nbytes:,} bytes that were saved for them")
     return Queue(shape if len(shape) > 1 else shape[0], batches)
 

@@ -51,7 +51,7 @@ def _replace(old: Parts, config: Config, wiring: Callable[[Parts], Change]) -> N
         new = build_parts(config, build)
         commit(wiring(new), *old.reader.giving_way(new.reader), old.writer.giving_way(new.writer))
 
-    def keep_one() -> None:
+    def close_unused() -> None:
         if old.reader.successor is not None:
             old.close()
             if files is not None:
@@ -63,7 +63,7 @@ def _replace(old: Parts, config: Config, wiring: Callable[[Parts], Change]) -> N
             files.put_back()
             _own_again(old)
 
-    with_cleanup(move, keep_one)
+    with_cleanup(move, close_unused)
 
 
 def _fill(old: Parts, new: Parts) -> Parts:
@@ -77,11 +77,13 @@ def _fill(old: Parts, new: Parts) -> Parts:
 def _require_no_other_reader(parts: Parts) -> None:
     claims = parts.table.arrays.claims
 
-    def look() -> bool:
+    def has_other_reader() -> bool:
         claims.leave(READERS, parts.reader)
         return claims.anyone(READERS)
 
-    if parts.table.arrays.outlives_process and with_cleanup(look, lambda: claims.join(READERS, parts.reader)):
+    if not parts.table.arrays.outlives_process:
+        return
+    if with_cleanup(has_other_reader, lambda: claims.join(READERS, parts.reader)):
         raise ValueError("resize() is refused while another process reads this buffer. Close its readers first.")
 
 

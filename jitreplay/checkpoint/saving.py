@@ -1,4 +1,12 @@
-"""Save into a folder. Files are only ever added, and the one step that commits them is the manifest's renaming."""
+"""Save into a folder. Files are only ever added, and the one step that commits them is the manifest's renaming.
+
+While it holds the folder's lock, a save:
+
+1. makes an empty draft and deletes every other, whose saves can then never commit;
+2. writes and syncs one new file of pieces;
+3. writes the manifest into its draft, without creating that again, and renames it over the old manifest;
+4. deletes the files that the manifest doesn't name, unless another save has a draft by then.
+"""
 
 import contextlib
 import errno

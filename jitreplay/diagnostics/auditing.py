@@ -21,7 +21,7 @@ from jitreplay.diagnostics.columns import (
 )
 from jitreplay.diagnostics.findings import WORDS, Audit, Finding
 from jitreplay.engine import gating
-from jitreplay.fields.specs import Ragged, Text, entry_of, is_flag, plain_field, twin_of
+from jitreplay.fields.specs import Ends, Ragged, Text, entry_of, is_flag, plain_field, twin_of
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import Ids, Mask
 from jitreplay.utils.messages import count_of, describe
@@ -40,8 +40,14 @@ _OF_NO_STEP = ("unlike", "broadcasts", "no_flag")  # findings about a field itse
 def audit(buffer: Any) -> Audit:
     """Look through the held steps for NaNs, infinities, broken `next_*` fields, unset flags and constant fields.
 
-    Excluded steps are left out, unless a view may read them.
-    It reads a chunk at a time, draws nothing and changes nothing. Writers may go on meanwhile.
+    Every field `x` with a twin `next_x` is checked as `obs` is, entry by entry in a nest, and NaN equals NaN there.
+    Excluded steps are left out, unless a view may read them. Under `Reservoir` and `Best`, no neighbours are compared.
+
+    It draws nothing and changes nothing. It reads about 8 MB of steps at a time, and beyond that only the lists of ids
+    and episodes grow with the buffer. Writers may go on meanwhile, and their new steps aren't read.
+
+    Args:
+        buffer: A `ReplayBuffer` or a `BufferReader`.
     """
     if not all(hasattr(buffer, name) for name in ("ids", "get", "episodes", "fields", "ends")):
         raise TypeError(f"audit() takes a ReplayBuffer, not {describe(buffer)}")
@@ -50,24 +56,28 @@ def audit(buffer: Any) -> Audit:
     if not len(ids):
         return Audit(0, 0, ())
     ids, starts, banned = _steps_to_scan(buffer, ids)
-    fields, ends = buffer.fields, buffer.ends
     size = max(1, min(_CHUNK_STEPS, _CHUNK_BYTES // max(_step_bytes(buffer, len(ids)), 1)))
-
-    flags = [name for name in (ends.terminated, ends.truncated) if name is not None]
-    scan = _Scan(ids, starts, flags, ends.terminated if ends.per_agent else None)
+    scan = _Scan(ids, starts, buffer.ends)
     for start in range(0, len(ids), size):
         # Each chunk reads the step before it again, to compare across the seam.
         places, columns = _read(buffer, ids, np.arange(max(start - 1, 0), min(start + size, len(ids))))
         if len(places):
             scan.take(places, columns, places >= start)
-    findings = list(scan.findings())
-    if scan.all.count and flags and not any(is_flag(fields.get(name), ends.per_agent) for name in flags):
-        findings.append(scan.finding("no_flag", (flags[0],), scan.all, False))
-    if scan.all.count and any(isinstance(view, NStep) for view in getattr(buffer, "views", ())):
-        for path, shapes in rewards_unlike_discount(fields, ends):
-            findings.append(scan.finding("broadcasts", path, scan.all, False, shapes))
+    findings = [*scan.findings(), *_findings_about_fields(buffer, scan)]
     findings.sort(key=lambda finding: (not finding.fault, list(WORDS).index(finding.kind)))
     return Audit(scan.all.count, len(ids) - scan.all.count, tuple(findings), **banned)
+
+
+def _findings_about_fields(buffer: Any, scan: "_Scan") -> Iterator[Finding]:
+    """What the fields' names and shapes show, whatever the steps hold."""
+    if not scan.all.count:
+        return
+    fields, ends = buffer.fields, buffer.ends
+    if scan.flags and not any(is_flag(fields.get(name), ends.per_agent) for name in scan.flags):
+        yield scan.finding("no_flag", (scan.flags[0],), scan.all, fault=False)
+    if any(isinstance(view, NStep) for view in getattr(buffer, "views", ())):
+        for path, shapes in rewards_unlike_discount(fields, ends):
+            yield scan.finding("broadcasts", path, scan.all, fault=False, detail=shapes)
 
 
 def _step_bytes(buffer: Any, steps: int) -> int:
@@ -112,9 +122,10 @@ class _Tally:
 class _Scan:
     """What the chunks have shown so far. A step's place is its position in `ids`, and episodes begin at `starts`."""
 
-    def __init__(self, ids: Ids, starts: Ids, flags: list[str], by_agent: str | None) -> None:
-        self._by_agent = by_agent  # the name of the agents' terminations
-        self._ids, self._starts, self._flags = ids, starts, flags
+    def __init__(self, ids: Ids, starts: Ids, ends: Ends) -> None:
+        self._ids, self._starts = ids, starts
+        self._by_agent = ends.terminated if ends.per_agent else None  # the name of the agents' terminations
+        self.flags = [name for name in (ends.terminated, ends.truncated) if name is not None]
         self.all = _Tally()
         self._found: dict[tuple[str, Path], _Tally] = defaultdict(_Tally)
         self._firsts: Leaves = {}
@@ -154,33 +165,33 @@ class _Scan:
     def findings(self) -> Iterator[Finding]:
         for (kind, path), tally in self._found.items():
             if tally.count:
-                yield self.finding(kind, path, tally, kind != "unlike")
+                yield self.finding(kind, path, tally, fault=kind != "unlike")
         several = self.all.count > 1
         for path, first in self._firsts.items():
             if path in self._varied:
                 continue
             is_dense = isinstance(first, np.ndarray)
-            if path[0] in self._flags and is_dense and first.dtype.kind in "biuf" and not first.any():
-                yield self.finding("never_set", path, self.all, False)
+            if path[0] in self.flags and is_dense and first.dtype.kind in "biuf" and not first.any():
+                yield self.finding("never_set", path, self.all, fault=False)
             elif several:
                 value = f" at {show(first.flat[0])}" if is_dense and first.size == 1 else ""
-                yield self.finding("constant", path, self.all, path in (("obs",), ("next_obs",)), value)
+                yield self.finding("constant", path, self.all, fault=path in (("obs",), ("next_obs",)), detail=value)
         if not several:
             return
         for name, moved in self._moved.items():
             # Other pairs, and single entries of an observation, may be goals, which rightly stay as they are.
             is_observation = name == "next_obs" or (len(self._moved) == 1 and "goal" not in str(name))
             if not moved.any():
-                yield self.finding("unchanged", (name,), self.all, is_observation)
+                yield self.finding("unchanged", (name,), self.all, fault=is_observation)
                 continue
             for path, differed in self._compared.items():
                 if path[0] == name and not differed:
-                    yield self.finding("unchanged", path, self.all, False)
+                    yield self.finding("unchanged", path, self.all, fault=False)
             if is_observation and (stuck := ~moved & (self._lengths >= _STUCK_STEPS)).any():
                 examples = tuple(self._ids[self._starts[stuck][:_EXAMPLES]].tolist())
-                yield self.finding("stuck", (name,), _Tally(int(self._lengths[stuck].sum()), examples), False)
+                yield self.finding("stuck", (name,), _Tally(int(self._lengths[stuck].sum()), examples), fault=False)
 
-    def finding(self, kind: str, path: Path, tally: _Tally, fault: bool, detail: str = "") -> Finding:
+    def finding(self, kind: str, path: Path, tally: _Tally, *, fault: bool, detail: str = "") -> Finding:
         (found, cause), name, steps = WORDS[kind], dotted(path), self.all.count
         where = f"all {steps:,} steps" if tally.count == steps > 1 else f"{tally.count:,} of {count_of(steps, 'step')}"
         found = found.format(twin=name.removeprefix("next_")) + detail

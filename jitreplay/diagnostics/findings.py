@@ -60,11 +60,25 @@ WORDS = {
 class Finding:
     """One thing that an audit found in one field.
 
+    The kinds are:
+
+    - `"nan"`, `"inf"`: steps that hold one. A fault.
+    - `"mismatch"`: steps whose `next_obs` isn't the next step's `obs`, with no flag or cut between them. A fault.
+    - `"unchanged"`: a `next_obs` that equals its `obs` in every step. A fault for a whole observation, but not for one
+      entry, such as a goal.
+    - `"stuck"`: episodes of 8 or more steps in which it does. The ids are their first steps.
+    - `"unlike"`: a `next_obs` of another shape or dtype than `obs`. Floats are then compared at the lower precision,
+      and two shapes not at all.
+    - `"broadcasts"`: under `NStep`, a reward of one number whose shape isn't the discount's.
+    - `"never_set"`: a flag that `Ends` names is never set.
+    - `"no_flag"`: `Ends` names flags, but the buffer has none of them.
+    - `"constant"`: a field that is the same in every step. A fault only for an `obs` or `next_obs` that is one array.
+
     Attributes:
-        kind: Which check found it, such as `"nan"` or `"mismatch"`.
-        field: The field's name, with dots inside a nest.
+        kind: Which check found it.
+        field: The field's name, with dots inside a nest, such as `"obs.image"`.
         count: The steps that it was found in.
-        ids: The first few of those.
+        ids: Up to five of those.
         fault: Whether the data is almost surely wrong. Otherwise it is only worth a look.
         message: What was found, in words.
         cause: What usually leads to it.
@@ -91,7 +105,9 @@ class Audit:
     Attributes:
         steps: The steps that were read.
         skipped: The steps that left the buffer before their turn.
-        excluded: The held steps that are excluded, as `expired` counts those that have expired.
+        findings: The faults, and then the notes.
+        excluded: The held steps that are excluded.
+        expired: The held steps that have expired.
     """
 
     steps: int
@@ -102,10 +118,12 @@ class Audit:
 
     @property
     def faults(self) -> tuple[Finding, ...]:
+        """The findings that are almost surely wrong."""
         return tuple(finding for finding in self.findings if finding.fault)
 
     @property
     def notes(self) -> tuple[Finding, ...]:
+        """The findings that are only worth a look."""
         return tuple(finding for finding in self.findings if not finding.fault)
 
     @property
@@ -114,6 +132,7 @@ class Audit:
         return not self.faults
 
     def __bool__(self) -> bool:
+        """The same as `ok`."""
         return self.ok
 
     def __repr__(self) -> str:

@@ -29,6 +29,7 @@ class Arrays:
 
     Attributes:
         kept: The part of each array that a checkpoint holds. Everything else can be rebuilt from these.
+        per_step: The names of those that take their memory as the buffer fills.
         bulk: The names of those that hold the steps' own values, which a load may leave in their files unread.
         optional: The names of those that a checkpoint made under another sampler may lack.
         claims: Which rings have a live writer.
@@ -88,7 +89,7 @@ class Arrays:
         try:
             reservation = self.reservations[name] = self._reserve(name, nbytes, run, huge)
         except (OSError, OverflowError) as error:
-            raise TooLargeError(f"{format_bytes(nbytes)} of address space can't be reserved here: {error}") from None
+            raise _no_address_space(nbytes, error) from None
         self._register(name, reservation.data, nbytes, False)
         return reservation
 
@@ -102,7 +103,7 @@ class Arrays:
         try:
             found = self._region(name, nbytes, huge)
         except (OSError, OverflowError) as error:
-            raise TooLargeError(f"{format_bytes(nbytes)} of address space can't be reserved here: {error}") from None
+            raise _no_address_space(nbytes, error) from None
         self._reserved.add(name)
         self.bulk.add(name)
         reservation = self.reservations.setdefault(name, found)
@@ -192,6 +193,10 @@ class Arrays:
         self.close()
 
 
+def _no_address_space(nbytes: int, error: Exception) -> TooLargeError:
+    return TooLargeError(f"{format_bytes(nbytes)} of address space can't be reserved here: {error}")
+
+
 class Storage(ABC):
     """A choice of where the arrays live. It holds no state."""
 
@@ -201,7 +206,7 @@ class Storage(ABC):
 
 @dataclass(frozen=True)
 class Heap(Storage):
-    """The process's own memory. A page is only taken when it is first written."""
+    """The process's own memory, which only its threads share. A page is taken when it is first written."""
 
     def open(self) -> Arrays:
         return Arrays()

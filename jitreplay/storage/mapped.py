@@ -21,9 +21,21 @@ _ADVICE = "Use a smaller capacity, or a folder on a larger disk."
 class Mapped(Storage):
     """Files in the folder `path`, which the system pages in and out as memory allows. It has one owner at a time.
 
+    After a kill, every add that had returned is there, and a half-written step is not. An `extend`, `assign` or
+    `update_priorities` that was under way may have been applied in part. The files have no checksums and are never
+    synced, so only `save` protects against a power loss.
+
+    It isn't offered on Windows, or on a mount that has no file locks. On a network mount, its handles still work on one
+    machine only. A mount that keeps locks to each client, such as NFS with `nolock`, can't refuse an owner on another
+    machine.
+
     Args:
-        mode: `"create"` refuses a folder that holds data. `"open"` goes on with the buffer that is there, after a
-            kill too, and cuts its open episodes.
+        path: The folder, which is made if it doesn't exist.
+        mode: `"create"` refuses a folder that holds anything, and a buffer that the disk has no room for. `"open"`
+            goes on with the buffer that is there, and cuts its open episodes. It needs the same `capacity`, `num_envs`,
+            `ends`, `expire`, `keep` and `track_coverage`, and the same kind of sampler, with the same alpha, eps and
+            floor under `Prioritized`. The fields and the random stream come from the folder, so `seed` has no effect.
+            It is refused while the last owner, one of its readers or a writer that holds a ring is still open.
     """
 
     path: str | os.PathLike[str]

@@ -28,9 +28,14 @@ _ADVICE = (
 
 @dataclass(frozen=True)
 class Shared(Storage):
-    """Memory that the buffer's writers and readers in other processes map too. It is freed when the buffer closes.
+    """Memory that the buffer's writers and readers map too, in the same user's processes on this machine.
 
-    If every process is killed, the next buffer made in the same `folder` frees it.
+    Its files are removed when the buffer is closed or collected, or its process exits. If that process is killed, the
+    first `Shared` buffer made in the same `folder` after all its actors have ended removes them.
+
+    Room is taken as soon as the fields are known, so a mount that is too small gives an error with both sizes, and not
+    a crash at some later write. `Frames` take their room as they arrive, and an add that might not find it raises and
+    changes nothing. It isn't offered on Windows, or on a mount that has no file locks.
 
     Args:
         folder: A mount in memory. By default it is /dev/shm, or the temporary folder where there is none.

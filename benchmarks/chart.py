@@ -22,7 +22,7 @@ def _panel(axes: Axes, title: str, cell: Cell) -> None:
     axes.bar_label(bars, [figure(float(f"{rate:.3g}")) for rate in rates], padding=4)
     axes.get_yticklabels()[names.index(US)].set(color=OURS, weight="bold")
     axes.set(xticks=[], xlim=(0, 1.2 * max(rates)), facecolor=GROUND)
-    axes.set_title(title, loc="left", size=11, weight="bold")
+    axes.set_title(title, loc="left", size=11)
     axes.margins(y=0.02)
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
@@ -30,9 +30,10 @@ def _panel(axes: Axes, title: str, cell: Cell) -> None:
 
 def draw(panels: Mapping[str, Cell], machine: str, path: Path) -> None:
     with mpl.rc_context({"font.size": 10, "svg.hashsalt": "jitreplay", "text.color": INK, "ytick.color": INK}):
-        chart = Figure((10, 3.6), facecolor=GROUND, layout="constrained")
+        chart = Figure((10, 3.9), facecolor=GROUND, layout="constrained")
         for number, (title, cell) in enumerate(panels.items(), 1):
             _panel(chart.add_subplot(1, len(panels), number), title, cell)
-        chart.supxlabel(f"Batches a second, back to back; longer is better. {machine}.", size=9, color=FAINT)
+        chart.suptitle("Batches of 256 a second: longer is better", size=13, weight="bold")
+        chart.supxlabel(f"Calls back to back, with {machine}.", size=9, color=FAINT)
         path.parent.mkdir(parents=True, exist_ok=True)
         chart.savefig(path, metadata={"Date": None})

@@ -1,4 +1,9 @@
-"""For the part `keeping`: how time and memory grow with the capacity, on narrow steps."""
+"""For the part `keeping`: how time and memory grow with the capacity, on narrow steps.
+
+Growth is from 1 to 10 million steps of 18 bytes. The logarithm grows by 1.17 times and a scan by 10, and the larger
+buffer misses the caches more, so the target is 3. A reader takes changes in at its next call, so a sample is timed with
+an add before it, and `exclude` and `advance` with a sample of one row after them.
+"""
 
 import itertools
 from collections.abc import Iterator
@@ -12,11 +17,11 @@ import torch
 import jitreplay as jr
 from benchmarks.harness import Burst, race_bursts
 from benchmarks.peers.keeping import read_rows
-from benchmarks.report import Report
+from benchmarks.report import Report, figure
 from benchmarks.workload import Columns, sized
 
 SMALL, LARGE = CAPACITIES = sized((1_000_000, 10_000_000), (20_000, 40_000))
-GROWTH = 3  # between the logarithm's 1.17 and a scan's 10, with room for the caches
+GROWTH = 3
 ROUNDS, BURST = sized((12, 30), (2, 2))
 BATCH, EPISODE, LABELS = 256, 100, 10
 FEW, MANY = 10, SMALL // 100  # steps that a call affects. Each version has `FEW` steps.
@@ -76,6 +81,11 @@ def calls_of(buffer: jr.ReplayBuffer) -> dict[str, Burst]:
     return calls
 
 
+def grown(report: Report, what: str, small: float, large: float) -> str:
+    """A cell with the time at the small capacity, and its growth to the large one."""
+    return report.listed({f"{figure(small)},": report.at_most(what, large / small, GROWTH)})
+
+
 def hot_calls(report: Report, data: Columns) -> Iterator[Row]:
     cases = [(name, name, options) for name, options in WITH_ANY_SAMPLER.items()]
     cases += [(name, name, {"sampler": sampler}) for name, sampler in SAMPLERS.items()]
@@ -93,11 +103,8 @@ def hot_calls(report: Report, data: Columns) -> Iterator[Row]:
             bursts |= {(call, steps): burst for call, burst in calls_of(buffer).items()}
         times, row = race_bursts(bursts, ROUNDS), [title]
         for call in ("add", "add and sample", "update"):
-            if (call, SMALL) in times:
-                small, large = times[call, SMALL], times[call, LARGE]
-                row += [small, report.at_most(f"{title}: growth of {call}", large / small, GROWTH)]
-            else:
-                row += [None, None]
+            is_timed = (call, SMALL) in times
+            row.append(grown(report, f"{title}: {call}", times[call, SMALL], times[call, LARGE]) if is_timed else None)
         yield row
 
 
@@ -135,7 +142,7 @@ def advancing(buffer: jr.ReplayBuffer, versions: list[int], count: int) -> Burst
 def gate_calls(report: Report, data: Columns) -> Iterator[Row]:
     expire, rng = jr.Expire(field="version"), np.random.default_rng(0)
     for title, sampler in itertools.product(
-        ("exclude", "advance", "advance, versions in no order"), (jr.Uniform(), jr.Prioritized())
+        ("exclude", "advance", "advance, unordered versions"), (jr.Uniform(), jr.Prioritized())
     ):
         bursts = {}
         for steps in CAPACITIES:
@@ -147,13 +154,10 @@ def gate_calls(report: Report, data: Columns) -> Iterator[Row]:
                     advancing, filled(data | {"version": versions}, steps, sampler=sampler, expire=expire), [0]
                 )
             bursts |= {(count, steps): make(count) for count in (FEW, MANY)}
-        times, row = race_bursts(bursts, ROUNDS), [f"{title}, under {type(sampler).__name__}"]
+        times, row = race_bursts(bursts, ROUNDS), [f"{title}, {type(sampler).__name__}"]
         for count in (FEW, MANY):
-            small, large = times[count, SMALL], times[count, LARGE]
-            row += [
-                1000 * small / count,
-                report.at_most(f"{row[0]}: growth for {count:,} steps", large / small, GROWTH),
-            ]
+            small, large = (1000 * times[count, steps] / count for steps in CAPACITIES)
+            row.append(grown(report, f"{row[0]}: {count:,} steps", small, large))
         yield row
 
 
@@ -173,9 +177,8 @@ def memory(report: Report, data: Columns) -> Iterator[Row]:
 
 
 def measure(report: Report) -> None:
-    data, growth = narrow_steps(), f"at {LARGE:,}"
-    header = ["add", growth, f"add and sample of {BATCH}", growth, "update", growth]
-    report.table([f"µs at {SMALL:,} steps", *header], hot_calls(report, data))
-    header = [f"{FEW} a call", growth, f"{MANY:,} a call", growth]
-    report.table([f"ns a step affected, at {SMALL:,} steps", *header], gate_calls(report, data))
+    data = narrow_steps()
+    report.say(f"Each cell has a time at {SMALL:,} steps, and its growth to {LARGE:,} (≤ {GROWTH}×).")
+    report.table(["µs", "add", f"add and sample of {BATCH}", "update"], hot_calls(report, data))
+    report.table(["ns a step affected", f"{FEW} a call", f"{MANY:,} a call"], gate_calls(report, data))
     report.table(["more bytes a step than a plain buffer", "`nbytes`", "resident"], memory(report, data))

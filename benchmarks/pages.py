@@ -36,7 +36,7 @@ IN_TRAINING = {
     "prioritized 256": "Prioritized, batch 256",
     "Atari 32": "Atari, batch 32",
 }
-CHARTED = {"uniform 256": "Uniform sample of 256", "prioritized 256": "Prioritized sample and update"}
+CHARTED = {"uniform 256": "Uniform sample", "prioritized 256": "Prioritized sample and update"}
 # What the README says of a lost cell, for as long as it is lost.
 CHIEF_LOSSES = {
     ("core", "add"): "a deque or unchecked numpy adds faster",

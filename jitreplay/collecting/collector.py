@@ -33,20 +33,31 @@ class Collector(WatchedOptions):
     """Workers that each loop over the policy, an env's step and an add. The next call raises a worker's exception.
 
     Args:
-        make_env: Makes a Gymnasium env or vector env. It is called once here, to count the envs, and in each worker.
-        policy: A function or torch module from observations to an action, or to an action and a dict of extra fields.
-            `current_worker()` tells it its worker's id, seed and weights.
-        buffer: It needs a ring for each env of each worker. With None, nothing is stored, and returns are reported.
-        num_workers: The processes. With 0, the caller itself collects, within `collect`, `wait` and `run`.
+        make_env: Makes a Gymnasium env, or a vector env in any autoreset mode. It is called once here, to count the
+            envs, and again in each process.
+        policy: A function or torch module from observations to an action, or to an action and a dict of extra fields,
+            which are copied before the env steps. It may return tensors, and runs under `torch.no_grad()`, with one
+            torch thread in a process. A module gets tensors on its own device, with floats in its own dtype, and stays
+            in its `train` or `eval` mode.
+        buffer: With k envs each, worker i writes to rings ik to ik + k - 1. Processes need `Shared` or `Mapped` storage
+            with all fields declared, or a `ShardedBuffer`. With None, nothing is stored, and returns are reported.
+        num_workers: The processes. With 0, the caller itself collects, within `collect`, `wait` and `run`, into the
+            first rings of a buffer with any storage.
         steps: Stop after this many in all. They are dealt evenly among the workers.
-        episodes: Stop after this many in all. They are dealt evenly among the envs.
-        seed: Each worker's own seed follows from it.
-        transform: As in `record`. It sees each transition, and may add its `priority`.
+        episodes: Stop after this many in all. They are dealt evenly among the envs. With `steps` too, a worker stops at
+            the first limit that it meets.
+        seed: Each worker's own seed follows from it. That seeds its env and action space, and in a process `random`,
+            numpy and torch too.
+        transform: As in `record`. It may set `step["priority"]`, or reset a recurrent state. A method of the policy
+            stays bound to the worker's copy, so it has the same weights.
         max_restarts: How often each worker is replaced after a kill or a crash.
-        start_method: `"spawn"`, `"forkserver"` or `"fork"`.
+        start_method: `"spawn"` and `"forkserver"` send lambdas and closures with cloudpickle. `"fork"` pickles no code
+            and starts at once, but can hang if another thread holds a lock, or CUDA has been used.
         window: The seconds over which `stats` takes its means.
-        log_every: The seconds between tables in the log `jitreplay.collector`, or None for none.
-        tensorboard: A folder for TensorBoard, which gets the same figures.
+        log_every: The seconds between tables in the log `jitreplay.collector`, at level INFO, or None for none. One
+            more comes at the end.
+        tensorboard: A folder that gets the same figures at the same moments, by steps. It needs the `tensorboard`
+            extra.
     """
 
     _advice = MappingProxyType({"policy": "Send new weights with update_policy()."})
@@ -100,8 +111,9 @@ class Collector(WatchedOptions):
             "episodes": episodes,
             "seed": seed,
             "window": window,
+            "log_every": log_every,
+            "tensorboard": tensorboard,
         }
-        self._given |= {"log_every": log_every, "tensorboard": tensorboard}
         self._worker = new_worker(entropy, 0, workers, 0)
         with contextlib.ExitStack() as stack:
             with acting_as(self._worker):
@@ -171,10 +183,16 @@ class Collector(WatchedOptions):
         self._pool.start(self._held.close)
 
     def update_policy(self, weights: Any) -> None:
-        """Send a copy of a module's weights, a state dict or a dict of arrays. Each worker takes it between two steps.
+        """Send a copy of some weights. Each worker takes the newest between two steps, and neither side waits.
 
-        It goes into `current_worker().weights`, and to the `load_state_dict` of the worker's copy of the policy, or of
-        the object that the policy is a method of. The caller's own object is never changed.
+        They go into `current_worker().weights`, and to the `load_state_dict` of the worker's copy of the policy, or of
+        the object that the policy is a method of.
+
+        The caller's own object is never changed. An inline collector acts with it until the first update, and from then
+        on with a deep copy. A transform that is a method of it follows, but a closure over it doesn't.
+
+        Args:
+            weights: A module, a state dict or a dict of arrays. Names and shapes that don't fit a module are refused.
         """
         with self._lock:
             self._require_open()
@@ -191,11 +209,20 @@ class Collector(WatchedOptions):
         self._version = version
 
     def collect(self, steps: int | float, timeout: float | None = None) -> None:
-        """Return after at least this many more steps, at the collection's end, or after `timeout` seconds."""
+        """Start if need be, and return once enough new steps can be sampled, or the collection has ended.
+
+        Args:
+            steps: How many more to wait for, at least.
+            timeout: The most seconds to wait, or None for no limit.
+        """
         self._wait(check_int("steps", steps, 1, 2**62), timeout)
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Wait for the limit, or at most `timeout` seconds. Returns whether the collection has ended."""
+        """Start if need be, and wait for the limit in steps or episodes. Returns whether the collection has ended.
+
+        Args:
+            timeout: The most seconds to wait, or None for no limit.
+        """
         self._wait(math.inf, timeout)
         return not self.running
 
@@ -237,7 +264,25 @@ class Collector(WatchedOptions):
         return [] if self._pool is None else self._pool.pids
 
     def stats(self) -> dict[str, Any]:
-        """The monitor's figures in total, and under `"workers"` for each. Times are in seconds a step."""
+        """These figures in total, and under `"workers"` for each.
+
+        Means are over the last `window` seconds, and for episodes over each worker's last 100. A mean of nothing is
+        NaN.
+
+        | Figure | Meaning |
+        | --- | --- |
+        | `steps`, `episodes`, `restarts` | Counts since the start. |
+        | `steps_per_second`, `episode_return`, `episode_length` | Means. Returns are the env's own. |
+        | `policy_time` | Seconds a step in the policy and the transform. A vector env's are divided among its envs. |
+        | `env_time` | Likewise in the env, with its resets. |
+        | `buffer_time` | Likewise in `add`, with a rate limit's waits. |
+        | `timestep_size` | A step's bytes, as they are handed to the buffer. A Python number counts 8, and a bool 1. |
+        | `norm_env_time` | Seconds in the env for each MB (a million bytes) of steps. |
+        | `policy_lag` | How many updates newer than its weights had been sent when a step was stored. |
+        | `policy_version` | The updates that a worker has caught up with. The total is the lowest. |
+        | `lost_steps` | Those of `steps` known not to have reached their shard, but not those that it held as it died.
+        |
+        """
         self._raise_worker_error()
         return self._monitor.stats()
 
@@ -246,7 +291,12 @@ class Collector(WatchedOptions):
         return table(self._summary or self.stats())
 
     def close(self) -> dict[str, Any]:
-        """Stop the workers. Returns the summary, as do later calls: `stats()` over the whole run, and any `returns`."""
+        """Stop the workers, and cut their open episodes. Returns the summary, as do later calls.
+
+        The summary is `stats()` with means over the whole run. With `buffer=None` or a limit in episodes, it also lists
+        the `returns`. A step that is held back or stuck is interrupted after 0.25 s, and a worker that still runs after
+        10 s is killed.
+        """
         if os.getpid() == self._process:
             self._shut_down()
             self._raise_worker_error()
@@ -273,6 +323,7 @@ class Collector(WatchedOptions):
             raise ValueError("the collector is closed. Make a new one.")
 
     def __enter__(self) -> "Collector":
+        """Start the workers. Leaving the block closes the collector."""
         return self.start()
 
     def __exit__(self, kind: object, error: object, trace: object) -> None:

@@ -16,13 +16,13 @@ def is_remote(writer: Any) -> bool:
 
 
 @contextlib.contextmanager
-def delivering(writer: Any, board: WorkerStats, worker: int) -> Iterator[None]:
+def delivering(writer: Any, stats: WorkerStats, worker: int) -> Iterator[None]:
     """Close a worker's writer at the end. Until then a thread flushes it on request, since a step may take long."""
     if not is_remote(writer):
         with contextlib.closing(writer):
             yield
         return
-    words, word, over = board.words, steps_word(worker), threading.Event()
+    words, word, over = stats.words, steps_word(worker), threading.Event()
     earlier = words[word + LOST]  # by the workers that this one replaces
 
     def serve() -> None:

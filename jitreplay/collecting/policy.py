@@ -23,8 +23,10 @@ class Worker:
     """What `current_worker()` tells.
 
     Attributes:
-        id: From 0 to `count - 1`. An inline collector has one worker.
-        seed: Its own, and a new one after each of its `restarts`.
+        id: From 0 to `count - 1`.
+        count: How many workers there are. An inline collector has one.
+        seed: Its own, and a new one after each restart.
+        restarts: How often it has been replaced.
         rng: A random stream from that seed, apart from the env's.
         env: The env, once it is made.
         version: The calls of `update_policy` that led up to its `weights`.

@@ -24,7 +24,12 @@ _POLL_EVERY = 0.1  # seconds
 
 
 class WorkerError(RuntimeError):
-    """A worker raised an exception, whose traceback is in the message, or died too often. `worker` is its id."""
+    """A worker raised an exception, or died too often.
+
+    Args:
+        message: What happened, with the worker's traceback.
+        worker: The worker's id.
+    """
 
     def __init__(self, message: str, worker: int | None = None) -> None:
         super().__init__(message)

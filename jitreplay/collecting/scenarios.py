@@ -19,13 +19,17 @@ _MAX_SEED = 2**128
 
 
 class Scenarios(Iterator[int], WatchedOptions):
-    """Gives each scenario of a shard once per pass, in a new order each pass, without end. It is safe from any thread.
+    """Gives each scenario of a shard once per pass, in a new order each pass, without end.
+
+    Threads may share one, but a copy in another process repeats it. A pass's order takes 8 bytes for each scenario of
+    the shard.
 
     Args:
-        count: The scenarios are the numbers from 0 to `count - 1`.
-        shard: `(i, n)` takes the scenarios i, i + n, i + 2n, ... So n shards are disjoint and complete, whatever
-            their seeds.
-        seed: Repeats the orders. To go on after a restart, and not start over, use `state_dict`.
+        count: The scenarios are the numbers from 0 to `count - 1`. It is at most 2**31 - 1.
+        shard: `(i, n)` takes the scenarios i, i + n, i + 2n, ... So n shards are disjoint and complete, whatever their
+            seeds. Each needs at least one scenario.
+        seed: Repeats the orders, on any machine and any version of numpy. To go on after a restart, and not start over,
+            use `state_dict` or pickle.
     """
 
     def __init__(self, count: int, *, shard: tuple[int, int] = (0, 1), seed: int | None = None) -> None:
@@ -46,13 +50,16 @@ class Scenarios(Iterator[int], WatchedOptions):
 
     @property
     def count(self) -> int:
+        """The scenarios in all shards."""
         return self._count
 
     @property
     def shard(self) -> tuple[int, int]:
+        """`(i, n)`, for the i-th of n shards."""
         return self._shard
 
     def __next__(self) -> int:
+        """The next scenario, which then counts as seen."""
         with self._lock:
             passes, position = divmod(self._given, self._size)
             scenario = int(self._order(passes)[position])
@@ -106,7 +113,11 @@ class Scenarios(Iterator[int], WatchedOptions):
             return {"count": self._count, "shard": list(self._shard), "seed": self._seed, "given": self._given}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Continue from a `state_dict` with the same count and shard. Its seed replaces this one's."""
+        """Continue from where a state was taken. Its seed replaces this one's.
+
+        Args:
+            state: What `state_dict()` returned, with the same count and shard.
+        """
         if not isinstance(state, Mapping) or set(state) != {"count", "shard", "seed", "given"}:
             raise ValueError(f"the state must come from Scenarios.state_dict(), but is {describe(state)}")
         count = check_int("the state's count", state["count"])

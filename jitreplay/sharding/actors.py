@@ -208,17 +208,11 @@ class ShardActors:
             raise RuntimeError(
                 f"the step with id {step} is on shard {lost[0]}, which is lost. {self.why_lost(lost[0])}"
             )
-        columns = []
-        for path, leaf in Layout(self.spec.fields).leaves.items():
-            if leaf.ragged is not None:
-                order = shards.argsort(kind="stable").argsort().reshape(ids.shape)
-                columns.append(join_varying([answers[shard][path] for shard in rows] or [_no_rows(leaf)], order))
-                continue
-            column = np.empty((ids.size, *leaf.field.shape), leaf.field.dtype)
-            for shard, leaves in answers.items():
-                column[rows[shard]] = leaves[path]
-            columns.append(column.reshape(ids.shape + leaf.field.shape))
-        return nests.fill(self.spec.fields, iter(columns))
+        columns = (
+            _join_leaf(leaf, {shard: answers[shard][path] for shard in rows}, rows, ids.shape)
+            for path, leaf in Layout(self.spec.fields).leaves.items()
+        )
+        return nests.fill(self.spec.fields, columns)
 
     def update(self, ids: Any, errors: Any) -> None:
         """Refuse whatever a shard would, and keep a copy of the rest for the next call."""
@@ -245,6 +239,17 @@ class ShardActors:
         """Whether each id is -1, or may be from before its shard was restored."""
         restores = np.array(self.restores + [0] * (MAX_SHARDS - len(self.restores)))[shards]
         return (ids == -1) | ((SOURCE.read(ids) == 0) & (RESTORES.read(ids) < restores))
+
+
+def _join_leaf(leaf: Leaf, parts: dict[int, Any], rows: dict[int, Ids], shape: tuple[int, ...]) -> Any:
+    """One leaf's values from each shard, put back at the `rows` where their ids stood."""
+    if leaf.ragged is not None:
+        order = np.concatenate([np.zeros(0, np.int64), *rows.values()]).argsort().reshape(shape)
+        return join_varying(list(parts.values()) or [_no_rows(leaf)], order)
+    column = np.empty((math.prod(shape), *leaf.field.shape), leaf.field.dtype)
+    for shard, values in parts.items():
+        column[rows[shard]] = values
+    return column.reshape(shape + leaf.field.shape)
 
 
 def _no_rows(leaf: Leaf) -> Any:

@@ -45,16 +45,28 @@ _SUMMED = ("size", "added", "nbytes", "servable", "unservable_steps")
 class ShardedBuffer(LoopCalls, WatchedOptions):
     """One learner's buffer, whose rings are spread over Ray actors. Any call is safe from any thread.
 
-    The arguments that are not listed are those of `ReplayBuffer`.
+    It never starts Ray. `batches` and `dataset` loop over `sample`, so only the `prefetch` given here says how far they
+    draw ahead, and a `DataLoader` needs `num_workers=0`.
 
     Args:
+        capacity: Steps over all envs, rounded up so that each env's ring is as long.
         fields: All of them, since no first add can tell the other processes.
-        num_shards: Env e lives on shard `e % num_shards`.
-        sampler: `Uniform`, or `Prioritized` with replacement.
-        prefetch: The most batches that are drawn ahead of their use. 0 makes each sample wait for the shards.
-        block: The most steps that a writer collects before it sends them.
+        num_shards: At most 64, and at most `num_envs`. They go round the nodes, and env e lives on shard `e %
+            num_shards`.
+        num_envs: The envs of all writers.
+        sampler: `Uniform` over steps, or `Prioritized` with replacement.
+        views: What is read around the drawn steps. A `CustomView` is refused.
+        ends: The names of the fields that end an episode.
+        device: Where batches arrive.
+        output: `"torch"` for tensors, or `"numpy"`.
+        seed: Seeds the draws.
+        rate_limit: Holds samples and adds to a ratio in the long run, but less tightly than on one machine.
+        prefetch: The most batches that are drawn ahead of their use. One call to each shard fetches up to half of them,
+            or 4 MB, and up to four such rounds are in flight. With 0, each sample waits for two calls.
+        block: The most steps that a writer collects before it sends them. It also sends once it has 8 MB.
         flush_after: The seconds after which it sends fewer.
-        actor_options: Ray's options for each shard, such as `{"resources": {"replay": 1}}`.
+        actor_options: Ray's options for each shard, such as `{"resources": {"replay": 1}}`. By default a shard reserves
+            no CPU.
     """
 
     _saved: tuple[Path, folders.Saved] | None = None
@@ -81,11 +93,12 @@ class ShardedBuffer(LoopCalls, WatchedOptions):
         actor_options: Mapping[str, Any] | None = None,
     ) -> None:
         size: Any = capacity
+        self._views = as_views(views)
         self._spec = spec = Spec(
-            size, fields, num_shards, num_envs, sampler, ends, rate_limit, block, flush_after, bool(as_views(views))
+            size, fields, num_shards, num_envs, sampler, ends, rate_limit, block, flush_after, bool(self._views)
         )
         ReplayBuffer(1, spec.fields, sampler=sampler, ends=ends, device=device, output=output).close()  # its checks
-        if any(isinstance(view, CustomView) for view in as_views(views)):
+        if any(isinstance(view, CustomView) for view in self._views):
             raise ValueError(
                 "a ShardedBuffer can't have a CustomView: it could only choose among the steps of one shard. "
                 "Use a ReplayBuffer with storage=Shared()."
@@ -93,29 +106,31 @@ class ShardedBuffer(LoopCalls, WatchedOptions):
         actor_options = {} if actor_options is None else actor_options
         check_instance("actor_options", actor_options, Mapping, "{'num_cpus': 1}")
         self._device = None if output == "numpy" else device or "cpu"
-        self._views = as_views(views)
         self._given = {"device": device, "output": output, "seed": seed, "prefetch": prefetch}
         self._lock = threading.RLock()
         self._collectors: set[object] = set()  # those that run, and so will replace a writer that dies
         prefetch = check_int("prefetch", prefetch, 0, 1024)
         rng = np.random.default_rng(first_rng_state(seed) % 2**64)
         own_seed, *self._seeds = rng.integers(2**63, size=1 + spec.num_shards).tolist()
-        self._actors = actors = ShardActors(spec, self._views, dict(actor_options), [0] * spec.num_shards)
-        sources: dict[int, tuple[int | None, Path | None]] = {i: (each, None) for i, each in enumerate(self._seeds)}
-        if self._saved is not None:
-            saved = self._saved[1]
-            actors.restores, actors.sampled, actors.stale = saved.restores[:], saved.sampled, saved.stale
-            if seed is None:
-                own_seed = saved.seed
-            for shard, shard_seed in enumerate(self._seeds):
-                path = folders.source_of(shard, self._saved)
-                if path is not None:
-                    sources[shard] = (None if seed is None else shard_seed, path)
-        self._rounds = Rounds(actors, prefetch, own_seed)
+        self._actors = ShardActors(spec, self._views, dict(actor_options), [0] * spec.num_shards)
+        if self._saved is None:
+            self._actors.start({shard: (each, None) for shard, each in enumerate(self._seeds)})
+        else:
+            self._start_from(self._saved, keeps_streams=seed is None)
+            own_seed = self._saved[1].seed if seed is None else own_seed
+        self._rounds = Rounds(self._actors, prefetch, own_seed)
+
+    def _start_from(self, save: tuple[Path, folders.Saved], *, keeps_streams: bool) -> None:
+        """With `keeps_streams`, a shard that has a checkpoint goes on with the random stream in it."""
+        actors, saved = self._actors, save[1]
+        actors.restores, actors.sampled, actors.stale = saved.restores[:], saved.sampled, saved.stale
+        sources = {}
+        for shard, seed in enumerate(self._seeds):
+            path = folders.source_of(shard, save)
+            sources[shard] = (None if keeps_streams and path is not None else seed, path)
         actors.start(sources)
-        if self._saved is not None:
-            actors.mark_paid()
-            actors.refresh()
+        actors.mark_paid()
+        actors.refresh()
 
     def _options_in_force(self) -> dict[str, Any]:
         spec = self._spec
@@ -126,7 +141,14 @@ class ShardedBuffer(LoopCalls, WatchedOptions):
     def from_env(
         cls, env: Any, capacity: int | float, fields: Mapping[str, Any] | None = None, **options: Any
     ) -> "ShardedBuffer":
-        """As `ReplayBuffer.from_env`. `num_envs` counts the envs of all writers, and defaults to a vector env's."""
+        """A sharded buffer with the fields that `ReplayBuffer.from_env` finds.
+
+        Args:
+            env: A Gymnasium env or vector env, or a PettingZoo parallel env.
+            capacity: Steps over all envs.
+            fields: Overrides the env's, or adds to them.
+            **options: The constructor's. `num_envs` counts the envs of all writers, and defaults to those of `env`.
+        """
         ends = options.get("ends", Ends())
         check_instance("ends", ends, Ends, "Ends()")
         options.setdefault("num_envs", env_count(env) or 1)
@@ -137,7 +159,12 @@ class ShardedBuffer(LoopCalls, WatchedOptions):
     def load(cls, path: str | os.PathLike[str], **options: Any) -> "ShardedBuffer":
         """The buffer that `save` wrote, with its open episodes cut.
 
-        `sampler` and `views` default to the saved ones, and the other options to the constructor's defaults.
+        A shard with no checkpoint starts empty, and a warning is logged.
+
+        Args:
+            path: The folder, which all nodes must share.
+            **options: The constructor's, except `capacity`, `fields`, `num_shards`, `num_envs` and `ends`. `sampler`
+                and `views` default to the saved ones, and the others to the constructor's defaults.
         """
         folder = as_path(path)
         saved = folders.read(folder)
@@ -153,9 +180,11 @@ class ShardedBuffer(LoopCalls, WatchedOptions):
         return buffer
 
     def writer(self, envs: Any = None) -> ShardedWriter:
-        """A handle that adds to one env's ring, to a list of them, or to all. It pickles.
+        """A `ShardedWriter`. It pickles into Ray tasks and actors, and spawned processes on the cluster's nodes.
 
-        For one env's number its values have no env axis, and for a list they have one of that length.
+        Args:
+            envs: One env's number, for values with no env axis, or a list, for values with one of that length. By
+                default, all.
         """
         chosen = np.arange(self.num_envs, dtype=np.int64) if envs is None else env_numbers(envs, self.num_envs)
         if not chosen.size:
@@ -163,7 +192,12 @@ class ShardedBuffer(LoopCalls, WatchedOptions):
         return ShardedWriter(self._spec, self._actors.address, chosen)
 
     def sample(self, n: int | tuple[int, int], beta: float | None = None) -> Batch:
-        """Draw a batch of `n` rows in random order, or with `(k, n)`, k independent batches along a leading axis."""
+        """Draw a batch, whose rows come from all shards in random order. Its `ids` and `step_ids` name the shard too.
+
+        Args:
+            n: The rows, or `(k, n)` for k independent batches along a leading axis.
+            beta: The weights' exponent, which applies even to batches that were drawn ahead. By default, the sampler's.
+        """
         *count, size = batch_shape(n)
         beta = check_beta_of_sample(beta)
         if beta is None:
@@ -182,7 +216,11 @@ class ShardedBuffer(LoopCalls, WatchedOptions):
         return self._deliver(Batch(fields, ids, weights))
 
     def get(self, ids: Any) -> Batch:
-        """The steps with these ids, of any shape, as they were added. All must still be held, by living shards."""
+        """Read steps as they were added, with one call to each shard that the ids name.
+
+        Args:
+            ids: Of any shape. All must still be held, by living shards.
+        """
         ids = to_int_array("ids", ids).copy()
         with self._lock:
             fields = self._actors.get(ids)
@@ -204,9 +242,14 @@ class ShardedBuffer(LoopCalls, WatchedOptions):
             return False
 
     def update_priorities(self, ids: Any, errors: Any) -> None:
-        """As for a buffer. The updates are checked and copied now, and travel with the next call to the shards.
+        """Set priorities to `abs(errors)`. They are checked now, and travel with the next call to the shards.
 
-        Those for a lost shard, or for ids from before its return, are skipped and counted as stale.
+        Updates for a lost shard, or for ids from before its return, are skipped and counted in `stale_updates`. An id
+        tells the last 32 restores of its shard apart.
+
+        Args:
+            ids: A batch's `ids`.
+            errors: One for each id.
         """
         with self._lock:
             self._actors.update(ids, errors)
@@ -219,7 +262,10 @@ class ShardedBuffer(LoopCalls, WatchedOptions):
             self._rounds.restart()
 
     def stats(self) -> dict[str, Any]:
-        """A buffer's figures over the living shards, the `lost_shards`, and under `shards` each living one's own."""
+        """A buffer's figures over the living shards. It waits for every shard.
+
+        It adds `lost_shards`, and under `shards` each living one's own figures, with its `node` and `pid`.
+        """
         with self._lock:
             actors = self._actors
             actors.refresh()
@@ -233,9 +279,14 @@ class ShardedBuffer(LoopCalls, WatchedOptions):
             return stats | {"lost_shards": sorted(actors.lost), "shards": shards}
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Have each shard write its checkpoint into the folder `path`, which all nodes must share.
+        """Have each shard write an ordinary checkpoint, whole or not at all.
 
-        Each is written whole or not at all. For a lost shard, its checkpoint in the last save or load is copied.
+        An interrupted save leaves shards of different ages, which load together. For a lost shard, its checkpoint in
+        the last save or load is copied, or a warning is logged if that is gone. Where the file system has locks, a
+        second buffer's save to the same folder meanwhile raises `BlockingIOError`.
+
+        Args:
+            path: A folder that all nodes share.
         """
         with self._lock:
             folder = as_path(path)
@@ -271,7 +322,9 @@ class ShardedBuffer(LoopCalls, WatchedOptions):
     def restore(self, path: str | os.PathLike[str] | None = None) -> list[int]:
         """Bring the lost shards back, and return their numbers. Their writers go on by themselves, in new episodes.
 
-        They come from the save at `path`, which defaults to the last save or load. With none, they start empty.
+        Args:
+            path: The save that they come from. By default, the last save or load. A shard with no checkpoint starts
+                empty, and a warning is logged.
         """
         with self._lock:
             actors = self._actors
@@ -293,46 +346,58 @@ class ShardedBuffer(LoopCalls, WatchedOptions):
             return lost
 
     def __len__(self) -> int:
+        """The steps that the living shards hold. It waits for every shard."""
         with self._lock:
             self._actors.refresh()
             return sum(report.size for report in self._actors.living.values())
 
     @property
     def capacity(self) -> int:
+        """The most steps that it holds, over all shards."""
         return self._spec.capacity
 
     @property
     def num_envs(self) -> int:
+        """The envs of all writers, each of which has a ring."""
         return self._spec.num_envs
 
     @property
     def num_shards(self) -> int:
+        """How many shards it has, living or lost."""
         return self._spec.num_shards
 
     @property
     def fields(self) -> dict[str, Any]:
+        """Each field's declaration, by name."""
         return dict(nests.map_leaves(lambda field: field, self._spec.fields))
 
     @property
     def ends(self) -> Ends:
+        """The names of the fields that end an episode."""
         return self._spec.ends
 
     @property
     def sampler(self) -> Sampler:
+        """Which steps are drawn."""
         return self._spec.sampler
 
     @property
     def views(self) -> tuple[View, ...]:
+        """What is read around them. They can't be changed."""
         return self._views
 
     def close(self) -> None:
-        """Stop the shards. Batches stay valid, closing again does nothing, and any other use raises."""
+        """Stop the shards, which also stop with the process that made them.
+
+        Batches stay valid, closing again does nothing, and any other use raises.
+        """
         with self._lock:
             if self._actors is not CLOSED:
                 self._actors.close()
             self._actors = self._rounds = CLOSED
 
     def __enter__(self) -> "ShardedBuffer":
+        """Leaving the block closes the buffer."""
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -15,7 +15,12 @@ from jitreplay.utils.arrays import Ids
 class ShardedWriter(WriteCalls):
     """Adds to some rings of a `ShardedBuffer`, from any process on a node of its cluster. `writer(...)` makes one.
 
-    It claims its rings at its first step, which cuts the episodes that are open there. A pickled copy starts afresh.
+    It checks and copies values at the call, and sends them in blocks. A frame that repeats within a block travels once,
+    compressed if its `Frames` is. With two blocks in flight to a shard, it waits.
+
+    At its first step it connects its process to the cluster, and claims its rings, which cuts the episodes that are
+    open there. If another live writer has one, that step is refused after about two seconds. A pickled copy starts
+    afresh.
     """
 
     def __init__(self, spec: Spec, address: Address, envs: Ids) -> None:
@@ -45,6 +50,7 @@ class ShardedWriter(WriteCalls):
 
     @property
     def fields(self) -> dict[str, Any]:
+        """Each field's declaration, by name."""
         return dict(nests.map_leaves(lambda field: field, self._config.fields))
 
     @property
@@ -53,9 +59,11 @@ class ShardedWriter(WriteCalls):
         return self._sender.lost_steps
 
     def __len__(self) -> int:
+        """Raises `TypeError`, since only the buffer knows how many steps the shards hold."""
         raise TypeError("a writer doesn't know how many steps the shards hold: use len(buffer)")
 
     def __bool__(self) -> bool:
+        """Always true."""
         return True
 
     def flush(self) -> None:
@@ -65,7 +73,10 @@ class ShardedWriter(WriteCalls):
         self._sender.flush()
 
     def close(self) -> None:
-        """Flush, and free its rings for another writer. It raises as `flush` would, if that fault cost steps."""
+        """Flush, and free its rings for another writer.
+
+        It raises if the last steps were lost, because the buffer is gone or another writer has the rings.
+        """
         self._writer = CLOSED
         self._sender.close()
         fault, self._sender.last_fault = self._sender.last_fault, None

@@ -6,13 +6,15 @@ import contextlib
 import faulthandler
 import inspect
 import itertools
+import multiprocessing
 import random
 import re
 import shutil
 import sys
 import tempfile
 import threading
-from dataclasses import dataclass, field
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tests.released import test_public
@@ -51,6 +53,9 @@ class Outcome:
     def __add__(self, other):
         counts = self.interrupts + other.interrupts, self.saves + other.saves
         return Outcome(*counts, self.faults + other.faults, self.entered | other.entered)
+
+    def __str__(self):
+        return f"{self.interrupts:,} interrupts, {self.saves:,} saves, {len(self.faults):,} faults"
 
 
 def missing(entered):
@@ -179,25 +184,36 @@ def scratch_folder():
     return tempfile.TemporaryDirectory(dir="/dev/shm" if Path("/dev/shm").is_dir() else None)  # a sync is free there
 
 
+def _sweep_by_number(number, most, seed):
+    """In a worker. Code objects can't leave it, so it gives the names of the calls that the case didn't enter."""
+    faulthandler.enable()
+    faulthandler.dump_traceback_later(30 * _PATIENCE, exit=True)
+    with scratch_folder() as root:
+        found = sweep(CASES[number], root, most, seed)
+    faulthandler.cancel_dump_traceback_later()
+    return replace(found, entered=set()), missing(found.entered)
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.soak.interrupts", description=__doc__)
     parser.add_argument("--calls", default="", help="a regular expression that chooses cases by name")
     parser.add_argument("--most", type=int, help="points of each case, chosen at random; by default, all")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--jobs", type=int, help="cases at a time; by default, one for each core")
     options = parser.parse_args()
-    faulthandler.enable()
-    cases, total = [case for case in CASES if re.search(options.calls, case.name)], Outcome()
-    for case in cases:
-        faulthandler.dump_traceback_later(30 * _PATIENCE, exit=True)
-        with scratch_folder() as root:
-            found = sweep(case, root, options.most, options.seed)
-        print(f"{case.name}: {found.interrupts:,} interrupts, {found.saves:,} saves, {len(found.faults):,} faults")
-        print(*(f"  {fault}\n" for fault in found.faults[:5]), sep="", end="", flush=True)
-        total += found
-    if not options.calls and (unseen := missing(total.entered)):
-        total.faults.append(f"no case enters {', '.join(unseen)}")
+    cases = [number for number, case in enumerate(CASES) if re.search(options.calls, case.name)]
+    total, unseen = Outcome(), set(missing(set()))
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
+        names = {pool.submit(_sweep_by_number, n, options.most, options.seed): CASES[n].name for n in cases}
+        for done in as_completed(names):
+            found, not_entered = done.result()
+            print(f"{names[done]}: {found}", *found.faults[:5], sep="\n  ", flush=True)
+            total += found
+            unseen &= set(not_entered)
+    if unseen and not options.calls:
+        total.faults.append(f"no case enters {', '.join(sorted(unseen))}")
         print(total.faults[-1])
-    print(f"{len(cases)} cases: {total.interrupts:,} interrupts, {total.saves:,} saves, {len(total.faults):,} faults")
+    print(f"{len(cases)} cases: {total}")
     return 1 if total.faults or not cases else 0
 
 

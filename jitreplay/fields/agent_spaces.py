@@ -16,7 +16,9 @@ from jitreplay.utils.messages import describe
 
 
 def is_parallel_env(env: Any) -> bool:
-    """Whether it is PettingZoo's. One whose agents take turns is refused."""
+    """Whether it is PettingZoo's. One whose agents take turns is refused, and so is an env's class."""
+    if isinstance(env, type):
+        raise TypeError(f"this needs an env, but {env.__name__} is a class. Call it to make one.")
     kinds = {kind.__name__ for kind in type(env).__mro__ if kind.__module__.startswith("pettingzoo.")}
     if "AECEnv" in kinds:
         raise TypeError(

@@ -240,3 +240,8 @@ def test_a_copy_of_a_recording_env_leaves_the_originals_buffer_alone():
     for twin in copy.deepcopy(env), pickle.loads(pickle.dumps(env)):
         assert twin.step({"a": 1, "b": 1})[1] == {"a": 21, "b": 11}
     assert len(buffer) == 0
+
+
+def test_an_envs_class_is_refused_as_one():
+    with pytest.raises(TypeError, match="Relay is a class"):
+        jr.ReplayBuffer.from_env(Relay, 8)

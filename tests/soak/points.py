@@ -21,8 +21,13 @@ import jitreplay
 _PACKAGE = Path(jitreplay.__file__).parent
 _TRACED = (str(_PACKAGE), contextlib.__file__, threading.__file__, weakref.__file__)
 _STATELESS = {
-    *(_PACKAGE / f"fields/{name}.py" for name in ("casting", "declaring", "layout", "serializing", "specs")),
-    *(_PACKAGE / f"utils/{name}.py" for name in ("arrays", "checks", "messages", "nests", "ranges")),
+    *(
+        _PACKAGE / f"fields/{name}.py"
+        for name in ("casting", "declaring", "layout", "ragged_casting", "serializing", "specs")
+    ),
+    *(_PACKAGE / f"datasets/{name}.py" for name in ("columns", "spellings", "steps", "tree")),
+    *(_PACKAGE / f"datasets/robots/{name}.py" for name in ("demonstrations", "folder", "hdf5", "lerobot_meta")),
+    *(_PACKAGE / f"utils/{name}.py" for name in ("arrays", "checks", "memory", "messages", "nests", "ranges")),
     *(_PACKAGE / f"kernels/{name}.py" for name in ("compiler/arguments", "warming")),
 }
 _CALLS = {"CALL", "CALL_KW", "CALL_FUNCTION", "CALL_FUNCTION_KW", "CALL_FUNCTION_EX", "CALL_METHOD"}

@@ -1,4 +1,7 @@
-"""Run the benchmarks, each part in a process of its own, and write their figures into the docs and the README."""
+"""Run the benchmarks, each part in a process of its own, and write their figures into the docs and the README.
+
+`make bench` installs the peers first. A part run by itself, as in `python -m benchmarks.core`, only prints its tables.
+"""
 
 import argparse
 import json

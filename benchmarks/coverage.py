@@ -27,7 +27,7 @@ def main() -> None:
             for n in SIZES:
                 plain, tracked = race({i: partial(buffer.sample, n) for i, buffer in enumerate(pair)}, ROUNDS).values()
                 cost = report.at_most(f"{row[0]}: {n}", 100 * (tracked / plain - 1), 15, "%")
-                row.append(report.listed({f"{figure(plain)} to {figure(tracked)},": cost}))
+                row.append(report.listed({f"{figure(plain)} to {figure(tracked)}:": cost}))
         report.table(["µs without and with, and the cost (≤ 15%)", *map(str, SIZES)], rows)
 
 

@@ -104,7 +104,7 @@ def main() -> None:
         for group in itertools.chain(adds(filled()), reads(filled()), updates(filled()), annealing()):
             times = race({None: group.base, **group.calls})
             ratios = {
-                f"{name} {figure(times[name])},": report.at_most(
+                f"{name} {figure(times[name])}:": report.at_most(
                     f"{group.base_name}: {name}", times[name] / times[None], group.limit
                 )
                 for name in group.calls

@@ -83,7 +83,7 @@ def calls_of(buffer: jr.ReplayBuffer) -> dict[str, Burst]:
 
 def grown(report: Report, what: str, small: float, large: float) -> str:
     """A cell with the time at the small capacity, and its growth to the large one."""
-    return report.listed({f"{figure(small)},": report.at_most(what, large / small, GROWTH)})
+    return report.listed({f"{figure(small)}:": report.at_most(what, large / small, GROWTH)})
 
 
 def hot_calls(report: Report, data: Columns) -> Iterator[Row]:

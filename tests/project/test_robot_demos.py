@@ -76,7 +76,8 @@ def test_the_part_draws_its_own_data_and_shows_each_of_its_targets(capsys):
     output = capsys.readouterr().out
     assert "From drawn pushes: 2 episodes" in output
     assert "From a drawn video: 4 frames of 64 by 64." in output
-    assert re.findall(r"\(([≥≤] [\d.]+)", output) == ["≤ 1.15", "≥ 50", "≤ 1.3", "≤ 1.3"]  # the floor misses 2 too
+    assert re.findall(r"\(([≥≤] [\d.]+)", output) == ["≥ 2", "≥ 50", "≤ 1.3", "≤ 1.3"]
+    assert "(≥ 2× or ≤ 1.15 floors" in output  # the floor misses 2 too
 
 
 @pytest.mark.usefixtures("untimed")

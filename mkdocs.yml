@@ -32,28 +32,28 @@ plugins:
             filters: ["!^_"]
 nav:
   - Start:
-      - Getting started: index.md
+      - Install and contents: index.md
+      - Tutorial: tutorial.md
+      - How do I...: how-to.md
+      - Porting: porting.md
+  - Agents:
       - Recipes: recipes.md
-      - Coming from another buffer: coming-from.md
       - Examples: examples.md
+      - Notebooks and plots: notebooks.md
       - Reproductions: reproductions.md
   - The buffer:
       - Calls, fields and batches: buffer.md
       - Samplers: samplers.md
-      - A sampler of your own: custom-samplers.md
       - Episodes and views: views.md
-      - A view of your own: custom-views.md
       - What is drawn and kept: choosing.md
       - Frames: frames.md
       - Values that vary in length: ragged.md
-      - Language models: language-models.md
       - On-policy: on-policy.md
-      - Your own compiled loops: compiled.md
-      - Classic classes: classic.md
   - Disk and data:
       - Checkpoints: checkpoints.md
       - Datasets: datasets.md
       - Robot demonstrations: robots.md
+      - Language models: language-models.md
       - Mixing: mixing.md
       - Coverage and audits: coverage.md
   - Scale:
@@ -62,12 +62,17 @@ nav:
       - Ray: ray.md
       - GPUs and prefetching: gpu.md
   - Other libraries:
+      - Equivalent calls: coming-from.md
+      - Classic classes: classic.md
       - Gymnasium: gymnasium.md
       - PettingZoo and several agents: agents.md
       - Stable-Baselines3: sb3.md
       - TorchRL: torchrl.md
       - torch and JAX: torch.md
-      - Notebooks and plots: notebooks.md
+  - Your own:
+      - Samplers: custom-samplers.md
+      - Views: custom-views.md
+      - Compiled loops: compiled.md
   - Reference:
       - API: api.md
       - Limits: limits.md

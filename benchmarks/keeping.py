@@ -1,4 +1,16 @@
-"""Exclusion, expiry, queues, reservoirs, the best k and moments, beside a plain buffer and their peers."""
+"""Exclusion, expiry, queues, reservoirs, the best k and moments, beside a plain buffer and their peers.
+
+Calls that use their buffer up race in short bursts, on one torch thread, with untimed work between them that restores
+it. Samples are from the standard steps. Exclusions are scattered, and versions rise with time. Under `Expire(uses=1)`,
+new steps between the bursts hold the share that is used up, and the plain buffer gets the same steps.
+
+Adds are of the standard steps with a label. Just after filling, over nine in ten steps are kept. TorchRL's
+`TensorDictMaxValueWriter` fills slowly, so it holds a tenth as many. The list is a reservoir in OpenSpiel's style,
+which keeps references and copies nothing.
+
+`moments` also finds the least and the greatest, in float64. numpy's `mean` and `std` get a contiguous float32 column.
+`benchmarks.growth` has the method of the tables of growth.
+"""
 
 import itertools
 from collections.abc import Iterator

@@ -1,4 +1,11 @@
-"""Fields that vary in length: samples and adds beside lists of tensors, memory after ten laps, and `pack`."""
+"""Fields that vary in length: samples and adds beside lists of tensors, memory after ten laps, and `pack`.
+
+A row has three fields of 4-byte numbers, with one log-normal length (sigma 0.8) of at most 16,384. There are 100,000
+rows at a mean length of 30, and 20,000 at 1,000. The peers join a batch with `torch.cat` or `pad_sequence`, and their
+adds keep references and copy nothing. The floor is the copy alone. Memory is the growth of a fresh process. Its limit
+is 16 MB and 32 bytes a value, plus 1.25 times what is held for resident memory, or twice the most that was held for
+address space. `pack` has a budget of 16,384.
+"""
 
 import json
 import sys

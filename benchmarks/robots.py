@@ -2,6 +2,20 @@
 
 BENCHMARKS_PUSHT may name Diffusion Policy's Push-T store, and BENCHMARKS_LEROBOT a LeRobot v2 folder. Without them, the
 part draws data of the same shapes.
+
+The windows are Diffusion Policy's: two states and sixteen actions, repeated at an episode's edges, with a padding mask
+for each. The numpy peers trade memory for speed, and the target is against the fastest that gives the masks. They
+return no ids or weights. The per-item sampler runs in this process, with no workers to hand its batches over.
+
+The images are two of 96 by 96 in RGB a row, beside those windows. Ours are compressed `Frames`, which the helper thread
+shares in decoding. numpy takes them into new or reused memory, whichever is faster.
+
+The video is the first episode's that the folder holds, from one camera; a drawn one is AV1. `from_lerobot` also reads
+the episode's table, checks the timestamps and fills a new buffer. PyAV decodes to a list of RGB arrays, with the better
+of its default threads and `thread_type="AUTO"`. These take turns for four rounds.
+
+Before each race, every peer's values are checked against ours: 256 windows from the first to the last, or all the
+frames.
 """
 
 import tempfile

@@ -32,7 +32,7 @@ class Echo(jr.CustomView):
         later = episode[min(at + self.reach, len(episode) - 1)]
         earlier = [episode[at - k].values["action"] if at >= k else 0 for k in (1, 2)]
         columns = {"distance": np.int64(later.id - episode[at].id), "earlier_actions": np.int64(earlier)}
-        columns |= {"cost": later.values["cost"], "doubled": row["reward"] * 2}
+        columns |= {"cost": later.values["cost"], "doubled": row["reward"] + row["reward"]}
         if "graph" in (self.reads or later.values):
             columns["later_sum"] = later.values["graph"]["nodes"].value.sum(dtype=np.float64)
         return columns

@@ -21,23 +21,24 @@ _CODE = 1024  # bytes at the start of a task's kernel
 
 def lines_of(*members: object) -> Int64Array:
     """The addresses of the cache lines that hold these members of a job, and those that they lead to."""
-    lines = [line for at, size in _spans(members) for line in range(at - at % _LINE, at + size, _LINE)]
+    lines = [line for at, size in _spans(members, set()) for line in range(at - at % _LINE, at + size, _LINE)]
     return np.array(list(dict.fromkeys(lines))[:_MOST_LINES], np.int64)
 
 
-def _spans(value: object) -> Iterator[tuple[int, int]]:
+def _spans(value: object, seen: set[Struct]) -> Iterator[tuple[int, int]]:
     if isinstance(value, np.ndarray) and value.nbytes <= _SMALL:
         yield value.ctypes.data, value.nbytes
     elif isinstance(value, tuple):
         for item in value:
-            yield from _spans(item)
-    elif isinstance(value, Struct):
-        yield from _spans(value.packed)
+            yield from _spans(item, seen)
+    elif isinstance(value, Struct) and value not in seen:  # most structs lead to the same rings
+        seen.add(value)
+        yield from _spans(value.packed, seen)
         if isinstance(value, Task):
             yield value.code, _CODE
         for name, kind in value.members.items():
             if kind is not object:
-                yield from _spans(getattr(value, name))
+                yield from _spans(getattr(value, name), seen)
 
 
 @helper

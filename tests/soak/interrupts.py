@@ -4,6 +4,7 @@ import argparse
 import collections
 import contextlib
 import faulthandler
+import gc
 import inspect
 import itertools
 import multiprocessing
@@ -186,6 +187,7 @@ def scratch_folder():
 
 def _sweep_by_number(number, most, seed):
     """In a worker. Code objects can't leave it, so it gives the names of the calls that the case didn't enter."""
+    gc.freeze()  # as the suite does
     faulthandler.enable()
     faulthandler.dump_traceback_later(30 * _PATIENCE, exit=True)
     with scratch_folder() as root:

@@ -180,7 +180,8 @@ class ReadCalls(CommonCalls, LoopCalls, HasCard, HasBeta):
             size: The rows of each, or `(k, n)`, as for `sample`.
             count: How many to give. By default it never ends.
             prefetch: How many to keep drawn ahead, up to 64. Batch `i + prefetch` is drawn from the buffer as it is
-                when batch `i` is handed out, so a seed repeats a run.
+                when batch `i` is handed out, so a seed repeats a run. A buffer has one iterator that draws ahead at a
+                time: a new one ends the last.
             beta: The exponent of the weights. It is an attribute of the iterator, and may be annealed.
         """
         return Batches(lambda: self._reader, size, count, prefetch, beta)
@@ -299,7 +300,7 @@ class ReadCalls(CommonCalls, LoopCalls, HasCard, HasBeta):
         return lookups.episodes(self._reader)
 
     def episode(self, i: int) -> Batch:
-        """The held steps of one episode, in order and without views.
+        """The held steps of one episode, in order and without views. It scans the buffer, as `episodes()` does.
 
         Args:
             i: Its row in `episodes()`.

@@ -64,7 +64,9 @@ class ReplayBuffer(ReadCalls, WriteCalls):
         storage: Where the bytes live: `Heap()` is the process's own memory, taken as it is first written, `Shared()`
             reaches other processes, and `Mapped(path)` is a folder.
         device: Where batches arrive.
-        transfer: How they get to a GPU: `"auto"`, `"copy"`, `"direct"` or `"mirror"`.
+        transfer: How they get to a GPU. Under `"copy"` and `"auto"`, the CPU gathers a batch and sends it. The GPU
+            gathers under `"direct"`, from the host's rows in place, and under `"mirror"`, from a copy in its own
+            memory, which catches up at each sample.
         output: `"torch"` for tensors, or `"numpy"`, which never imports torch.
         seed: Repeats a run, given the same calls in the same order.
         track_coverage: Count how often each step is sampled, for `sample_counts` and `stats`.
@@ -246,11 +248,13 @@ class ReplayBuffer(ReadCalls, WriteCalls):
     def save(self, path: str | os.PathLike[str], *, progress: bool | Callable[[int, int], Any] = True) -> None:
         """Write a checkpoint, whole or not at all, and sync it. Other threads' calls wait.
 
-        Saving to the same folder again adds a file of what changed. A new base replaces the files once they would take
-        1.5 times a full save, or number more than 64. So it does if the folder isn't among this buffer's last 8, if
-        another buffer has saved there meanwhile, or if a file is missing or of another size. Older files aren't read
-        again: `jitreplay verify` does that. A dtype that another library adds to numpy is refused, and so is a
-        structured one with titles.
+        Saving to the same folder again, or to the one that the buffer was loaded from, adds a file of what changed. A
+        full save replaces the files once they would take 1.5 times its size, or number more than 64. They stay until it
+        is complete, so leave room for 2.5 times a full save. A save is also full if the folder isn't among this
+        buffer's last 8, if another buffer has saved there meanwhile, or if a file is missing or of another size.
+
+        Older files aren't read again: `jitreplay verify` does that. A dtype that another library adds to numpy is
+        refused, and so is a structured one with titles.
 
         Args:
             path: A folder. One that holds other things and no checkpoint is refused, but files that are put beside a
@@ -364,7 +368,9 @@ def load(
       the floor less `eps`, and with alpha 0 only those given to `add` come back. A `reader()` starts from those given
       to `add`, unless the new sampler keeps none.
     - `seed` starts a new random stream, and `storage` is `Heap()` unless it is given.
-    - `fields` only gives named tuples their own classes back.
+    - `fields` only gives named tuples their own classes back. Otherwise they get a class with the same names.
+    - `views` act as if they were set on the live buffer. Pass a `Hindsight` or a `CustomView` again, and a
+      `CustomSampler` too, since code isn't stored.
     - `track_coverage=True` starts counts that leave out the steps already gone.
 
     `nbytes` may differ from the saved buffer's, since compressed frames start a new chunk.

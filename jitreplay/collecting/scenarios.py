@@ -59,7 +59,7 @@ class Scenarios(Iterator[int], WatchedOptions):
         return self._shard
 
     def __next__(self) -> int:
-        """The next scenario, which then counts as seen."""
+        """The next scenario, which then counts as seen, whether or not its episode is finished."""
         with self._lock:
             passes, position = divmod(self._given, self._size)
             scenario = int(self._order(passes)[position])

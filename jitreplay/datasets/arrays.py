@@ -48,7 +48,9 @@ def from_arrays(
             overflows it, there is a warning.
         names: The key for a role where it isn't a usual one, as in `{"obs": "pixels"}`, or None if there is none. The
             roles are the six fields, `done`, `not_terminated`, and those that mark episodes: `first`, `episode`,
-            `step`, `episode_ends` and `episode_lengths`. For those five, it is read beside the usual keys.
+            `step`, `episode_ends` and `episode_lengths`. For those five, it is read beside the usual keys. Where two
+            keys compete, a usual spelling wins over a loose match, as `observations` does over `Observations`. Two
+            equal matches are refused.
         extras: Other keys to store. `"infos/qpos"` gives `batch.infos["qpos"]`, and `"infos/*"` all of the group.
         ignore: Keys never to read, even usual ones. Any other unread key is named in a warning, unless it lies in
             `infos`, `info` or `metadata`, or is a library's own bookkeeping. It is refused if it looks like a next

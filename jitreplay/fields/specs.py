@@ -197,8 +197,9 @@ class Ends:
     Args:
         terminated: The flag after which nothing follows, so that nothing is bootstrapped.
         truncated: The flag of an episode that was only cut short, as by a time limit, so that it is bootstrapped.
-        per_agent: The flags have the shape (agents,), which is the reward's first axis too. An episode ends at a step
-            where every agent is terminated, or any is truncated.
+        per_agent: The flags have the shape (agents,), which is the first axis of the reward too, or of each array in a
+            dict of rewards. Repeat a flag or a reward that the agents share. An episode ends at a step where every
+            agent is terminated, or any is truncated. NaN in such a flag is always refused.
     """
 
     terminated: str | None = "terminated"

@@ -39,9 +39,9 @@ class Ranked(Sampler):
         alpha: How much ranks matter, from 0 to 32.
         beta: The weights are `(N * P) ** -beta`, over the largest in the batch. `sample(n, beta=)` overrides it.
         refresh_every: A sample sorts all steps again once this many were added, updated or judged by a view. Until
-            then, a changed step's rank is estimated from its priority's place in the last sort, and unchanged steps
-            keep theirs. By default it is 1 up to 1,024 steps held, so that ranks are exact, and a quarter of the steps
-            held above that. A sort takes 12 more bytes a step while it runs.
+            then, a changed step's rank is estimated from its priority's place in the last sort, allowing for the steps
+            that have moved since, and unchanged steps keep theirs. By default it is 1 up to 1,024 steps held, so that
+            ranks are exact, and a quarter of the steps held above that. A sort takes 12 more bytes a step as it runs.
     """
 
     alpha: float = 0.7

@@ -127,7 +127,8 @@ class Best(BagKeep):
     """The steps with the largest values of a field are kept, and among equals the newer.
 
     Args:
-        field: The name of a field with one real number a step, which can't be NaN. An `assign` to it takes effect.
+        field: The name of a field with one real number a step, which can't be NaN. After an `assign` to it, the new
+            values decide which step leaves.
     """
 
     field: str

@@ -84,21 +84,28 @@ def is_typed(value: Any) -> bool:
 
 
 def regular_array(path: Path, value: Any, lead: int) -> NDArray[Any]:
-    """`to_array`, with advice for lists whose first `lead` axes hold arrays of several lengths."""
+    """`to_array`, with advice for lists whose first `lead` axes hold arrays of several lengths, or groups of those."""
     try:
         return to_array(label(path), value)
     except TooLargeError:
         raise
     except ValueError as error:
-        items = [value]
-        with contextlib.suppress(TypeError, ValueError, IndexError, RuntimeError):  # as a sparse tensor raises
-            for _ in range(max(lead, 1)):
-                items = [item for each in items[:_LOOKED_AT] for item in each[:_LOOKED_AT]]
-            arrays = sorted((to_array("an item", item) for item in items), key=len)
-            if len(arrays[0]) < len(longest := arrays[-1]):
-                entry = Field(longest.shape, np.float32 if longest.dtype.kind == "f" else longest.dtype)
-                error.args = (f"{error}{_advise_ragged(path, entry, longest.shape)}",)
+        advice = _advise_uneven(path, value, lead, is_group=False) or _advise_uneven(path, value, lead, is_group=True)
+        error.args = (f"{error}{advice}",)
         raise
+
+
+def _advise_uneven(path: Path, value: Any, lead: int, *, is_group: bool) -> str:
+    items = [value]
+    with contextlib.suppress(TypeError, ValueError, LookupError, RuntimeError):  # as a sparse tensor raises
+        for _ in range(lead + is_group):
+            count = len(items[0])
+            items = [item for each in items[:_LOOKED_AT] for item in each[:_LOOKED_AT]]
+        arrays = sorted((to_array("an item", item) for item in items), key=len)
+        if len(arrays[0]) < len(longest := arrays[-1]):
+            entry = Field(longest.shape, np.float32 if longest.dtype.kind == "f" else longest.dtype)
+            return _advise_ragged(path, entry, longest.shape, count if is_group else None)
+    return ""
 
 
 def _wrong_shape(name: str, shape: tuple[int, ...], lead: tuple[int, ...], given: tuple[int, ...]) -> str:
@@ -115,12 +122,13 @@ def _wrong_shape(name: str, shape: tuple[int, ...], lead: tuple[int, ...], given
     return message
 
 
-def _advise_ragged(path: Path, field: Field, given: tuple[int, ...]) -> str:
+def _advise_ragged(path: Path, field: Field, given: tuple[int, ...], count: int | None = None) -> str:
     if not given or not field.shape or given[1:] != field.shape[1:] or 0 in given[1:]:
         return ""
     most = max(1 << max(given[0], field.shape[0]).bit_length(), 1024)
     shape = f", shape={given[1:]}" if given[1:] else ""
-    return advise_declaring(path, f"jr.Ragged({str(field.dtype)!r}, max_length={most}{shape})")
+    group = f", count={count}" if count else ""
+    return advise_declaring(path, f"jr.Ragged({str(field.dtype)!r}, max_length={most}{shape}{group})")
 
 
 def advise_declaring(path: Path, spec: str) -> str:

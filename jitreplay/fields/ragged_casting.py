@@ -121,7 +121,7 @@ def _entries(path: Path, spec: Ragged, value: Any) -> NDArray[Any]:
         value = value.values
     if not hasattr(value, "dtype") and isinstance(value, Sequence) and not isinstance(value, str | bytes):
         _check_length(path, spec, len(value))  # before a long list is read
-    array = to_array(label(path), value)
+    array = to_array(label(path), value) if spec.count else casting.regular_array(path, value, 0)
     if array.shape == (0,):
         return np.zeros((0, *spec.shape), spec.dtype)
     if not array.ndim or array.shape[1:] != spec.shape:

@@ -128,6 +128,17 @@ def test_another_length_for_an_inferred_field_shows_the_declaration(first, call,
     assert f"fields={declaration}" in str(caught.value)
 
 
+@pytest.mark.parametrize("fields", [None, {"x": jr.Ragged("int64", max_length=9)}])
+@pytest.mark.parametrize("call", [lambda b, group: b.add(x=group), lambda b, group: b.extend(x=[group, group])])
+def test_a_group_of_several_lengths_shows_a_declaration_that_takes_it(fields, call):
+    group, advised = [[1, 2], [3], [4]], "{'x': jr.Ragged('int64', max_length=1024, count=3)}"
+    with pytest.raises(ValueError, match="If its length varies") as caught:
+        call(jr.ReplayBuffer(4, fields), group)
+    assert f"fields={advised}" in str(caught.value)
+    call(buffer := jr.ReplayBuffer(4, eval(advised)), group)
+    assert buffer.sample(1).x.tolist() == [group]
+
+
 @pytest.mark.parametrize("transfer", ["direct", "mirror"])
 def test_a_device_that_gathers_is_refused(transfer):
     with pytest.raises(ValueError, match="Use transfer='copy'"):

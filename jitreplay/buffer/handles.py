@@ -76,7 +76,8 @@ class BufferWriter(WriteCalls):
 class BufferReader(ReadCalls):
     """Samples a buffer's steps, with priorities and a random stream of its own. `buffer.reader(...)` makes one.
 
-    A pickled copy starts afresh, from the same seed, and from its exclusions and version.
+    Its state is in no checkpoint. Over `Shared` or `Mapped` storage it can be pickled, and the copy starts afresh, from
+    the same seed, and from its exclusions and version.
     """
 
     def __init__(

@@ -75,6 +75,17 @@ def test_resize_scales_videos_and_images_which_may_be_frames_in_mapped_storage(r
         assert {held(buffer)[key].shape for key in (TOP, WRIST, STILL)} == {(16, 8, 12, 3)}
 
 
+def hide_codec(path):
+    path.write_bytes(path.read_bytes().replace(b"mp4v", b"none").replace(b"esds", b"free"))
+
+
+def test_a_videos_tags_need_not_be_utf8(root):
+    video = (root / VIDEO).read_bytes()
+    assert b"VideoHandler" in video
+    (root / VIDEO).write_bytes(video.replace(b"VideoHandler", "VidéoHandler".encode("latin-1")))
+    assert_holds(from_lerobot(root, episodes=[2]), [2])
+
+
 def test_frames_are_found_by_their_timestamps(root):
     write_video(root / VIDEO, [grey for row in rows_of([2]) for grey in (10 * row, 10 * row + 40)], rate=20)
     assert_holds(from_lerobot(root, episodes=[2]), [2])
@@ -87,6 +98,7 @@ def test_frames_are_found_by_their_timestamps(root):
         (lambda root: write_video(root / VIDEO, range(8), rate=7), "is out of step"),
         (lambda root: (root / VIDEO).write_bytes((root / VIDEO).read_bytes()[:200]), "episode_000002.mp4' is damaged"),
         (lambda root: (root / VIDEO).write_text("ffconcat version 1.0\nfile other.mp4\n"), "or no MP4"),
+        (lambda root: hide_codec(root / VIDEO), "has a codec that"),
         (lambda root: (root / TABLE).write_bytes(b"PAR1"), "isn't a whole Parquet file"),
         (lambda root: pq.write_table(pq.read_table(root / TABLE)[:7], root / TABLE), "length of 8, but .* has 7 rows"),
         (lambda root: edit_column(root / TABLE, "timestamp", np.zeros(8)), "timestamps of episode 2 must rise"),

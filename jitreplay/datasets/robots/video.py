@@ -34,7 +34,10 @@ class Video:
             if not container.streams.video:
                 raise ValueError(f"{self._name} is damaged, or holds no video")
             stream = container.streams.video[0]
-            self.size, self._unit = (stream.height, stream.width), float(stream.time_base or 0)
+            if stream.codec_context is None:
+                raise ValueError(f"{self._name} has a codec that this build of PyAV can't decode")
+            self.size = stream.codec_context.height, stream.codec_context.width
+            self._unit = float(stream.time_base or 0)
             checked_row_bytes(key, (*self.size, 3), 1)
             packets = [
                 (packet.pts, packet.is_keyframe)
@@ -94,7 +97,8 @@ class Video:
         if keyframe is None or self._container is None:
             self.close()
             self._container = self._open()
-            self._container.streams.video[0].thread_type = "AUTO"  # later frames are decoded while this one is stored
+            # Later frames are then decoded while this one is stored.
+            self._container.streams.video[0].codec_context.thread_type = "AUTO"
         stream = self._container.streams.video[0]
         if keyframe is not None:
             self._container.seek(keyframe, stream=stream)
@@ -103,7 +107,9 @@ class Video:
     def _open(self) -> Any:
         import av
 
-        return av.open(str(self.path), container_options=dict(_ONLY_VIDEOS), metadata_errors="ignore")
+        # Before version 19, PyAV refuses a video whose tags aren't UTF-8 unless it is told otherwise.
+        lenient = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+        return av.open(str(self.path), container_options=dict(_ONLY_VIDEOS), **lenient)
 
     @contextmanager
     def _naming_errors(self) -> Iterator[None]:

@@ -12,13 +12,11 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from jitreplay.storage.claims import Claims
-from jitreplay.storage.pages import CACHE_LINE, aligned_zeros
+from jitreplay.storage.pages import CACHE_LINE, aligned_zeros, no_address_space
 from jitreplay.storage.reservations import SMALL_RESERVATION, Reservation, SparseMapping
 from jitreplay.utils.memory import (
-    TooLargeError,
     address_space_left,
     claim_memory,
-    format_bytes,
     is_overcommit_strict,
     require_memory,
 )
@@ -89,7 +87,7 @@ class Arrays:
         try:
             reservation = self.reservations[name] = self._reserve(name, nbytes, run, huge)
         except (OSError, OverflowError) as error:
-            raise _no_address_space(nbytes, error) from None
+            raise no_address_space(nbytes, error) from None
         self._register(name, reservation.data, nbytes, False)
         return reservation
 
@@ -103,7 +101,7 @@ class Arrays:
         try:
             found = self._region(name, nbytes, huge)
         except (OSError, OverflowError) as error:
-            raise _no_address_space(nbytes, error) from None
+            raise no_address_space(nbytes, error) from None
         self._reserved.add(name)
         self.bulk.add(name)
         reservation = self.reservations.setdefault(name, found)
@@ -191,10 +189,6 @@ class Arrays:
     def abandon(self) -> None:
         """Close arrays that never came into use, and remove those that are new."""
         self.close()
-
-
-def _no_address_space(nbytes: int, error: Exception) -> TooLargeError:
-    return TooLargeError(f"{format_bytes(nbytes)} of address space can't be reserved here: {error}")
 
 
 class Storage(ABC):

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from jitreplay.utils.arrays import Bytes
-from jitreplay.utils.memory import USUAL_HUGE_PAGE, huge_page_size
+from jitreplay.utils.memory import USUAL_HUGE_PAGE, TooLargeError, format_bytes, huge_page_size
 
 CACHE_LINE = 64
 LARGE_ARRAY = 2**21  # bytes; from here, an array is a mapping of its own
@@ -35,7 +35,10 @@ def aligned_zeros(nbytes: int, *, huge: bool = True, unit: int = CACHE_LINE) -> 
     # Huge pages spare most TLB misses of a random read. They need an aligned start, and the ragged end keeps
     # small pages, so that it wastes nothing.
     page = huge_page_for(nbytes) if huge else mmap.PAGESIZE
-    pages = mmap.mmap(-1, nbytes + page, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
+    try:
+        pages = mmap.mmap(-1, nbytes + page, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
+    except OSError as error:
+        raise no_address_space(nbytes, error) from None
     spare = np.frombuffer(pages, np.uint8)
     start = -spare.ctypes.data % page
     if hasattr(mmap, "MADV_HUGEPAGE"):
@@ -45,6 +48,10 @@ def aligned_zeros(nbytes: int, *, huge: bool = True, unit: int = CACHE_LINE) -> 
             else:
                 pages.madvise(mmap.MADV_NOHUGEPAGE)
     return spare[start : start + nbytes]
+
+
+def no_address_space(nbytes: int, error: Exception) -> TooLargeError:
+    return TooLargeError(f"{format_bytes(nbytes)} of address space can't be reserved here: {error}")
 
 
 def huge_page_for(nbytes: int) -> int:

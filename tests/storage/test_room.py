@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import jitreplay as jr
-from jitreplay.storage import arrays, files, reservations
+from jitreplay.storage import aligned_zeros, arrays, files, reservations
 from jitreplay.utils.memory import is_overcommit_strict
 from tests.helpers import ROOT, refused, run_python
 from tests.table.test_frames import assert_holds, both, film, stacks
@@ -241,3 +241,8 @@ def test_when_something_else_fills_the_disk_an_add_is_refused_and_the_buffer_goe
     command = [*mounted, sys.executable, "-c", textwrap.dedent(_AS_THE_DISK_FILLS), mount, tmp_path / "saved"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
+
+
+def test_an_array_that_the_system_refuses_is_too_large():
+    with pytest.raises(MemoryError, match="of address space can't be reserved"):
+        aligned_zeros(2**60)

@@ -37,7 +37,7 @@ from tests.soak.calls_table import Call, Place, invoke, replaced, use
 from tests.soak.calls_values import WRONG
 
 ROOT = Path(__file__).parents[2]
-MEMORY = 2**31  # bytes of address space, beyond what a child starts with
+MEMORY = 2**31  # bytes of address space, beyond what the libraries of earlier calls have kept
 SECONDS = 20.0  # of the processor, for a call that may have a kernel to compile. It may wait six times as long.
 GOOD = "the good call"
 
@@ -173,11 +173,11 @@ def _child(
             from examples.local_ray import local_cluster
 
             stack.enter_context(local_cluster())
-        size = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-        resource.setrlimit(resource.RLIMIT_AS, (size + MEMORY, resource.getrlimit(resource.RLIMIT_AS)[1]))
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         for number, call in list(enumerate(entries))[start[0] :]:
             begin((number + 1, -1), _FIRST_SECONDS, str(call), "", GOOD)
+            size = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+            resource.setrlimit(resource.RLIMIT_AS, (size + MEMORY, resource.getrlimit(resource.RLIMIT_AS)[1]))
             trial = _Trial(call)
             pipe.send(Outcome(str(call), "", GOOD, *(first := trial.good())))
             chosen = [value for value in values if call.values is None or value in call.values]

@@ -55,7 +55,7 @@ class Offsets(View):
             from where the field would be read without them, so under `NStep` those of `next_obs` follow the return's
             end. What `NStep` or `Hindsight` works out can't be named.
         edges: Outside, `"repeat"` gives the nearest step inside and `"zero"` gives zeros. `"skip"` serves only the
-            steps that need neither.
+            steps that need neither. If its offsets look back from a return's end, a step waits for its whole return.
         drop_last: So many of each episode's last steps aren't drawn. A ring (`capacity / num_envs`) must have room for
             the steps that this and `"skip"` need.
     """

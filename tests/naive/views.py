@@ -35,7 +35,7 @@ class Viewer:
             {
                 "env": steps[0].env,
                 "length": len(steps),
-                "return": sum(np.float64(step.values["reward"]) for step in steps).tolist(),
+                "return": sum(np.asarray(step.values["reward"], float) for step in steps).tolist(),
                 "end": steps[-1].end,
                 "whole": steps[0].in_episode == 0,
                 "first_id": steps[0].id,
@@ -61,7 +61,8 @@ class Viewer:
         """The steps that a row drawn at `step` shows, with None for padding; or None if it can't be served."""
         if view := self.view("Offsets"):
             episode = self.store.episode_of(step)
-            return [step] if offsets.is_served(view, episode, episode.index(step), self.origins(step, None)) else None
+            is_served = offsets.is_served(view, episode, episode.index(step), self.origins(step, None))
+            return [step] if is_served and not self.awaits_return(step) else None
         view = self.view("Sequence")
         if view is None:
             return [step]
@@ -79,6 +80,13 @@ class Viewer:
         while first > max(at - view.burn_in, 0) and self.owns(run[first - 1]):
             first -= 1
         return [run[i] if first <= i < len(run) else None for i in range(at - view.burn_in, at + view.length)]
+
+    def awaits_return(self, step):
+        """Whether "skip" can't judge the step yet, since offsets look back from the end of a return that may grow."""
+        view, nstep, episode = self.view("Offsets"), self.view("NStep"), self.store.episode_of(step)
+        looks_back = any(self.is_from_last(path[0]) and min(each) < 0 for path, each in view.fields)
+        may_grow = nstep and episode[-1].end == "open" and episode.index(step) + nstep.n > len(episode)
+        return view.edges == "skip" and looks_back and may_grow
 
     def origins(self, step, goal):
         """The place in its episode from which each field that `Offsets` names would be read without it."""
@@ -137,11 +145,11 @@ class Viewer:
         reward, discount = 0.0, 1.0
         for last in self.summed(step, goal):
             terminated = last[self.store.ends.terminated]  # one flag, or one for each agent
-            reward = reward + discount * np.float64(last["reward"])
-            discount = np.where(terminated, 0, discount * view.gamma * np.float64(last.get("discount", 1)))
+            reward = reward + discount * np.asarray(last["reward"], float)
+            discount = np.where(terminated, 0, discount * view.gamma * np.asarray(last.get("discount", 1), float))
         from_last = {name: value for name, value in last.items() if self.is_from_last(name)}
         real = np.float64 if step.values["reward"].dtype == np.float64 else np.float32
-        return first | from_last | {"reward": real(reward), "discount": real(discount)}
+        return first | from_last | {"reward": np.asarray(reward, real), "discount": np.asarray(discount, real)}
 
     def relabel(self, values, goal):
         if goal is None:
@@ -153,7 +161,7 @@ class Viewer:
             changes = {"obs": {view.desired: goal}, "next_obs": {view.desired: goal}}
         goals = self.next_achieved(values)[None], goal[None]
         extras = {name: values[name][None] for name in view.reward_fields}
-        changes["reward"] = values["reward"].dtype.type(view.reward_fn(*goals, **extras)[0])
+        changes["reward"] = np.asarray(view.reward_fn(*goals, **extras)[0], values["reward"].dtype)
         if view.terminated_fn:
             changes[self.store.ends.terminated] = view.terminated_fn(*goals, **extras)[0]
         return merged(values, changes)

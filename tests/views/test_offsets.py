@@ -88,6 +88,13 @@ def test_under_nstep_the_next_observations_follow_the_returns_end():
     assert servable(buffer) == [0, 1, 2, 3, 4, 5, 6]
 
 
+def test_a_step_that_may_be_skipped_for_what_lies_before_its_returns_end_waits_for_that_end():
+    buffer = episodes([5], jr.Offsets({"next_x": [-3, -1]}, edges="skip"), other_views=[jr.NStep(3, 0.5)])
+    assert servable(buffer) == [1, 2]
+    buffer.end_episode()
+    assert servable(buffer) == [1, 2, 3, 4]
+
+
 def with_goals(fields, terminated_fn=None):
     hindsight = jr.Hindsight(np.subtract, terminated_fn=terminated_fn, strategy="final", ratio=1)
     views = [hindsight, jr.NStep(2, 1), jr.Offsets(fields, edges="repeat")]

@@ -142,7 +142,10 @@ class RaggedArray:
         return split_up(self._host_lengths()[0], lambda start, stop: entries[start:stop]).tolist()
 
     def to_nested(self) -> Any:
-        """torch's jagged tensor, with a row for each value of `flatten()`. It shares the memory of `values`."""
+        """torch's jagged tensor, with a row for each value of `flatten()`. It shares the memory of `values`.
+
+        It needs torch 2.4 or later.
+        """
         import torch
 
         self._host_lengths()

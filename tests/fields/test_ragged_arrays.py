@@ -19,8 +19,12 @@ def array(request):
 
 def test_it_knows_where_its_values_lie(array):
     assert (array.tolist(), array.offsets.tolist(), len(array)) == (ROWS, [0, 2, 2, 3, 6], 2)
-    assert [row.tolist() for row in array.to_nested().unbind()] == array.flatten().tolist() == ROWS[0] + ROWS[1]
     assert pickle.loads(pickle.dumps(array)).tolist() == ROWS
+
+
+@pytest.mark.skipif(torch.__version__ < "2.4", reason="torch can't make jagged tensors from offsets")
+def test_it_becomes_a_jagged_tensor(array):
+    assert [row.tolist() for row in array.to_nested().unbind()] == array.flatten().tolist() == ROWS[0] + ROWS[1]
 
 
 def test_padding_goes_on_either_side(array):

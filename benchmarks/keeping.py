@@ -10,6 +10,10 @@ which keeps references and copies nothing.
 
 `moments` also finds the least and the greatest, in float64. numpy's `mean` and `std` get a contiguous float32 column.
 `benchmarks.growth` has the method of the tables of growth.
+
+Three causes lie behind the misses. Counting uses touches four more arrays at random for each row. TorchRL turns a step
+away in the time of four of our plain adds. And a field of one number lies in packed rows, so `moments` reads a cache
+line for each, and checks in numpy that each step is still held.
 """
 
 import itertools

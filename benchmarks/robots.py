@@ -14,6 +14,10 @@ The video is the first episode's that the folder holds, from one camera; a drawn
 the episode's table, checks the timestamps and fills a new buffer. PyAV decodes to a list of RGB arrays, with the better
 of its default threads and `thread_type="AUTO"`. These take turns for four rounds.
 
+Two causes lie behind the misses. A window's sixteen actions lie in as many rows, and take about half of a sample to
+copy one by one, where numpy's stored windows are one copy each. And a load copies each frame twice, into a block and
+into the buffer, whose pages are new, while PyAV's list reuses those of its last round.
+
 Before each race, every peer's values are checked against ours: 256 windows from the first to the last, or all the
 frames.
 """

@@ -18,7 +18,7 @@ ALLOWANCES = {
     "Memory mappings": 32,
     "Open files": 0,
     "Threads": 0,
-    "Shared memory, MiB": 1,
+    "Shared memory, MiB": 4,  # ragged values swing by that much, as their lengths rise and fall
     "Disk, MiB": 2,
 }
 

@@ -7,7 +7,6 @@ from random import Random
 from typing import Any
 
 import jitreplay as jr
-from jitreplay.buffer.calls import reader_of
 from tests.buffer.model.comparing import WrongValues
 from tests.soak import stress, stress_choosing, stress_varying
 from tests.soak.games import Venue
@@ -64,7 +63,7 @@ class Race:
                 self._actors.replace(self._random.randrange(len(stress.CREWS)))
                 found["kills"] += 1
             self._check(self._reader, 3, found)
-            reader_of(self._reader).planner.host_pools.clear()  # the memory kept for rare shapes of batch
+            stress.forget_rare_shapes(self._reader)
         self._actors.close()
         self._venue.counts["rows sampled beside running writers"] += found["rows"]
         self._venue.counts["writers killed beside a reader"] += found["kills"] + len(stress.CREWS)

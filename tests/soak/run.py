@@ -19,8 +19,8 @@ Then come the races of `stress.py`, `stress_varying.py` and `stress_choosing.py`
 model knows what a running writer has published, so there a value follows from its step's id.
 
 Memory is read after each round, once garbage is collected and `malloc` has given its free pages back. By then every
-reader but one steady one has had its views set, which frees the blocks that it keeps. The first quarter of the rounds
-is the warm-up. Memory is flat if no median of the last quarter exceeds that of the second by more than its allowance.
+reader but one steady one has let go of its rare shapes of batch. The first quarter of the rounds is the warm-up.
+Memory is flat if no median of the last quarter exceeds that of the second by more than its allowance.
 """
 
 import contextlib

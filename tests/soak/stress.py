@@ -15,6 +15,7 @@ from unittest.mock import patch
 import numpy as np
 
 import jitreplay as jr
+from jitreplay.buffer.calls import reader_of
 from tests.soak import children
 
 ENVS, RING, BATCH = 3, 96, 64
@@ -76,6 +77,12 @@ def new_buffer(frames: bool, ring: int = RING, **options: Any) -> jr.ReplayBuffe
     buffer = jr.ReplayBuffer(ring * ENVS, fields, num_envs=ENVS, **options)
     buffer.extend(steps(np.arange(ring * ENVS).reshape(ring, ENVS), frames))
     return buffer
+
+
+def forget_rare_shapes(reader: Any) -> None:
+    """Free the plans that are kept for redrawn rows and for `get`. They are bounded, but fill too slowly for a soak."""
+    reader_of(reader).planner.host_pools.clear()
+    reader_of(reader).getters.clear()
 
 
 def new_readers(buffer: jr.ReplayBuffer) -> list[jr.BufferReader]:

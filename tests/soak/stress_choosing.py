@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 import jitreplay as jr
-from tests.soak import children, stress_varying
+from tests.soak import children, stress, stress_varying
 
 CAPACITY, BATCH, USES = 96, 32, 2
 _WORDS, _LABELS = 64, 3
@@ -84,6 +84,7 @@ class Contest:
             finally:
                 children.kill(process)
         counts.update(["kills", *(f"wrong {name} under {self.kind}" for name in self._faults_at_rest())])
+        stress.forget_rare_shapes(buffer)
 
     def _added(self) -> int:
         return self._buffer.stats()["added"]

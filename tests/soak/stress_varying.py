@@ -104,7 +104,7 @@ class Contest:
             if self._random.random() < 0.5:
                 self._actors.replace(self._random.randrange(len(CREWS)))
                 counts["kills"] += 1
-            reader.views = reader.views  # which frees the memory that is kept for batches
+            stress.forget_rare_shapes(reader)
         self._actors.close()
         counts["kills"] += len(CREWS)
         held = self._buffer.get(self._buffer.ids())

@@ -326,9 +326,9 @@ class ReadCalls(CommonCalls, LoopCalls, HasCard, HasBeta):
         - `track_coverage=True` adds `never_sampled`, `evicted_unseen`, `replay_ratio`, `mean_sample_age` and
           `effective_sample_size`.
         """
+        drawing = self._reader.stats()  # first, since catching up may take memory that `nbytes` counts
         added = steps_added(self._table.ring)
-        sizes = {"size": len(self), "capacity": self.capacity, "added": added, "nbytes": self.nbytes}
-        return sizes | self._reader.stats()
+        return {"size": len(self), "capacity": self.capacity, "added": added, "nbytes": self.nbytes} | drawing
 
     @property
     def sampler(self) -> Sampler:

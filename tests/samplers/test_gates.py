@@ -294,3 +294,10 @@ def test_a_reopened_folder_gives_new_steps_no_excluded_steps_mass(tmp_path):
     with jr.ReplayBuffer(4, storage=jr.Mapped(tmp_path, "open"), **options) as buffer:
         buffer.add(x=2)
         assert buffer.masses(buffer.ids()).tolist() == [2, 0, 2]
+
+
+def test_stats_counts_the_memory_that_new_views_need_for_staleness():
+    buffer = jr.ReplayBuffer(64, expire=jr.Expire(field="version", lag=1), ends=jr.Ends(None, None))
+    buffer.extend(version=np.arange(64))
+    buffer.views = [jr.Sequence(2, edges="skip")]
+    assert buffer.stats()["nbytes"] == buffer.stats()["nbytes"] == buffer.nbytes

@@ -3,7 +3,6 @@
 import contextlib
 import mmap
 import os
-import weakref
 from collections.abc import Container, Iterator
 from io import FileIO
 from pathlib import Path
@@ -16,6 +15,7 @@ from jitreplay.storage.disk import open_plain, read_document
 from jitreplay.storage.mapped import NOTE
 from jitreplay.storage.pages import LARGE_ARRAY, lay_over
 from jitreplay.utils.arrays import Bytes
+from jitreplay.utils.finalizers import when_collected
 from jitreplay.utils.progress import Progress
 from jitreplay.utils.stored import CheckpointError
 
@@ -61,7 +61,7 @@ class Folder(CheckpointSource):
                     read_into(opened, position, target)
 
     def defer_checks(self, parts: Parts) -> None:
-        weakref.finalize(parts, self._stack.pop_all().close)  # the files stay open, since a save may remove them
+        when_collected(parts, self._stack.pop_all().close)  # the files stay open, since a save may remove them
         parts.check_source = lambda progress: self.fill({}, progress, mapped=False, check=self.manifest.arrays)
 
     def remember(self, parts: Parts, *, digest: bool) -> None:

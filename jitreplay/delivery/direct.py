@@ -21,6 +21,7 @@ from jitreplay.table.snapshot import Snapshot
 from jitreplay.table.table import Table
 from jitreplay.utils.arrays import Bytes, Ids
 from jitreplay.utils.checks import device_name
+from jitreplay.utils.finalizers import when_collected
 from jitreplay.utils.nests import label
 
 _MAPPED = 2  # cudaHostRegisterMapped
@@ -43,7 +44,7 @@ class LockedPages:
         self._covered: Ids | None = None
         self.ranges: list[tuple[int, int]] = []
         if device.type == "cuda":
-            weakref.finalize(self, _unlock, array, self.ranges, device, os.getpid()).atexit = False
+            when_collected(self, _unlock, array, self.ranges, device, os.getpid()).atexit = False
 
     def cover(self, starts: Ids, stops: Ids) -> None:
         """Lock these ranges of bytes. Each call gives the same starts, and stops that are no smaller."""

@@ -11,6 +11,7 @@ import weakref
 
 from jitreplay.table.table import Table
 from jitreplay.utils.arrays import Bytes
+from jitreplay.utils.finalizers import when_collected
 
 _WIPE_ON_FORK, _KEEP_ON_FORK = 18, 19  # Linux's, from 4.14
 
@@ -28,7 +29,7 @@ def withhold_from_children(table: Table) -> None:
         return
     arrays = [table.arrays.named[name] for name in table.arrays.bulk if name in table.arrays.named]
     _OWNERS[table] = os.getpid()
-    weakref.finalize(table, _advise, arrays, _KEEP_ON_FORK).atexit = False  # malloc may hand the pages out again
+    when_collected(table, _advise, arrays, _KEEP_ON_FORK).atexit = False  # malloc may hand the pages out again
     if error := _advise(arrays, _WIPE_ON_FORK):
         _advise(arrays, _KEEP_ON_FORK)
         del _OWNERS[table]

@@ -18,9 +18,10 @@ from jitreplay.delivery.batch import Batch
 from jitreplay.engine.reader import Reader
 from jitreplay.samplers.base import TooFewError
 from jitreplay.utils.assignments import WatchedOptions
-from jitreplay.utils.background import BackgroundThread
+from jitreplay.utils.background import beyond_interrupts
 from jitreplay.utils.checks import batch_shape, check_int
-from jitreplay.utils.commits import Change, commit, finalize_now, finish, set_attributes, with_cleanup
+from jitreplay.utils.commits import Change, commit, finish, set_attributes, with_cleanup
+from jitreplay.utils.finalizers import finalize_now, when_collected
 from jitreplay.utils.priorities import check_beta
 
 MAX_PREFETCH = 64
@@ -128,10 +129,8 @@ class _Prefetcher:
         self._streams: deque[Any] = deque()  # for each draw that is asked for and not handed out
         self._begun = threading.Lock()  # held until the thread has begun the latest draw
         thread = threading.Thread(target=_serve, args=(self._jobs,), name="jitreplay-prefetch", daemon=True)
-        self._stop = weakref.finalize(self, _stop, self._jobs, thread, self._queue, self._process)
-        starter = BackgroundThread()  # `start` waits on an `Event`, which an interrupt can leave locked
-        starter.start(thread.start)
-        starter.wait()
+        self._stop = when_collected(self, _stop, self._jobs, thread, self._queue, self._process)
+        beyond_interrupts(thread.start)
         if last is not None:
             finish(last.give_way)
         with reader.lock:

@@ -1,6 +1,5 @@
 """`ShardedWriter`, which checks and copies steps as a buffer does, and leaves the rest to its sender."""
 
-import weakref
 from typing import Any
 
 from jitreplay.buffer.calls import CLOSED, WriteCalls
@@ -10,6 +9,7 @@ from jitreplay.sharding.sender import Sender
 from jitreplay.sharding.spec import Spec
 from jitreplay.utils import nests
 from jitreplay.utils.arrays import Ids
+from jitreplay.utils.finalizers import when_collected
 
 
 class ShardedWriter(WriteCalls):
@@ -36,7 +36,7 @@ class ShardedWriter(WriteCalls):
             lambda layout: None,
             lambda layout: None,
         )
-        weakref.finalize(self, self._sender.stopping.set).atexit = False
+        when_collected(self, self._sender.stopping.set).atexit = False
 
     @property
     def envs(self) -> tuple[int, ...]:

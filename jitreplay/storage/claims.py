@@ -21,6 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitreplay.utils.commits import T, finish, with_cleanup
+from jitreplay.utils.finalizers import when_collected
 
 if sys.platform != "win32":
     import fcntl
@@ -169,7 +170,7 @@ class Claims:
 
     def _note(self, role: int, holder: object) -> None:
         if (key := id(holder)) not in self._holders[role]:
-            self._holders[role][key] = None if holder is None else weakref.finalize(holder, self._drop, role, key)
+            self._holders[role][key] = None if holder is None else when_collected(holder, self._drop, role, key)
 
     def leave(self, role: int, holder: object) -> None:
         """Undo a `join` or an `own`, if this process made one. A writer's rings are given up too."""
@@ -241,7 +242,7 @@ def open_claims(path: Path, *, create: bool = False) -> FileClaims:
         key = found.st_dev, found.st_ino
         claims = _OPEN[key] = FileClaims(descriptor, path.parent)
         _DESCRIPTORS[key] = descriptor
-        weakref.finalize(claims, _close_if_unused, key).atexit = False
+        when_collected(claims, _close_if_unused, key).atexit = False
         return claims
 
 

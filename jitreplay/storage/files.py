@@ -5,7 +5,6 @@ import errno
 import os
 import shutil
 import sys
-import weakref
 from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
@@ -16,6 +15,7 @@ from jitreplay.storage.disk import open_plain
 from jitreplay.storage.pages import aligned_zeros, allocate_whole_pages, map_shared
 from jitreplay.storage.reservations import SMALL_RESERVATION, Reservation, SparseMapping
 from jitreplay.utils.arrays import Bytes
+from jitreplay.utils.finalizers import when_collected
 from jitreplay.utils.machine import machine_id
 from jitreplay.utils.memory import TooLargeError, address_space_left, format_bytes
 from jitreplay.utils.stored import CheckpointError
@@ -71,7 +71,7 @@ class _FileReservation(Reservation):
         super().__init__(memory)
         self.needs_securing = True
         self._file, self._disk = file, disk
-        weakref.finalize(self, file.close)
+        when_collected(self, file.close)
 
     def require(self, what: str, nbytes: int) -> None:
         super().require(what, nbytes)

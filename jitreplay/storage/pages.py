@@ -7,13 +7,13 @@ import functools
 import mmap
 import os
 import sys
-import weakref
 from io import FileIO
 from typing import Any
 
 import numpy as np
 
 from jitreplay.utils.arrays import Bytes
+from jitreplay.utils.finalizers import when_collected
 from jitreplay.utils.memory import USUAL_HUGE_PAGE, TooLargeError, format_bytes, huge_page_size
 
 CACHE_LINE = 64
@@ -116,7 +116,7 @@ class _FilePages:
 
     def __init__(self, file: FileIO, nbytes: int) -> None:
         address = _map(None, nbytes, mmap.MAP_SHARED, file, 0)
-        weakref.finalize(self, unmap, address, nbytes).atexit = False
+        when_collected(self, unmap, address, nbytes).atexit = False
         self.__array_interface__ = {"data": (address, False), "shape": (nbytes,), "typestr": "|u1", "version": 3}
 
 

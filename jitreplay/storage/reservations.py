@@ -10,6 +10,7 @@ import numpy as np
 
 from jitreplay.storage.pages import huge_page_for, map_at, release_pages, unmap
 from jitreplay.utils.arrays import Bytes, Mask
+from jitreplay.utils.finalizers import when_collected
 from jitreplay.utils.memory import TooLargeError, address_space_left, format_bytes
 
 SMALL_RESERVATION = 2**24  # bytes of address space that aren't worth saving
@@ -41,7 +42,7 @@ class SparseMapping:
         self.stop = self.start + count * self._granule
         self.__array_interface__ = {"data": (self.start, False), "shape": (nbytes,), "typestr": "|u1", "version": 3}
         _ALIVE.add(self)
-        weakref.finalize(self, _unmap_granules, self.start, self._granule, self._is_mapped).atexit = False
+        when_collected(self, _unmap_granules, self.start, self._granule, self._is_mapped).atexit = False
         self.map(0, 1)
         self.map(max(nbytes - mmap.PAGESIZE, 0), nbytes)
 

@@ -5,7 +5,6 @@ import os
 import shutil
 import tempfile
 import time
-import weakref
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from jitreplay.storage.claims import ALIVE, open_claims
 from jitreplay.storage.disk import as_path
 from jitreplay.storage.files import LOCKS, FileArrays, require_posix
 from jitreplay.utils.checks import set_frozen
-from jitreplay.utils.commits import finalize_now
+from jitreplay.utils.finalizers import finalize_now, when_collected
 from jitreplay.utils.memory import require_memory
 
 _PREFIX = "jitreplay-shared-"
@@ -84,7 +83,7 @@ def _remove(folder: Path, process: int) -> None:
 
 class _SharedArrays(FileArrays):
     def __init__(self, folder: Path) -> None:
-        self._remove = weakref.finalize(self, _remove, folder, os.getpid())
+        self._remove = when_collected(self, _remove, folder, os.getpid())
         claims = open_claims(folder / "draft", create=True)
         claims.join(ALIVE)
         (folder / "draft").rename(folder / LOCKS)  # so that nobody finds it unlocked

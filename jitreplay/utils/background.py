@@ -3,8 +3,11 @@
 import _thread
 from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 from jitreplay.utils.commits import commit, set_attributes
+
+T = TypeVar("T")
 
 
 class BackgroundThread:
@@ -39,6 +42,15 @@ class BackgroundThread:
         """Wait for the last job, whatever becomes of it."""
         with self._running:
             pass
+
+
+def beyond_interrupts(job: Callable[[], T]) -> T:
+    """Wait for a job that waits on an `Event` or a future, whose lock an interrupt could leave in the wrong state."""
+    results: list[T] = []
+    thread = BackgroundThread()
+    thread.start(lambda: results.append(job()))
+    thread.wait()
+    return results[0]
 
 
 def _run(job: Callable[[], object], running: _thread.LockType, errors: list[BaseException]) -> None:

@@ -5,7 +5,6 @@ So `with` is safe on the locks of `threading`, and not on a context manager that
 """
 
 import operator
-import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar, cast
@@ -56,14 +55,6 @@ def finish(work: Callable[[], object]) -> None:
     except BaseException:
         work()
         raise
-
-
-def finalize_now(finalizer: "weakref.finalize[..., Any]") -> None:
-    """Call a finalizer in such a way that it is still due if that is interrupted."""
-    if (due := finalizer.peek()) is not None:
-        _, function, args, named = due
-        function(*args, **named)
-        finalizer.detach()
 
 
 class TakenBackError(ValueError):

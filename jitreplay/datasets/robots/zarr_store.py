@@ -17,6 +17,7 @@ from jitreplay.datasets.robots.folder import DatasetFolder
 from jitreplay.datasets.tree import Tree
 from jitreplay.storage.disk import as_path
 from jitreplay.utils import nests
+from jitreplay.utils.background import beyond_interrupts
 from jitreplay.utils.extras import needed_by
 from jitreplay.utils.messages import describe
 
@@ -51,7 +52,8 @@ def open_store(source: Any, files: ExitStack) -> Tree:
         root = _root_in_zip(path)
         store = zarr.storage.ZipStore(path, mode="r")
     try:
-        group = zarr.open_group(store, mode="r", path=root, **({} if is_old else {"use_consolidated": False}))
+        options = {} if is_old else {"use_consolidated": False}
+        group = beyond_interrupts(lambda: zarr.open_group(store, mode="r", path=root, **options))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         advice = " A store in format 3 needs version 3 of the zarr package." if is_old else ""
         raise ValueError(f"{str(path)!r} can't be opened as a Zarr group: {error}.{advice}") from None
@@ -139,7 +141,7 @@ class _Store:
 
 def _read(key: str, array: Any, part: slice) -> NDArray[Any]:
     try:
-        values = array[part]
+        values = beyond_interrupts(lambda: array[part])
     except MemoryError:
         raise
     except Exception as error:  # each codec has errors of its own
@@ -170,12 +172,12 @@ class _NewStore(_Store):
         async def collect() -> list[str]:
             return [name async for name in self._group.store.list_dir(self._in_store(key))]
 
-        return sync(collect())
+        return beyond_interrupts(lambda: sync(collect()))
 
     def _bytes(self, key: str) -> bytes | None:
         from zarr.core.sync import sync
 
-        found = sync((self._group.store_path / key).get())
+        found = beyond_interrupts(lambda: sync((self._group.store_path / key).get()))
         return None if found is None else found.to_bytes()
 
     def _open(self, key: str, metadata: dict[str, Any]) -> Any:

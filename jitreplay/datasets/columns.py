@@ -142,10 +142,10 @@ def stack_cells(name: str, cells: Any) -> NDArray[Any]:
     cells = _as_lists(cells, 0)
     check_item_count(name, cells)
     try:
-        return to_array(name, cells)
+        array = to_array(name, cells)
     except TypeError:
         if any(isinstance(cell, str) for cell in cells):
-            require_text(name, cells)
+            _require_text(name, cells)
         raise
     except ValueError:
         first = to_array(f"row 0 of {name}", cells[0]).shape
@@ -156,9 +156,12 @@ def stack_cells(name: str, cells: Any) -> NDArray[Any]:
                     f"{describe(cell)}. {DECLARE_RAGGED}"
                 ) from None
         raise
+    if array.dtype.kind == "U":
+        _require_text(name, cells)
+    return array
 
 
-def require_text(name: str, cells: Sequence[Any]) -> None:
+def _require_text(name: str, cells: Sequence[Any]) -> None:
     """Beside text, numpy spells out a number, and the NaN by which pandas marks a gap."""
     for row, cell in enumerate(cells):
         if not isinstance(cell, str) and not all(isinstance(each, str) for each in np.array(cell, object).flat):

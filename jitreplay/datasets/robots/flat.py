@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jitreplay.datasets import sources
-from jitreplay.datasets.columns import Column, Deferred, count_rows, open_column, require_text
+from jitreplay.datasets.columns import Column, count_rows, open_column
 from jitreplay.datasets.robots.demonstrations import (
     Demonstrations,
     checked_row_bytes,
@@ -73,8 +73,6 @@ def open_columns(tree: Tree, fields: Mapping[str, Any]) -> Tree:
     for path, data in nests.leaves(tree):
         try:
             columns.append(open_column(key_of(path), data, specs.get(path)))
-            if isinstance(data, Deferred) and data.cells is not None and columns[-1][:1].dtype.kind == "U":
-                require_text(columns[-1].name, data.cells())
         except MemoryError:
             raise
         except (TypeError, ValueError) as error:

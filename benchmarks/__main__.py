@@ -34,7 +34,10 @@ def _write(path: Path, text: str) -> None:
 
 
 def run(modules: Mapping[str, str], folder: Path, quick: bool) -> list[str]:
-    """Run each part's module, and keep its result at once. Return the parts that failed, whose old figures stay."""
+    """Run each part's module, and keep its result at once. Return the parts that failed.
+
+    Their old figures stay, as do those of a part that this machine can only skip, such as the GPU's.
+    """
     environment = {name: value for name, value in os.environ.items() if name != QUICK_VARIABLE}
     environment |= {QUICK_VARIABLE: "1"} if quick else {}
     for part, module in modules.items():
@@ -47,7 +50,9 @@ def run(modules: Mapping[str, str], folder: Path, quick: bool) -> list[str]:
             )
             results = load(folder)
             if done.returncode == 0 and path.exists():
-                results[part] = Result.from_json(json.loads(path.read_text()))
+                result = Result.from_json(json.loads(path.read_text()))
+                if part not in results or len(result.blocks) > len(result.skipped):
+                    results[part] = result
             else:
                 results.setdefault(part, Result()).failed = True
         _write(folder / RESULTS, json.dumps({name: asdict(each) for name, each in results.items()}, indent=1) + "\n")

@@ -135,13 +135,15 @@ def test_a_target_that_the_floor_misses_becomes_a_time_near_the_floor(ours, floo
     assert Report().judge(Cell("copy", {"jitreplay": ours, "floor": floor, "peer": 20}), 4).met is met
 
 
-def test_a_part_that_fails_costs_no_figures(tmp_path, monkeypatch):
-    for name, body in {"first": "report.say('one')", "second": "report.say('two')", "broken": "1 / 0"}.items():
+def test_a_part_that_fails_or_is_skipped_costs_no_figures(tmp_path, monkeypatch):
+    bodies = {"first": "report.say('one')", "second": "report.say('two')", "skipped": "report.skip('it', 'no GPU')"}
+    for name, body in {**bodies, "broken": "1 / 0"}.items():
         source = f"from benchmarks.report import reporting\nwith reporting() as report:\n    {body}\n"
         (tmp_path / f"part_{name}.py").write_text(source)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     assert command.run({"disk": "part_first"}, tmp_path, quick=True) == []
     assert command.run({"disk": "part_broken", "gpu": "part_second"}, tmp_path, quick=True) == ["disk"]
+    assert command.run({"gpu": "part_skipped"}, tmp_path, quick=True) == []
     command.publish(tmp_path)
     text = (tmp_path / pages.PAGE).read_text(encoding="utf-8")
     assert "The last run of `disk` **failed**" in text

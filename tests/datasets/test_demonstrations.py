@@ -2,6 +2,7 @@ import json
 import pickle
 import shutil
 import sys
+import threading
 import tracemalloc
 from functools import partial
 
@@ -16,6 +17,7 @@ import jitreplay as jr
 from jitreplay.datasets import from_arrays, from_lerobot, from_robomimic, from_zarr
 from jitreplay.utils import progress
 from tests.datasets.robots import IS_OLD_ZARR, LENGTHS, held, rows_of, steps, write_robomimic, write_zarr
+from tests.soak.points import Run
 
 ENDS = [5, 8, 16]
 NO_FLAGS = jr.Ends(None, None)
@@ -442,3 +444,18 @@ def test_a_long_load_of_demos_shows_each_of_its_stages(tmp_path, capsys, monkeyp
     from_robomimic(write_robomimic(tmp_path / "a.h5"), into=jr.ReplayBuffer(16, ends=NO_FLAGS))
     lines = [line.partition(":")[0] for line in capsys.readouterr().err.splitlines() if " in " in line]
     assert lines == [f"{stage} the robomimic file" for stage in ("Indexing", "Checking", "Loading")]
+
+
+def test_what_a_handler_raises_while_zarr_works_is_not_taken_for_damage(tmp_path):
+    class PreemptedError(Exception):
+        pass
+
+    def preempt():
+        raise PreemptedError
+
+    load = partial(from_zarr, write_zarr(tmp_path / "store"), output="numpy")
+    load()
+    places = Run(load).places
+    assert not [code for code, *_ in places if code.co_filename == threading.__file__ and code.co_name == "wait"]
+    waits = [point for point, (code, *_) in enumerate(places) if code.co_name == "beyond_interrupts"]
+    assert {type(Run(load, preempt, point.__eq__).error) for point in waits[::9]} == {PreemptedError}

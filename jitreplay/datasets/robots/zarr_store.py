@@ -130,18 +130,21 @@ class _Store:
             raise TypeError(f"key {key!r} holds pickles or other Python objects, which are never decoded")
         if self._folder is not None:
             self._folder.check_below(where)
+        array = beyond_interrupts(partial(self._array, where, metadata, key))
+        return chunked_column(key, array, lambda part: beyond_interrupts(partial(_read, key, array, part)))
+
+    def _array(self, where: str, metadata: dict[str, Any], key: str) -> Any:
         try:
-            array = self._open(where, metadata)
+            return self._open(where, metadata)
         except Exception as error:
             raise ValueError(
                 f"zarr can't open key {key!r}: {error!r}. A codec of another package must be registered first"
             ) from None
-        return chunked_column(key, array, partial(_read, key, array))
 
 
 def _read(key: str, array: Any, part: slice) -> NDArray[Any]:
     try:
-        values = beyond_interrupts(lambda: array[part])
+        values = array[part]
     except MemoryError:
         raise
     except Exception as error:  # each codec has errors of its own

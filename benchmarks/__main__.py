@@ -33,6 +33,10 @@ def _write(path: Path, text: str) -> None:
     path.write_text(text, encoding="utf-8")
 
 
+def _has_figures(result: Result) -> bool:
+    return len(result.blocks) > len(result.skipped)
+
+
 def run(modules: Mapping[str, str], folder: Path, quick: bool) -> list[str]:
     """Run each part's module, and keep its result at once. Return the parts that failed.
 
@@ -51,8 +55,9 @@ def run(modules: Mapping[str, str], folder: Path, quick: bool) -> list[str]:
             results = load(folder)
             if done.returncode == 0 and path.exists():
                 result = Result.from_json(json.loads(path.read_text()))
-                if part not in results or len(result.blocks) > len(result.skipped):
+                if _has_figures(result) or not _has_figures(results.get(part, Result())):
                     results[part] = result
+                results[part].failed = False
             else:
                 results.setdefault(part, Result()).failed = True
         _write(folder / RESULTS, json.dumps({name: asdict(each) for name, each in results.items()}, indent=1) + "\n")

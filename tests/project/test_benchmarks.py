@@ -143,6 +143,7 @@ def test_a_part_that_fails_or_is_skipped_costs_no_figures(tmp_path, monkeypatch)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     assert command.run({"disk": "part_first"}, tmp_path, quick=True) == []
     assert command.run({"disk": "part_broken", "gpu": "part_second"}, tmp_path, quick=True) == ["disk"]
+    assert command.run({"gpu": "part_broken"}, tmp_path, quick=True) == ["gpu"]
     assert command.run({"gpu": "part_skipped"}, tmp_path, quick=True) == []
     command.publish(tmp_path)
     text = (tmp_path / pages.PAGE).read_text(encoding="utf-8")

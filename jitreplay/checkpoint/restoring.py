@@ -201,7 +201,7 @@ def _fill(source: CheckpointSource, parts: Parts, progress: Progress, *, mapped:
         table.restore()
         if continues and parts.kept.keys() == manifest.arrays.keys() - {QUEUE}:
             source.remember(parts, digest=not mapped)
-        reader.restore(sampler=continues, exact=exact)
+        reader.restore(sampler=continues, exact=exact and stored.config.expire == reader.expire)
         if queue is not None:
             queue.unpack(arrays[QUEUE], reader)
         if check_all:

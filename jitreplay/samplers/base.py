@@ -164,7 +164,7 @@ class SamplerState(ABC):
     def restore(self, exact: bool) -> None:  # noqa: B027
         """The arrays came from a file, and `snapshot` is out of date. Raise `CheckpointError` if they are unsafe.
 
-        Unless `exact`, the views may have changed, or the last owner may have been killed in the middle of a call.
+        Unless `exact`, the views or the expiry may have changed, or the last owner may have been killed in a call.
         """
 
     def priorities(self, ids: Ids) -> Floats:

@@ -301,3 +301,11 @@ def test_stats_counts_the_memory_that_new_views_need_for_staleness():
     buffer.extend(version=np.arange(64))
     buffer.views = [jr.Sequence(2, edges="skip")]
     assert buffer.stats()["nbytes"] == buffer.stats()["nbytes"] == buffer.nbytes
+
+
+def test_a_load_that_allows_fewer_uses_leaves_no_gap_in_the_ranks(tmp_path):
+    buffer = counting(3, priority=[1, 2, 3], sampler=jr.Ranked(alpha=1), expire=jr.Expire(uses=99))
+    drawn = np.bincount(buffer.sample(11).ids)
+    assert drawn.tolist() == [2, 3, 6]
+    buffer.save(tmp_path / "saved")
+    assert jr.load(tmp_path / "saved", expire=jr.Expire(uses=5)).masses([0, 1, 2]).tolist() == [0.5, 1, 0]

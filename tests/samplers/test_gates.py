@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jitreplay as jr
-from tests.helpers import assert_frequencies
+from tests.helpers import assert_frequencies, counting
 
 
 @dataclass(frozen=True)

@@ -49,9 +49,11 @@ misuse: $(VENV)/.has-dev
 interrupts: $(VENV)/.has-dev
 	$(BIN)/python -m tests.soak.interrupts
 
-soak: misuse interrupts
+# The longest goes last, so that the others fail early.
+soak: misuse
 	$(MAKE) test-python ARGS='-n 2 -m exhaustive'
 	$(BIN)/python -m tests.soak $(ARGS)
+	$(MAKE) interrupts
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

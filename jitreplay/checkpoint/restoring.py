@@ -187,8 +187,8 @@ def _fill(source: CheckpointSource, parts: Parts, progress: Progress, *, mapped:
                 f"not {manifest.arrays.get(name)}"
             )
     arrays = {name: array.view(np.uint8) for name, array in wanted.items()}
-    exact = stored.draws_like(reader.sampler, reader.views)
-    queue = manifest.queue if exact and parts.config.seed is None else None
+    draws_alike = stored.draws_like(reader.sampler, reader.views)
+    queue = manifest.queue if draws_alike and parts.config.seed is None else None
     if queue is not None:
         arrays[QUEUE] = aligned_zeros(manifest.arrays[QUEUE][1])
     check = set(manifest.arrays if check_all else arrays)
@@ -201,7 +201,7 @@ def _fill(source: CheckpointSource, parts: Parts, progress: Progress, *, mapped:
         table.restore()
         if continues and parts.kept.keys() == manifest.arrays.keys() - {QUEUE}:
             source.remember(parts, digest=not mapped)
-        reader.restore(sampler=continues, exact=exact and stored.config.expire == reader.expire)
+        reader.restore(sampler=continues, exact=draws_alike and stored.config.expire == reader.expire)
         if queue is not None:
             queue.unpack(arrays[QUEUE], reader)
         if check_all:

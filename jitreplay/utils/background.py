@@ -3,11 +3,8 @@
 import _thread
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
 
-from jitreplay.utils.commits import commit, set_attributes
-
-T = TypeVar("T")
+from jitreplay.utils.commits import T, commit, set_attributes
 
 
 class BackgroundThread:

@@ -145,7 +145,6 @@ class Sweep:
             if extra := subject.claims() - self._claims:
                 self._require(f"it still claims {sorted(extra)}", [], "an interrupt", run)
             self._require(_on_another_thread(subject.observe), self._states, "an interrupt", run)
-            run.error = None  # a traced generator's frame leads back to the run, in a cycle that is never collected
 
     def save_at(self, points):
         """Save at all of these points of one call, which must then end as if nothing had happened."""

@@ -106,7 +106,8 @@ class Run:
             return None
         self.entered.add(frame.f_code)
         frame.f_trace_opcodes, frame.f_trace_lines = True, False
-        return functools.partial(self._step, _calls_in(frame.f_code), [sys.maxsize])
+        # Weakly, since `error` may lead to a generator's frame, and a cycle through its tracer is never collected.
+        return functools.partial(Run._step, weakref.proxy(self), _calls_in(frame.f_code), [sys.maxsize])
 
     def _step(self, calls, last, frame, event, argument):
         if event == "exception":

@@ -169,6 +169,8 @@ class _OldStore(_Store):
 
 
 class _NewStore(_Store):
+    """Each read is shielded by itself: a whole walk on another thread would outlast an interrupt, and the store."""
+
     def _names(self, key: str) -> list[str]:
         from zarr.core.sync import sync
 

@@ -191,8 +191,9 @@ def count_added(ring: Ring) -> int:
 def count_held(ring: Ring) -> int:
     total = 0
     for env in range(ring.envs):
+        origin = load_acquire(ring.origins, env)  # past the oldest step, if a writer was killed inside `publish`
         end = load_acquire(ring.ends, env)
-        total += int(max(end - oldest_before(ring, env, end), 0) * ring.per_env + 0.5)
+        total += int(max(end - max(oldest_before(ring, env, end), origin), 0) * ring.per_env + 0.5)
     return total
 
 

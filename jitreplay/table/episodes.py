@@ -24,7 +24,7 @@ class EpisodeIndex:
 
     def ids_of(self, number: int) -> Ids:
         cursors = self._snapshot.cursors
-        now = (cursors.version[0], cursors.ends.sum())
+        now = (cursors.version[0], cursors.ends.sum() + cursors.oldest.sum())  # a killed writer leaves the version
         if self._found_at != now:
             self._firsts, self._lasts = episode_bounds(self._snapshot)
             self._found_at = now

@@ -34,7 +34,7 @@ OPERATIONS = [
     *("adds", "extends", "samples", "priority updates", "assigns", "view changes", "episode cuts", "clears"),
     *("inspections", "full saves", "incremental saves", "plain loads", "mapped loads", "prefetched batches"),
     *("batches of 4,096 rows or more, over 512 KiB", "batches with a stack over 8 MiB", "held batches checked again"),
-    *("writers killed", "writers killed inside a call"),
+    *("writers killed", "writers killed inside a call", "steps evicted by a write that was killed"),
 ]
 FEATURES = [
     *("Uniform", "Prioritized", "Ranked", "Epochs", *VIEWS),
@@ -253,12 +253,12 @@ class Game(Machine):
                 victim.wait_for_a_step()
             time.sleep(self.random.uniform(0, 0.002))
             progress = {env: victim.kill() for env, victim in victims.items()}
-            held = self.buffer.ids()
             for env, (done, begun) in progress.items():
-                added = int(held[held % len(self.envs) == env][-1]) // len(self.envs) + 1 - self.store.written[env]
+                added = int(self.buffer._table.ring.ends[env]) // len(self.envs) - self.store.written[env]
                 self.note(f"env {env}'s writer was killed after {added} steps, with {done} done and {begun} begun")
                 assert done <= added <= begun
                 self.follow(victims[env], env, added)
+                self.follow_early_eviction(env)
                 self.counts.update({"writers killed": 1, "writers killed inside a call": int(begun > done)})
             self.inspect()
             self.sample()
@@ -284,6 +284,15 @@ class Game(Machine):
             self.store.add(env, victim.steps[i % SCRIPT], priorities[i % SCRIPT])
         for start in range(0, added, SCRIPT):
             self.twin.extend(**victim.arguments(slice(added - start)), envs=env if self.num_envs else None)
+
+    def follow_early_eviction(self, env: int) -> None:
+        """A kill between the two stores of `publish` evicts a step for none. Few land there, so it is staged too."""
+        leaving, ring = self.store.overwritten(env, 1), self.buffer._table.ring
+        if leaving and leaving[0].end != "open" and (ring.origins[env] > leaving[0].id or self.random.random() < 0.5):
+            self.note(f"its next write had evicted step {leaving[0].id}")
+            ring.origins[env] = self.twin._table.ring.origins[env] = leaving[0].id + len(self.envs)
+            self.store.drop(env, leaving)
+            self.counts["steps evicted by a write that was killed"] += 1
 
 
 class LongGame(Game):

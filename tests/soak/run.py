@@ -19,7 +19,8 @@ Then come the races of `stress.py`, `stress_varying.py` and `stress_choosing.py`
 model knows what a running writer has published, so there a value follows from its step's id.
 
 Memory is read after each round, once garbage is collected and `malloc` has given its free pages back. By then every
-reader but one steady one has let go of its rare shapes of batch. The first quarter of the rounds is the warm-up.
+reader but one steady one has let go of its rare shapes of batch, and the process of the ragged arrays that it keeps
+for reuse. Both are bounded, but swing by more than a leak would show. The first quarter of the rounds is the warm-up.
 Memory is flat if no median of the last quarter exceeds that of the second by more than its allowance.
 """
 
@@ -36,6 +37,7 @@ from typing import Any, NoReturn
 import pytest
 
 import jitreplay as jr
+from jitreplay.utils import recycling
 from tests.buffer.model.comparing import WrongValues
 from tests.soak import children, choosing_games, drift, games, race
 from tests.soak.gauges import LEAST_READINGS, Gauges
@@ -115,6 +117,7 @@ class Soak:
                 seed = f"{self.seed} choosing {number}"
                 self._play_short_game(stack, choosing_games.ChoosingGame(self.venue, seed, number))
             self.laps = {name: game.laps() for name, game in (lasting | {"the race's": racing}).items()}
+            recycling._owners.clear()  # an array that is still in use stays, and counts
             self.gauges.read()
             self.rounds += 1
             if (minute := int(time.monotonic() - start) // 60) > shown:

@@ -54,22 +54,23 @@ class Rings(Store):
         super().__init__(capacity, num_envs, ends)
         self.envs = [[] for _ in range(self.num_envs)]
         self.written = [0] * self.num_envs
+        self.counted = [0] * self.num_envs  # the next step's `in_env`
         self.resize(capacity)
 
     def add(self, env, values, priority=None):
         new_id = step_id(env, self.written[env], self.num_envs)
-        step = Step(new_id, values, priority, env, episode=new_id)
+        step = Step(new_id, values, priority, env, episode=new_id, in_env=self.counted[env])
         if self.ends.truncated and values[self.ends.truncated].any():
             step.end = "truncated"
         if values[self.ends.terminated].all():
             step.end = "terminated"
         if self.envs[env]:
             last = self.envs[env][-1]
-            step.in_env = last.in_env + 1
             if last.end == "open":
                 step.episode, step.in_episode = last.episode, last.in_episode + 1
         self.envs[env].append(step)
         self.written[env] += 1
+        self.counted[env] += 1
         self.added += 1
         self.came(step)
         self.drop(env, self.overwritten(env, 0))
@@ -94,10 +95,12 @@ class Rings(Store):
             if len(self.envs[env]) < self.env_capacity:  # strides then count from the oldest step
                 for count, step in enumerate(self.envs[env]):
                     step.in_env = count
+                self.counted[env] = len(self.envs[env])
 
     def clear(self):
         for env, steps in enumerate(self.envs):
             self.drop(env, steps)
+        self.counted = [0] * self.num_envs
 
     def held(self):
         return {step.id: step for steps in self.envs for step in steps}

@@ -76,6 +76,7 @@ def while_frozen(parts: Parts, save: Callable[[], T]) -> T:
             reader.catch_up()
 
     def prepare_and_save() -> T:
+        reader.followed[0] = -1  # it must see all that is saved, and a killed writer may not have raised the version
         reader.state.before_save()
         return save()
 

@@ -43,7 +43,8 @@ def move_steps(old: Parts, new: Parts, progress: Progress, work: int) -> None:
         work, left = work - done, left - len(ids)
     progress.advance(work)
     new.writer.lease.release()
-    np.copyto(ring.floors, snapshot.ring.floors, where=firsts == ends - new.table.capacity)  # strides count from there
+    full = firsts == ends - new.table.capacity
+    ring.floors[full], ring.lost[full] = snapshot.ring.floors[full], snapshot.ring.lost[full]  # which keeps strides
     restore_ring(ring)
     new.table.unverified[:] = old.table.unverified
     new.reader.inherit(old.reader)

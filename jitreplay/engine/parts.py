@@ -144,7 +144,7 @@ class Parts:
 
     def arrays_to_fill(self, stored: Description, saved: Container[str]) -> dict[str, Any]:
         """The kept arrays, but for those of parts that the stored buffer lacked. `saved` names its arrays."""
-        fresh: set[str] = set()
+        fresh = {name for name in self.table.arrays.recent if name not in saved}
         if not stored.config.track_coverage:
             fresh |= self.reader.coverage_arrays
         if (bans := self.reader.bans) is not None:

@@ -41,7 +41,8 @@ class Ring(Struct):
     per_slot: float  # 1 / slots
     version: Int64Array  # a word that rises after every change, and one that is odd while held rows are being edited
     ends: Int64Array  # per env: the id that its next step will get
-    floors: Int64Array  # per env: its first id since the last clear
+    floors: Int64Array  # per env: its first id since the last clear, unless steps were lost
+    lost: Int64Array  # per env: by how many steps its floor has risen since then, past those that a save or a kill lost
     origins: Int64Array  # per env: the id that began its oldest step's episode, held or not
     marks: ByteArray  # per slot
     priorities: Float64Array  # per slot, where the mark says so; empty if the sampler has no use for them

@@ -52,7 +52,7 @@ def decide_windows(windows: Windows) -> int:
             if unbroken >= end:
                 break
             if windows.cross:
-                start = ring.floors[env]
+                start = ring.floors[env] - ring.lost[env] * ring.envs
             elif windows.stride > 1:
                 start = (
                     cursors.origins[env] if step == oldest else step if begins_episode(cursors, env, step) else start

@@ -30,6 +30,7 @@ class Arrays:
         per_step: The names of those that take their memory as the buffer fills.
         bulk: The names of those that hold the steps' own values, which a load may leave in their files unread.
         optional: The names of those that a checkpoint made under another sampler may lack.
+        recent: The names of those that an earlier release didn't store, and that are zeros if they are missing.
         claims: Which rings have a live writer.
         outlives_process: Whether they outlive their process, and so can't be a forked child's own.
         in_memory: Whether their pages stay in memory, rather than in a file on a disk.
@@ -45,6 +46,7 @@ class Arrays:
         self.per_step: set[str] = set()
         self.bulk: set[str] = set()
         self.optional: set[str] = set()
+        self.recent: set[str] = set()
         self.reservations: dict[str, Reservation] = {}
         self.claims = Claims()
         self.process = os.getpid()
@@ -61,6 +63,7 @@ class Arrays:
         fill: Any = None,
         bulk: bool = False,
         optional: bool = False,
+        recent: bool = False,
     ) -> NDArray[Any]:
         """Make an array of zeros or `fill`, whose first `kept` items, by default all, outlive the process.
 
@@ -70,6 +73,8 @@ class Arrays:
             self.bulk.add(name)
         if optional:
             self.optional.add(name)
+        if recent:
+            self.recent.add(name)
         kept, size = length if kept is None else kept, np.dtype(dtype).itemsize
         memory, is_new = self._place(name, length * size, kept * size)
         array = self._register(name, memory.view(dtype), kept, per_step)

@@ -123,7 +123,7 @@ class FileArrays(Arrays):
     def _place(self, name: str, nbytes: int, kept: int) -> tuple[Bytes, bool]:
         if nbytes == 0:
             return aligned_zeros(0), True
-        file, is_new = self._open(name, nbytes, kept)
+        file, is_new = self._open(name, nbytes, 0 if name in self.recent else kept)
         with file:
             if is_new or self.reopened:
                 os.ftruncate(file.fileno(), nbytes)

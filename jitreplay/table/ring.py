@@ -30,6 +30,7 @@ def new_ring(
         version=arrays.new("ring.version", 2, kept=0),
         ends=arrays.new("ring.ends", envs, fill=np.arange(envs)),
         floors=arrays.new("ring.floors", envs, fill=np.arange(envs)),
+        lost=arrays.new("ring.lost", envs, recent=True),
         origins=arrays.new("ring.origins", envs, fill=np.arange(envs)),
         marks=arrays.new(MARKS, slots, np.uint8, per_step=True),
         priorities=arrays.new(PRIORITIES, slots if priorities else 0, np.float64, per_step=True, optional=True),
@@ -59,8 +60,15 @@ def restore_ring(ring: Ring) -> None:
     check_cursors("ring.ends", ring.ends, ID_LIMIT - 1)
     check_cursors("ring.floors", ring.floors, ring.ends)
     check_cursors("ring.origins", ring.origins, ring.ends)
-    np.maximum(ring.floors, ring.origins, out=ring.floors, where=ring.origins > oldest_ids(ring))
+    check_stored("ring.lost", ring.lost, 0, ring.floors // ring.envs)
+    floors = np.where(ring.origins > oldest_ids(ring), ring.origins, ring.floors)
+    ring.floors[:], ring.lost[:] = floors, _lost_below(ring, floors)
     ring.version[:] = ring.ends.max() // ring.envs + 1, 0
+
+
+def _lost_below(ring: Ring, floors: Ids) -> Ids:
+    """`ring.lost` for when the floors have risen to these with no clear, so that strides go on as they were."""
+    return ring.lost + np.maximum(floors - ring.floors, 0) // ring.envs
 
 
 def slot_ranges(ring: Ring, firsts: Ids, ends: Ids) -> Ranges:
@@ -88,7 +96,7 @@ def cursors_to_save(now: Cursors, ends: Ids) -> dict[str, Ids]:
     ring = now.ring
     floors = np.where(now.oldest > oldest_ids(ring, ends), np.minimum(now.oldest, ends), ring.floors)
     origins = np.where(floors == ends, ends, np.minimum(now.origins, ends))
-    return {"ring.ends": ends, "ring.floors": floors, "ring.origins": origins}
+    return {"ring.ends": ends, "ring.floors": floors, "ring.lost": _lost_below(ring, floors), "ring.origins": origins}
 
 
 def drop_unkept_priorities(ring: Ring, saved: Container[str]) -> None:

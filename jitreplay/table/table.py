@@ -110,7 +110,8 @@ class Table:
 
     def clearing(self, floors: Ids) -> list[Change]:
         """What drops the steps before each env's id in `floors`."""
-        return [set_items(self.ring.floors, ..., floors), set_items(self.ring.origins, ..., floors)]
+        ring = self.ring
+        return [set_items(ring.floors, ..., floors), set_items(ring.origins, ..., floors), set_items(ring.lost, ..., 0)]
 
     def while_saving(self, work: Callable[[], T]) -> T:
         return work()

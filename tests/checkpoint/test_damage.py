@@ -146,6 +146,7 @@ def test_a_hostile_manifest_is_refused(saved, place, value, cause):
         (jr.Uniform(), "ring.ends", 2**48),
         (jr.Uniform(), "ring.ends", 21),
         (jr.Uniform(), "ring.floors", 22),
+        (jr.Uniform(), "ring.lost", 1),
         (jr.Uniform(), "ring.origins", -2),
         (jr.Uniform(), "frames.0.used", 10**6),
         (jr.Uniform(), "coverage.counts", -1),

@@ -290,6 +290,7 @@ class Game(Machine):
         leaving, ring = self.store.overwritten(env, 1), self.buffer._table.ring
         if leaving and leaving[0].end != "open" and (ring.origins[env] > leaving[0].id or self.random.random() < 0.5):
             self.note(f"its next write had evicted step {leaving[0].id}")
+            assert ring.origins[env] <= leaving[0].id + len(self.envs)
             ring.origins[env] = self.twin._table.ring.origins[env] = leaving[0].id + len(self.envs)
             self.store.drop(env, leaving)
             self.counts["steps evicted by a write that was killed"] += 1

@@ -44,3 +44,16 @@ def test_samples_hold_the_other_steps_and_then_the_next_one(sampler):
         assert {(batch.ids.item(), batch.x.item()) for batch in batches} == {(step, step) for step in held}
         assert len(buffer) == len(held)
         buffer.add(x=6, terminated=False)
+
+
+@pytest.mark.parametrize("sampler", [*SAMPLERS, jr.Fifo()], ids=lambda sampler: type(sampler).__name__)
+def test_a_buffer_that_sampled_before_the_kill_draws_as_its_save_does(tmp_path, sampler):
+    buffer = full_buffer(sampler)
+    buffer.sample(1)
+    kill_the_next_write(buffer)
+    buffer.save(tmp_path / "saved")
+    loaded = jr.load(tmp_path / "saved")
+    for _ in range(3 if sampler == jr.Fifo() else 50):
+        assert buffer.sample(1).ids.item() == loaded.sample(1).ids.item() != 2
+    with pytest.raises(ValueError, match="id 2 has left"):
+        buffer.get([2])

@@ -123,7 +123,10 @@ class FileArrays(Arrays):
     def _place(self, name: str, nbytes: int, kept: int) -> tuple[Bytes, bool]:
         if nbytes == 0:
             return aligned_zeros(0), True
-        file, is_new = self._open(name, nbytes, 0 if name in self.recent else kept)
+        path = self.folder / (name + SUFFIX)
+        if name in self.recent and not (path.exists() and path.stat().st_size):  # empty after a kill as it was made
+            kept = 0
+        file, is_new = self._open(name, nbytes, kept)
         with file:
             if is_new or self.reopened:
                 os.ftruncate(file.fileno(), nbytes)

@@ -1,5 +1,6 @@
 """Strides that cross episodes count from an env's first step, however many steps a save or a kill has lost since."""
 
+import os
 import pickle
 
 import numpy as np
@@ -77,3 +78,10 @@ def test_they_start_anew_after_a_clear(buffer):
     buffer.clear()
     write(buffer, 100, 105)
     assert starts(buffer) == [100, 103]
+
+
+def test_a_mapped_folder_is_refused_if_their_count_is_cut_short(tmp_path):
+    reopened_after_a_kill(tmp_path).close()
+    os.truncate(tmp_path / "ring.lost.array", 3)
+    with pytest.raises(jr.CheckpointError, match=r"ring\.lost\.array is cut short"):
+        new_buffer(jr.Mapped(tmp_path, mode="open"))
